@@ -1,7 +1,9 @@
 import copy
+import itertools
 
 import pytest
 import torch
+import transformers
 from torch import nn, optim
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -239,16 +241,16 @@ def test_gradient_penalty():
     checked(model, optim.Adam(model.parameters()), torch.randn(4, 3), None, None)
 
 
-@pytest.mark.parametrize("target", TARGETS)
-def test_gpt2_with_dropout_returns_its_own_loss(target):
-    transformers = pytest.importorskip("transformers")
+@pytest.mark.parametrize(("name", "target"), list(zip(OPTIMIZERS, itertools.cycle(TARGETS))))
+def test_twenty_steps_of_gpt2_with_dropout_follow_eager(name, target):
     sizes = {"n_layer": 1, "n_embd": 8, "n_head": 2, "vocab_size": 20, "bos_token_id": 0, "eos_token_id": 0}
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, n_positions=8))
     tokens = torch.randint(20, (2, 6))
-    batch, optimizer = {"input_ids": tokens, "labels": tokens}, optim.AdamW(model.parameters())
+    batch, optimizer = {"input_ids": tokens, "labels": tokens}, OPTIMIZERS[name](model.parameters())
     program = exporter.export_train_step(model, None, optimizer, batch, target=target)
-    report = exporter.check(program, model, batch, optimizer=optimizer, steps=3)
+    report = exporter.check(program, model, batch, optimizer=optimizer, steps=20)
     assert report.passed, str(report)
+    assert "rng.seed" in {row.name for row in report.rows if row.call == 19}
     assert [ours for ours, _ in report.losses] == pytest.approx([eager for _, eager in report.losses], 1e-5)
 
 
