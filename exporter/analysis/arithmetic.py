@@ -53,7 +53,7 @@ _FUSED = _names(
     native_batch_norm native_batch_norm_backward gelu gelu_backward softmax log_softmax softmax_backward_data
     log_softmax_backward_data logsumexp silu_backward mish_backward elu_backward softplus_backward
     glu_backward tanh_backward hardswish hardswish_backward hardsigmoid log_sigmoid_backward
-    binary_cross_entropy binary_cross_entropy_with_logits weight_norm_interface lerp
+    binary_cross_entropy binary_cross_entropy_with_logits weight_norm_interface lerp sinc
     mse_loss smooth_l1_loss huber_loss soft_margin_loss nll_loss_forward nll_loss2d_forward
     """
 )

@@ -25,6 +25,7 @@ from exporter.tensors import to_array
 
 from . import decompose
 from .custom_calls import custom_call
+from .overlap import refuse_overlapping_write
 from .pairs import Complex, packed, part_of, unpacked
 from .promotion import dtype_of
 from .registry import COMPLEX_RULES, FALLBACK_RULES, PARTWISE, RULES, Rule
@@ -38,27 +39,10 @@ _PLACEMENT = frozenset(
     {"layout", "device", "pin_memory", "memory_format", "non_blocking", "dtype", "requires_grad"}
 )
 # The arguments of a partwise operator that hold elements, and not positions or options.
-_ELEMENTS = frozenset(
-    [
-        "self",
-        "input",
-        "weight",
-        "tensors",
-        "src",
-        "source",
-        "values",
-        "value",
-        "fill_value",
-        "other",
-        "s",
-        "a",
-        "b",
-        "inp",
-        "grad",
-        "grad_in",
-        "grad_output",
-    ]
-)
+_ELEMENTS = frozenset((
+    "self", "input", "weight", "tensors", "src", "source", "values", "value", "fill_value", "other", "s", "a",
+    "b", "inp", "grad", "grad_in", "grad_output",
+))  # fmt: skip
 
 
 @dataclass
@@ -233,6 +217,7 @@ class Lowering:
             return unpacked(ir.constant(np.array(to_array(node.meta["constant"]))), node.meta["val"])
         if mutates(node):
             raise ir.Inexpressible("it writes to a tensor in a way that cannot be followed")
+        refuse_overlapping_write(node)
         fake = node.meta["val"]
         if isinstance(node.target, Control):
             arguments = self._argument(node.args, values, False)

@@ -14,6 +14,12 @@ from exporter.errors import UsageError
 FINDINGS = {
     "hardsigmoid's slope in float64": (F.hardsigmoid, [torch.tensor([-3.0, 0.5, 3.0]).double()], "gradients"),
     "trigamma in float64": (torch.digamma, [torch.tensor([0.3, 1.25]).double()], "gradients"),
+    "sinc at its zeros": (torch.sinc, [torch.tensor([-1.0, 2.0]).double()], "forward"),
+    "a write to windows that only touch": (
+        lambda x: x.unfold(0, 2, 2).select_scatter(x[:2] * 3, 0, 1),
+        [torch.arange(5.0)],
+        "gradients",
+    ),
 }
 
 
@@ -24,6 +30,26 @@ def test_it_matches_eager(name, target):
     inputs = [it.clone().requires_grad_(mode == "gradients" and it.is_floating_point()) for it in tensors]
     outcome = oracle.judge_on(oracle.Case(lambda *xs: function(*xs), inputs, mode=mode), target)
     assert outcome.verdict is Verdict.PASS, outcome.detail
+
+
+def add_to_a_window(x):
+    x = x.clone()
+    x.as_strided((3, 2), (1, 1))[0].add_(1)
+    return x
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.unfold(0, 2, 1).select_scatter(x[2:], 0, 0),
+        lambda x: x.unfold(0, 3, 1).slice_scatter(x[None, 1:], 0, 0, 1),
+        lambda x: x.unfold(0, 2, 1).diagonal_scatter(x[2:]),
+        add_to_a_window,
+    ],
+)
+def test_a_write_to_overlapping_windows_is_refused(function):
+    outcome = oracle.judge_on(oracle.Case(function, [torch.arange(4.0)]), "onnx")
+    assert outcome.verdict is Verdict.UNSUPPORTED and "share memory" in outcome.detail
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,34 @@
+"""Refuses writes to a part of a tensor whose elements share memory, such as the windows of `unfold`."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import fx
+
+from exporter import ir
+
+from .registry import aten
+
+# Eager's copy of the first operand keeps its strides, so one write lands in several elements.
+_PARTIAL_WRITES = frozenset(
+    [aten.slice_scatter.default, aten.select_scatter.default, aten.diagonal_scatter.default]
+)
+
+
+def _example(number: int | torch.SymInt) -> int:
+    return number if isinstance(number, int) else number.node.hint or 1
+
+
+def _overlaps(fake: torch.Tensor) -> bool:
+    pairs = zip(map(_example, fake.stride()), map(_example, fake.shape), strict=True)
+    axes = sorted((stride, size) for stride, size in pairs if size != 1)
+    if any(0 in axis for axis in axes):  # Eager gives an expanded tensor memory of its own first.
+        return False
+    spans = np.cumsum([0, *((size - 1) * stride for stride, size in axes)])
+    return any(stride <= inner for (stride, _), inner in zip(axes, spans, strict=False))
+
+
+def refuse_overlapping_write(node: fx.Node) -> None:
+    if node.target in _PARTIAL_WRITES and _overlaps(node.all_input_nodes[0].meta["val"]):
+        raise ir.Inexpressible("it writes to a view whose elements may share memory; clone the view first")
