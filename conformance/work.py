@@ -172,7 +172,9 @@ class Context:
         if target == self.job.target:
             return self
         if target not in self._others:
-            job = dataclasses.replace(self.job, target=target, runtime=None, runtime_command=None)
+            job = dataclasses.replace(
+                self.job, target=target, runtime=None, runtime_command=None, runtime_options={}
+            )
             self._others[target] = Context(job, on_begin=self._on_begin)
         return self._others[target]
 

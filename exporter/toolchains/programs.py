@@ -24,7 +24,8 @@ DEFAULT_TIME_LIMIT = 600.0
 _KEPT_LOGS, _SHOWN_LINES, _SHOWN_WIDTH = 200, 3, 300
 _TELLING = re.compile(r"error|assert|fatal|unreachable|abort|fail|not (support|implement)|what\(\)", re.I)
 _NOISE = re.compile(r"^\s*(#\d+ |\d+[. ]\s)|PLEASE submit|Stack dump")
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+# Colours, and progress bars with the blanks that rub them out.
+_DECORATION = re.compile(r"\x1b\[[0-9;]*m|\[?[# \x08]*\] +\d+%|[ \x08]*\x08")
 
 
 def time_limit(options: Mapping[str, str]) -> float:
@@ -97,7 +98,7 @@ def failure(
 
 
 def _telling_lines(printed: str) -> list[str]:
-    lines = [line.strip() for line in _COLOUR.sub("", printed).splitlines() if not _NOISE.search(line)]
+    lines = [line.strip() for line in _DECORATION.sub("", printed).splitlines() if not _NOISE.search(line)]
     lines = list(dict.fromkeys(filter(None, lines)))
     chosen = [line for line in lines if _TELLING.search(line)][:_SHOWN_LINES] or lines[-_SHOWN_LINES:]
     return [line if len(line) <= _SHOWN_WIDTH else f"{line[:_SHOWN_WIDTH]}..." for line in chosen]

@@ -124,6 +124,7 @@ def _shapes(dtype):
     add("pad by value", lambda x, fill: ir.pad(x, (1, 0, 0), (0, 0, 1), fill), x, rand(dtype=dtype))
     add("concat", lambda x, y: ir.concat([x, y, x], 1), x, rand(2, 1, 4, dtype=dtype))
     add("reverse", lambda x: ir.reverse(x, (0, 2)), x)
+    add("reverse a vector", lambda x: ir.reverse(ir.flatten(x), (0,)), x)
     if dtype is not BOOL:
         add("iota", lambda x: ir.iota(300, dtype), x)
 

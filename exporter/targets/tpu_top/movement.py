@@ -91,9 +91,11 @@ def _concat(e: Emitter, node: ir.Node, *parts: Tensor, axis: int) -> Tensor:
 
 @RULES("reverse")
 def _reverse(e: Emitter, node: ir.Node, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    if len(x.shape) == 1:  # The interpreter aborts on a vector.
+        x = reshape(e, x, (*x.shape, 1))
     for axis in axes:
         x = e.op("Reverse", x.shape, x, axis=axis)
-    return x
+    return reshape(e, x, node.output.shape)
 
 
 @RULES("take")
