@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from exporter import structure
-from exporter.analysis.calls import narrows_float64
+from exporter.analysis.calls import Key, narrows_float64
 from exporter.analysis.check import Baseline
+from exporter.analysis.compare import Expectation
 from exporter.analysis.report import Report
 from exporter.analysis.sandbox import sandbox
 from exporter.analysis.training import Training, check_training
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
 _CAPTURES = {"forward": capture_forward, "gradients": capture_gradients}
 MODES = tuple(_CAPTURES)
+Expectations = dict[Key, Expectation]
 
 
 @dataclass(eq=False)
@@ -62,6 +64,11 @@ class Case:
                 program, self.model, tuple(self.args), self.kwargs, self.other_inputs, self.seed
             )
         return self.baseline.check(program, runtime, options, lazy=True)
+
+    def expectations(self, program: Program, runtime: Any, options: Mapping[str, str]) -> Expectations:
+        """What any right runtime gives in each call of the latest check."""
+        assert self.baseline
+        return self.baseline.expectations()
 
     @functools.cached_property
     def eager_failure(self) -> str:
@@ -97,11 +104,17 @@ class TrainingCase(Case):
     def training(self) -> Training:
         return Training(self.model, self.loss_fn, self.optimizer)
 
-    def check(self, program: Program, runtime: Any, options: Mapping[str, str] | None) -> Report:
+    def check(self, program: Program, runtime: Any, options: Mapping[str, str] | None, **more: Any) -> Report:
         first = self.training.batch(tuple(self.args), self.kwargs, self.labels)
         return check_training(
-            program, self.training, first, self.other_inputs, None, runtime, options, lazy=True
+            program, self.training, first, self.other_inputs, None, runtime, options, lazy=True, **more
         )
+
+    def expectations(self, program: Program, runtime: Any, options: Mapping[str, str]) -> Expectations:
+        """Checks again, since a step's evidence is too large to keep just in case."""
+        steps: list[Expectations] = []
+        self.check(program, runtime, options, on_step=lambda baseline: steps.append(baseline.expectations()))
+        return {key._replace(call=call): it for call, step in enumerate(steps) for key, it in step.items()}
 
 
 def _run_backward(result: Any) -> None:

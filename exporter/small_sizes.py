@@ -21,7 +21,7 @@ from exporter.capture import Captured, Slot
 from exporter.errors import ExportError
 from exporter.ir.sizes import substitute
 from exporter.progress import announce
-from exporter.tensors import to_array
+from exporter.tensors import SYMBOLIC, to_array
 
 # With more dynamic sizes than this, they are tried one at a time and all together, not in every combination.
 _MOST_COMBINED = 3
@@ -93,7 +93,7 @@ def _compare(captured: Captured, graph: ir.Graph, corner: Mapping[str, int]) -> 
     try:
         other = captured.pinned({name: size for name, size in tied.items() if size is not None})
         other_graph = passes.optimize(lowering.lower(other).graph)
-    except ExportError as error:
+    except (ExportError, ir.IRError) as error:
         raise _Differs(str(error).splitlines()[0]) from error
     _compare_calls(captured, other, sizes)
     _compare_results(captured, graph, other, other_graph, sizes)
@@ -110,8 +110,7 @@ def _compare_calls(captured: Captured, other: Captured, sizes: Mapping[str, int]
     def concrete(item: Any, source: Captured) -> Any:
         if isinstance(item, tuple):
             return tuple(concrete(it, source) for it in item)
-        symbolic = isinstance(item, (torch.SymInt, torch.SymFloat, torch.SymBool))
-        item = source.sizes.evaluate(item, everywhere) if symbolic else item
+        item = source.sizes.evaluate(item, everywhere) if isinstance(item, SYMBOLIC) else item
         return f"{item:.12g}" if isinstance(item, float) else repr(item)
 
     for ours, theirs in itertools.zip_longest(captured.calls, other.calls, fillvalue=(ir.Origin(), ())):

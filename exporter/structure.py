@@ -19,12 +19,12 @@ import numpy as np
 import torch
 
 from .errors import UsageError
+from .tensors import SYMBOLIC
 
 Tree = dict[str, Any]
 Tensors = dict[str, torch.Tensor]
 
 _DEEPEST = 64
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _NAMED = (type, types.FunctionType, types.BuiltinFunctionType)
 # Classes and functions seen in this process, so that a result can be rebuilt as its own class.
 _SEEN: dict[str, Any] = {}
@@ -139,7 +139,7 @@ def unique_name(name: str, taken: Any) -> str:
 
 
 def _flatten(value: Any, path: str, tensors: Tensors, rename: Callable[[str], str], depth: int) -> Tree:
-    if isinstance(value, (torch.Tensor, *_SYMBOLIC)):
+    if isinstance(value, (torch.Tensor, *SYMBOLIC)):
         name = unique_name(rename(path), tensors)
         tensors[name] = value
         return {"tensor": name} if isinstance(value, torch.Tensor) else {"tensor": name, "number": True}

@@ -9,6 +9,8 @@ import ml_dtypes
 import numpy as np
 import torch
 
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")

@@ -20,7 +20,7 @@ from exporter.artifact.manifest import TensorSpec
 from exporter.artifact.npz import write_npz
 from exporter.runtimes.base import Executable, Runtime
 
-from .replayer import judge
+from .replayer import Output, judge
 
 
 class _Recorder(Runtime, Executable):
@@ -31,7 +31,7 @@ class _Recorder(Runtime, Executable):
         self.calls: list[tuple[list[np.ndarray], list[np.ndarray]]] = []
 
     def load(self, artifact: Artifact, options: Mapping[str, str]) -> Executable:
-        self._executable, self.calls = self._runtime.load(artifact, options), []
+        self._executable, self.calls, self.options = self._runtime.load(artifact, options), [], options
         return self
 
     def run(self, arguments: Sequence[Any]) -> list[Any]:
@@ -77,13 +77,23 @@ def run(item: Item, context: Context) -> Iterator[Result]:
 
 
 def _files(case: oracle.Case, outcome: oracle.Outcome, recorder: _Recorder) -> dict[str, bytes] | None:
-    assert case.baseline and outcome.program
-    expectations, outputs = case.baseline.expectations(), outcome.program.manifest.outputs
+    assert outcome.program
+    expectations = case.expectations(outcome.program, recorder, recorder.options)
+    outputs = outcome.program.manifest.outputs
     folder = as_folder(outcome.program.artifact)
     files = {f"artifact/{path.name}": path.read_bytes() for path in folder.iterdir() if path.is_file()}
+    described = [Output(it.name, it.dtype, it.logical_shape is not None) for it in outputs]
     for call, (arguments, results) in enumerate(recorder.calls):
-        expected = [_as_stored(it, expectations[Key(call, it.role, it.of or it.name)]) for it in outputs]
-        if judge(results, [(spec.name, spec.dtype) for spec in outputs], expected)[0] != PASS:
+        expected = []
+        for spec, result in zip(outputs, results, strict=True):
+            key = Key(call, spec.role, spec.of or spec.name)
+            if spec.role == "size":  # The check has held it to the shapes of eager's results.
+                expected.append(Expectation(np.array(result)))
+            elif key in expectations:
+                expected.append(_as_stored(spec, expectations[key]))
+            else:  # An update of a tensor in a closure, for which eager has no name.
+                return None
+        if judge(results, described, expected)[0] != PASS:
             return None
         files[f"inputs{call}.npz"] = _npz(
             {f"arr_{position}": array for position, array in enumerate(arguments)}

@@ -29,11 +29,11 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from exporter.analysis.compare import INCONCLUSIVE, PASS, Expectation, compare, worst_verdict
+from exporter.analysis.compare import INCONCLUSIVE, PASS, Comparison, Expectation, compare, worst_verdict
 
 CORPUS_VERSION = 1
 INDEX_FILE = "corpus.json"
@@ -104,14 +104,24 @@ def widened(array: np.ndarray, dtype: str) -> np.ndarray:
     return array
 
 
-def judge(results: Any, outputs: list[tuple[str, str]], expected: list[Expectation]) -> tuple[str, str]:
-    """The verdict on one call, and why. `outputs` has each result's name and dtype."""
+class Output(NamedTuple):
+    name: str
+    dtype: str
+    padded: bool = False  # Its size depends on data, and what lies past that size means nothing.
+
+
+def _compared(result: Any, output: Output, expectation: Expectation) -> Comparison:
+    array, shape = widened(np.asarray(result), output.dtype), expectation.values.shape
+    if output.padded and array.ndim >= len(shape):
+        array = array[tuple(map(slice, shape))]
+    return compare(array, expectation)
+
+
+def judge(results: Any, outputs: list[Output], expected: list[Expectation]) -> tuple[str, str]:
+    """The verdict on one call, and why."""
     if not isinstance(results, (list, tuple)) or len(results) != len(outputs):
         raise Failed("runtime-error", f"the runtime did not give a list of {len(outputs)} results")
-    found = {
-        name: compare(widened(np.asarray(results[position]), dtype), expected[position])
-        for position, (name, dtype) in enumerate(outputs)
-    }
+    found = {it.name: _compared(results[at], it, expected[at]) for at, it in enumerate(outputs)}
     verdict = worst_verdict(each.verdict for each in found.values())
     details = [f"{name}: {each.detail}" for name, each in found.items() if each.verdict == verdict != PASS]
     return verdict, "; ".join(details[:3])
@@ -124,7 +134,10 @@ class FrozenCase:
             manifest = json.loads((self.artifact / "manifest.json").read_bytes())
             self.module = inside(self.artifact, manifest["module"])
             self.input_dtypes = [spec["dtype"] for spec in manifest["inputs"]]
-            self._outputs = [(spec["name"], spec["dtype"]) for spec in manifest["outputs"]]
+            self._outputs = [
+                Output(spec["name"], spec["dtype"], spec.get("logical_shape") is not None)
+                for spec in manifest["outputs"]
+            ]
             self._calls = [self._read_call(folder, call) for call in range(calls)]
         if not self._calls:
             raise CannotReplay(f"{folder} has no call to check")

@@ -17,7 +17,9 @@ from exporter.analysis.check import Baseline
 from exporter.analysis.training import TrainingCalls
 from exporter.artifact.folder import as_folder
 from exporter.artifact.npz import write_npz
-from exporter.errors import ExportError
+from exporter.artifact.padding import check_and_pad
+from exporter.artifact.storage import to_stored
+from exporter.errors import ExportError, UsageError
 from exporter.program import Program
 from exporter.tensors import to_array
 
@@ -66,17 +68,23 @@ def _values(
     with contextlib.suppress(ExportError):
         compiled = program.compile(context.runtime, context.runtime_options)
         for call in range(len(baseline.calls.inputs)):
-            weights |= {name: to_array(tensor).copy() for name, tensor in compiled.state.items()}
+            weights |= {name: np.array(array) for name, array in compiled.state.arrays().items()}
             results = compiled.run_named(baseline.calls.program_inputs(call))
             if call == wrong_call:
                 actual = [to_array(results[spec.name]) for spec in manifest.outputs]
                 break
-    given = weights | {name: to_array(tensor) for name, tensor in baseline.calls.program_inputs(call).items()}
-    files = {"inputs.npz": _npz(given[spec.name] for spec in manifest.inputs)}
-    keys = [Key(call, spec.role, spec.of or spec.name) for spec in manifest.outputs]
-    if all(key in baseline.evidence for key in keys):
-        files["expected.npz"] = _npz(baseline.evidence[key].eager for key in keys)
-    return files if actual is None else files | {"actual.npz": _npz(actual)}
+    given = {name: to_array(tensor) for name, tensor in baseline.calls.program_inputs(call).items()}
+    files = {}
+    with contextlib.suppress(UsageError):  # The entry cannot take or give such values.
+        arguments = weights | check_and_pad(manifest, given)[0]
+        files["inputs.npz"] = _npz(arguments[spec.name] for spec in manifest.inputs)
+        if actual is not None:
+            files["actual.npz"] = _npz(map(to_stored, manifest.outputs, actual))
+        keys = [Key(call, spec.role, spec.of or spec.name) for spec in manifest.outputs]
+        if all(key in baseline.evidence for key in keys):
+            expected = (baseline.evidence[key].eager for key in keys)
+            files["expected.npz"] = _npz(map(to_stored, manifest.outputs, expected))
+    return files
 
 
 def _npz(arrays: Iterable[np.ndarray]) -> bytes:

@@ -14,8 +14,10 @@ from typing import Any
 
 from conformance import oracle
 from conformance.generator import Case, Space, numbered_case, rebuild
+from conformance.generator.case import DTYPES
 from conformance.results import Result, Verdict
 from conformance.work import Context, Item, Job
+from exporter.targets import get_target
 
 from . import DEFAULT_EXAMPLES
 from .examination import Examination
@@ -24,11 +26,15 @@ from .replay import parse_recipe
 
 
 def space_of(job: Job) -> Space:
+    """Unless the job asks for them, dtypes and dynamic sizes that the target lacks are left out."""
+    limits = get_target(job.target).limits
+    held = {it.numpy.name for it in (*limits.dtypes, *limits.narrowed)}
     options: dict[str, Any] = {name: tuple(job.options.get(name) or ()) for name in ("ops", "profiles")}
-    options |= {"dtypes": tuple(job.dtypes), "modes": tuple(job.modes)}
-    options["max_operators"] = job.options.get("max_operators")
+    options["dtypes"] = tuple(job.dtypes or (it for it in DTYPES if it in held))
+    options |= {"modes": tuple(job.modes), "max_operators": job.options.get("max_operators")}
+    dynamic = job.options.get("dynamic")
     return Space(
-        dynamic=job.options.get("dynamic"),
+        dynamic=False if dynamic is None and not limits.dynamic_sizes else dynamic,
         **{name: value for name, value in options.items() if value},
     )
 

@@ -23,6 +23,7 @@ from .values import Value
 
 _WEIGHTS = {"float32": 22, "float64": 2, "float16": 2, "bfloat16": 2, "int64": 4, "int32": 2}
 _ATTEMPTS = 3
+_SHARP_REPEATS = 6
 _SHARES = {"plain": 16, "ties": 3, "nonfinite": 1, "gradients": 6, "forward": 1, "train": 2}
 DEFAULT_MODES = ("gradients", "forward")
 
@@ -77,6 +78,12 @@ def _operators(patterns: tuple[str, ...], dtypes: tuple[str, ...], profile: str)
     ]
 
 
+def _favoured(space: Space, profile: str) -> list[Operator]:
+    """Ties and NaN matter most to the operators that compare or round, so those profiles repeat them."""
+    operators = space.operators(profile)
+    return operators + [it for it in operators if it.traits.sharp and profile != "plain"] * _SHARP_REPEATS
+
+
 def _weighted(dtypes: Iterable[str]) -> list[str]:
     return [dtype for dtype in dtypes for _ in range(_WEIGHTS.get(dtype, 1))]
 
@@ -102,7 +109,7 @@ class Plan:
         self.builder = Builder(recipe, avoid)
         floats = [it for it in space.dtypes if kind_of(it) == "f"]
         self.main_dtype = draw.pick(*_weighted(floats or space.dtypes))
-        self.operators = self._subset(space.operators(profile), draw.below(4), draw.below(2**16))
+        self.operators = self._subset(_favoured(space, profile), draw.below(4), draw.below(2**16))
         allowed = {operator.key for operator in space.operators(profile)}
         blocks = [[[key for key in stage if key in allowed] for stage in block] for block in BLOCKS]
         self.blocks = [block for block in blocks if all(block)]

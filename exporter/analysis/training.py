@@ -149,6 +149,7 @@ def check_training(
     runtime: Any,
     options: Mapping[str, str] | None,
     lazy: bool = False,
+    on_step: Callable[[Baseline], None] = lambda baseline: None,
 ) -> Report:
     batches = batches_of(program.manifest, first, others, steps)
     compiled = program.compile(runtime, options)
@@ -161,9 +162,10 @@ def check_training(
     for index, batch in enumerate(batches):
         announce(f"checking step {index + 1} of {len(batches)}")
         start = {name: it for name, it in compiled.state.items() if name != SEED_NAME} if index else None
-        report = Baseline(TrainingCalls(training, program.manifest, [batch], start, key)).check(
-            running, lazy=lazy
-        )
+        baseline = Baseline(TrainingCalls(training, program.manifest, [batch], start, key))
+        report = baseline.check(running, lazy=lazy)
+        on_step(baseline)
+        del baseline  # It holds several copies of the whole state.
         rows += [dataclasses.replace(row, call=index) for row in report.rows]
         notes += [f"step {index + 1}: {note}" for note in report.notes]
         losses.append((float(running.results[program.manifest.outputs[0].name]), eager_losses[index]))

@@ -15,10 +15,11 @@ from torch import Tensor
 
 from exporter import torch_private
 from exporter.ir import Inexpressible
+from exporter.tensors import SYMBOLIC
 
 from . import regions
 from .recorder import Recorder
-from .regions import SYMBOLIC, Region, Tensors
+from .regions import Region, Tensors
 from .steps import Step, StepTracer, differentiable, is_differentiable, snapshot, types_of
 
 pytree = torch_private.pytree

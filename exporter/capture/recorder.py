@@ -16,9 +16,9 @@ from torch import fx
 
 from exporter import torch_private
 from exporter.ir import Inexpressible, Origin
+from exporter.tensors import SYMBOLIC
 
 from .kernels import FAKES
-from .regions import SYMBOLIC
 
 aten = torch.ops.aten
 _is_implicit_composite = functools.cache(torch_private.is_implicit_composite)

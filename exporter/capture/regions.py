@@ -11,8 +11,8 @@ import torch
 from torch import fx
 
 from exporter import torch_private
+from exporter.tensors import SYMBOLIC
 
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 Tensors = list[torch.Tensor]
 
 

@@ -12,8 +12,10 @@ import sympy
 import torch
 from torch import fx
 
+from exporter.tensors import SYMBOLIC
+
 from .captured import Captured
-from .regions import SYMBOLIC, Control, Region
+from .regions import Control, Region
 
 
 class Replay:

@@ -11,8 +11,9 @@ from torch import fx
 
 from exporter import ir, torch_private
 from exporter.capture.recorder import trace_function
-from exporter.capture.regions import SYMBOLIC, mutates
+from exporter.capture.regions import mutates
 from exporter.extensions import USER_RULES
+from exporter.tensors import SYMBOLIC
 
 from .registry import DECOMPOSITIONS
 

@@ -17,11 +17,11 @@ from torch import fx
 
 from exporter import ir, torch_private
 from exporter.capture import Captured
-from exporter.capture.regions import SYMBOLIC, Control, Region, defines_symbols, live_nodes, mutates
+from exporter.capture.regions import Control, Region, defines_symbols, live_nodes, mutates
 from exporter.errors import Refusal, UnsupportedError
 from exporter.extensions import USER_RULES
 from exporter.ir.ops.checks import require, same_type
-from exporter.tensors import to_array
+from exporter.tensors import SYMBOLIC, to_array
 
 from . import decompose
 from .custom_calls import custom_call

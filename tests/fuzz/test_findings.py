@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import exporter
 from conformance import oracle
 from conformance.fuzz.judging import as_refusal
 from conformance.results import Verdict
@@ -30,6 +31,15 @@ def test_it_matches_eager(name, target):
     inputs = [it.clone().requires_grad_(mode == "gradients" and it.is_floating_point()) for it in tensors]
     outcome = oracle.judge_on(oracle.Case(lambda *xs: function(*xs), inputs, mode=mode), target)
     assert outcome.verdict is Verdict.PASS, outcome.detail
+
+
+def test_a_fixed_index_bounds_a_dynamic_size():
+    run = exporter.export(
+        lambda x: x.select_scatter(x[0], 0, 3), (torch.ones(7),), target="onnx", dynamic_shapes=({0: "n"},)
+    ).compile()
+    assert run(torch.arange(4.0)).tolist() == [0, 1, 2, 0]
+    with pytest.raises(UsageError, match="n is 3"):
+        run(torch.ones(3))
 
 
 def add_to_a_window(x):

@@ -13,6 +13,7 @@ from conformance.cli import cli
 from conformance.expectations import Expectation, Expectations, load_expectations
 from conformance.fuzz.replay import parse_recipe
 from conformance.fuzz.shrink import Shrinker
+from conformance.fuzz.suite import space_of
 from conformance.generator import Space, numbered_case
 from conformance.results import Verdict
 from conformance.strategies import assert_conforms, cases
@@ -26,12 +27,13 @@ from tools.faults import FAULTS
 from tools.planting import in_lowering
 
 
-def fuzz(target="onnx", runtime=None, expectations=None, modes=(), **options):
+def fuzz(target="onnx", runtime=None, expectations=None, modes=(), dtypes=(), **options):
     job = Job(
         "fuzz",
         target,
         runtime,
         modes=modes,
+        dtypes=dtypes,
         options=options,
         expectations=expectations or load_expectations(),
     )
@@ -130,6 +132,21 @@ def test_a_reproducer_stands_alone_and_is_replayed(tmp_path):
     )
     np.testing.assert_array_equal(expected[0], file.model(*file.args))
     assert not np.array_equal(expected, actual)
+
+
+def test_a_reproducer_holds_values_as_a_narrow_entry_takes_them():
+    with FAULTS["tril-off-by-one"].planted():
+        files = first_failure(fuzz("tosa", ops=["tril"], dtypes=("int64",), examples=9)).reproducer.files
+    for name in ("inputs", "expected", "actual"):
+        assert {it.dtype.name for it in np.load(io.BytesIO(files[f"{name}.npz"])).values()} == {"int32"}
+
+
+def test_what_a_target_lacks_is_generated_only_on_request():
+    space = space_of(Job("fuzz", "tpu-top"))
+    assert space.dynamic is False and "float16" not in space.dtypes and "int64" in space.dtypes
+    asked = space_of(Job("fuzz", "tpu-top", dtypes=("float16",), options={"dynamic": True}))
+    assert (asked.dtypes, asked.dynamic) == (("float16",), True)
+    assert space_of(Job("fuzz", "onnx")) == Space()
 
 
 @pytest.mark.parametrize(

@@ -180,13 +180,31 @@ def test_freezing_does_not_overwrite_other_files():
     assert "holds files but no corpus" in conformance("freeze", ".").stderr
 
 
+@pytest.mark.parametrize("target", ["stablehlo", "onnx"])
+def test_results_whose_size_depends_on_data_are_frozen(target, tmp_path, monkeypatch):
+    monkeypatch.setattr(run, "_start_workers", InProcess)
+    corpus, choice = str(tmp_path / "corpus"), ["--ops", "masked_select,nonzero", "--samples", "2"]
+    frozen = conformance("freeze", corpus, "--suites", "ops", *choice, "--target", target)
+    assert "froze 6 cases" in frozen.stdout, frozen.output
+    assert conformance("replay", corpus, "--out", str(tmp_path / "out")).exit_code == 0
+
+
+def test_training_steps_are_frozen(tmp_path, monkeypatch):
+    monkeypatch.setattr(run, "_start_workers", InProcess)
+    corpus = tmp_path / "corpus"
+    frozen = conformance("freeze", str(corpus), "--modes", "train", "--examples", "2", "--target", "onnx")
+    assert "froze 2 cases" in frozen.stdout, frozen.output
+    assert all(case["calls"] >= 2 for case in replayer.read_index(corpus, [])["cases"])
+    assert conformance("replay", str(corpus), "--out", str(tmp_path / "out")).exit_code == 0
+
+
 def test_bfloat16_is_compared_by_value_or_as_bits():
     result, expected = np.array(1.5, ml_dtypes.bfloat16), [Expectation(np.array(1.5, np.float32))]
     for form in (result, result.view(np.uint16), result.view("V2")):
-        assert replayer.judge([form], [("y", "bfloat16")], expected) == ("pass", "")
-    assert replayer.judge([-result], [("y", "bfloat16")], expected)[0] == "wrong"
+        assert replayer.judge([form], [replayer.Output("y", "bfloat16")], expected) == ("pass", "")
+    assert replayer.judge([-result], [replayer.Output("y", "bfloat16")], expected)[0] == "wrong"
     with pytest.raises(replayer.Failed, match="float64, but the manifest says float32"):
-        replayer.judge([np.array(1.5)], [("y", "float32")], expected)
+        replayer.judge([np.array(1.5)], [replayer.Output("y", "float32")], expected)
 
 
 def test_the_script_suits_an_older_python():

@@ -36,6 +36,7 @@ BLOCKS = [
     _chain("nn.Conv2d", "add mul", _ACTIVATIONS),
     _chain("F.pad:reflect F.pad", "F.conv2d F.avg_pool2d F.max_pool2d"),
     _chain("matmul:transposed", "mul:scalar div:scalar", "add masked_fill", "softmax:last", "matmul"),
+    _chain("F.scaled_dot_product_attention", "nn.Linear", "add", "nn.LayerNorm nn.RMSNorm"),
     _chain("nn.Linear F.linear", _ACTIVATIONS, "nn.Linear", "add", "nn.LayerNorm nn.RMSNorm"),
     _chain("transpose permute", "matmul", "add", _ACTIVATIONS),
     _chain("Tensor.expand", "exp neg add:scalar", "permute reshape", "sum mean amax"),

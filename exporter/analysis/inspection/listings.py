@@ -17,9 +17,8 @@ from exporter.capture import Captured
 from exporter.lowering import decompose
 from exporter.lowering.registry import RULES
 from exporter.pipeline import Stages
-from exporter.tensors import dtype_name
+from exporter.tensors import SYMBOLIC, dtype_name
 
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _SHORT_DTYPES = {dtype.value: str(dtype) for dtype in ir.DType}
 
 
@@ -105,7 +104,7 @@ class AtenListing:
             return str(names.get(item, f"%{item.name}"))
         if isinstance(item, (list, tuple)):
             return f"[{', '.join(self._argument(it, names) for it in item)}]"
-        if isinstance(item, _SYMBOLIC):
+        if isinstance(item, SYMBOLIC):
             return re.sub(r"\w+", lambda word: self._symbols.get(word[0], word[0]), str(item))
         return repr(item)
 

@@ -150,6 +150,8 @@ def slice_scatter(x: Value, source: Value, dim: int, start: Size | None, _: Any,
 
 @rule(aten.select_scatter)
 def select_scatter(x: Value, source: Value, dim: int, index: Size) -> Value:
+    if not -x.shape[dim] <= index < x.shape[dim]:  # Tracing does not check this, and so leaves no guard.
+        raise ir.Inexpressible(f"the index {index} is out of range")
     return slice_scatter(x, ir.unsqueeze(source, dim), dim, index, None, 1)
 
 
