@@ -35,7 +35,7 @@ DATA_DEPENDENT_ERRORS = (
     DataDependentOutputException,
     DynamicOutputShapeException,
 )
-NEWEST_TESTED = (2, 13)
+NEWEST_TESTED = (2, 14)
 MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
 
 

@@ -110,7 +110,9 @@ class ControlFlow(torch.overrides.TorchFunctionMode):
         if self._tracer.is_open:
             args, kwargs = pytree.tree_map_only(Tensor, self._tracer.admit, (args, kwargs))
         if isinstance(func, torch_private.HigherOrderOperator) and func.name() in self._handlers:
-            return self._handlers[func.name()](*args, **(kwargs or {}))
+            # The tracer finds a function's writes itself, and refuses them.
+            named = {key: it for key, it in (kwargs or {}).items() if key != "mutated_arg_indices"}
+            return self._handlers[func.name()](*args, **named)
         return func(*args, **(kwargs or {}))
 
     def _step(

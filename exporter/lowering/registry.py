@@ -24,8 +24,29 @@ from exporter import ir, torch_private
 from .pairs import Complex
 from .promotion import numeric, widen
 
-aten: Any = torch.ops.aten
-prims: Any = torch.ops.prims
+# The operators that have a rule, but that this release of PyTorch lacks.
+ABSENT: set[str] = set()
+
+
+class _Absent:
+    def __getattr__(self, overload: str) -> _Absent:
+        return self
+
+
+class _Operators:
+    """Lets a rule name an operator that only some releases of PyTorch have."""
+
+    def __init__(self, namespace: str) -> None:
+        self._namespace = namespace
+
+    def __getattr__(self, name: str) -> Any:
+        if (op := getattr(getattr(torch.ops, self._namespace), name, None)) is None:
+            ABSENT.add(f"{self._namespace}.{name}")
+        return op or _Absent()
+
+
+aten: Any = _Operators("aten")
+prims: Any = _Operators("prims")
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -50,7 +71,7 @@ def overloads(*ops: Any) -> Iterator[Any]:
     for op in ops:
         if isinstance(op, torch_private.OpOverloadPacket):
             yield from (getattr(op, name) for name in op.overloads())
-        else:
+        elif not isinstance(op, _Absent):
             yield op
 
 

@@ -9,6 +9,7 @@ from torch import nn
 
 import exporter
 from exporter.capture import capture_gradients
+from exporter.lowering import registry
 from exporter.torch_private import version_notice
 
 
@@ -323,5 +324,9 @@ def test_an_index_out_of_range_is_an_error_as_in_eager():
 
 
 def test_only_a_torch_newer_than_those_tested_gets_a_notice():
-    assert version_notice("2.13.0+cpu") is None
-    assert "2.15.0.dev1 is newer than 2.13" in version_notice("2.15.0.dev1")
+    assert version_notice("2.13.0+cpu") is None and version_notice("2.14.1") is None
+    assert "2.15.0.dev1 is newer than 2.14" in version_notice("2.15.0.dev1")
+
+
+def test_no_rule_is_for_a_misspelt_operator():
+    assert not registry.ABSENT - {"aten.cholesky"}  # It went in torch 2.14.

@@ -112,13 +112,14 @@ for _order in (0, 1):
     for _function, _names in (
         (_j, ["special_bessel_j{}", "bessel_j{}"]),
         (_y, ["special_bessel_y{}"]),
-        (modified_first_kind, ["i{}", "special_i{}", "special_modified_bessel_i{}", "bessel_i{}"]),
+        (modified_first_kind, [("i0", "special_i1")[_order], "special_modified_bessel_i{}", "bessel_i{}"]),
         (_scaled_i, ["special_i{}e", "bessel_i{}e"]),
         (_k, ["special_modified_bessel_k{}"]),
         (functools.partial(_k, scaled=True), ["special_scaled_modified_bessel_k{}"]),
     ):
-        _ops = [getattr(space, name.format(_order), None) for name in _names for space in (aten, prims)]
-        pointwise(*filter(None, _ops))(functools.partial(_function, _order))
+        _named = [name.format(_order) for name in _names]
+        _ops = [getattr(prims if name.startswith("bessel") else aten, name) for name in _named]
+        pointwise(*_ops)(functools.partial(_function, _order))
 
 
 def _airy(x: float) -> float:
