@@ -106,6 +106,7 @@ class Baseline:
         self._dtypes: dict[Key, str] = {}
         self._differences: list[str] = []
         self._reference_note: str | None = None
+        self._perturbed_note = ""
         announce("running eager PyTorch")
         try:
             calls.run_eager(self._keep)
@@ -231,7 +232,7 @@ class Baseline:
                 self._add_perturbed(run, {key: evidence[key] for key in pending})
             runs += 2
             judge_again(evidence)
-        return _notes(evidence, found, runs)
+        return [*_notes(evidence, found, runs), self._perturbed_note * bool(pending)]
 
     def _add_reference(self) -> None:
         if self._reference_note is not None:
@@ -267,8 +268,10 @@ class Baseline:
 
         try:
             self.calls.run_perturbed(keep, run)
-        except Exception:
-            return  # A value left an operator's domain. Without this run, limits only stay tighter.
+        except Exception as error:  # As when a value leaves an operator's domain.
+            self._perturbed_note = (
+                f"limits are tighter, as a run with other roundings failed: {_one_line(error)}"
+            )
 
     @functools.cached_property
     def _scale(self) -> float:

@@ -87,7 +87,7 @@ class TrainingCalls(Calls):
         finally:
             self._perturbed_run = None
 
-    def _weigh_gradient(self, name: str, gradient: torch.Tensor, wide: bool) -> None:
+    def _weighed(self, name: str, gradient: torch.Tensor, wide: bool) -> torch.Tensor:
         """Learn eager's own error in a gradient and, in a perturbed run, shift the gradient by that much.
 
         Adam and its like divide by the gradient's size, so where it is near zero its rounding moves the
@@ -105,7 +105,8 @@ class TrainingCalls(Calls):
             if run >= 2:
                 evidence.add_perturbed(values)
             shift = torch.as_tensor(evidence.expectation().absolute) * (_SHIFT if run % 2 else -_SHIFT)
-            gradient.add_(torch.where(gradient != 0, shift, 0).to(gradient.dtype))
+            return gradient + torch.where(gradient != 0, shift, 0).to(gradient.dtype)
+        return gradient
 
     def step(self, index: int, copy: Copier, arithmetic: Arithmetic, before: Tensors) -> Observed:
         optimizer = self.training.optimizer
@@ -131,7 +132,7 @@ class TrainingCalls(Calls):
             gradients = {name: it.grad.clone() for it, name in wanted.items() if it.grad is not None}
         for parameter, name in names.items() if len(self.inputs) == 1 else ():
             if parameter.grad is not None:
-                self._weigh_gradient(name, parameter.grad, copy.wide)
+                parameter.grad = self._weighed(name, parameter.grad, copy.wide)
         with contextlib.nullcontext() if self.manifest.precision and not copy.wide else arithmetic():
             # The class's own method, as a scheduler's wrapper would note the step in the scheduler.
             type(optimizer).step(optimizer)

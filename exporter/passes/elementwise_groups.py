@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -54,10 +55,11 @@ def _read(value: ir.Value) -> Read:
     return Read(source, tuple(None if size == 1 and value.shape[at] != 1 else at for at, size in places))
 
 
-def elementwise_groups(graph: ir.Graph) -> list[Group]:
+def elementwise_groups(graph: ir.Graph, alone: Collection[ir.Value] = ()) -> list[Group]:
     """The groups of one graph, not of its regions, in execution order. No arithmetic is done twice.
 
     A node joins the group that is the first to need its result, so a group never waits for itself.
+    A value in `alone` is never one of a group's several outputs.
     """
     groups: dict[int, Group] = {}  # By the position of the last node.
     # For each value, the positions at which it is needed, and whether in the shape that it has.
@@ -73,12 +75,13 @@ def elementwise_groups(graph: ir.Graph) -> list[Group]:
             continue
         needs = uses[node.output]
         first, direct = min(needs)
-        if not direct:
+        is_output = needs != {(first, True)}
+        if not direct or (is_output and (node.output in alone or groups[first].outputs[0] in alone)):
             first, groups[position] = position, Group(node.output.shape)
         group = groups[first]
         group.nodes.append(node)
         group.reads.pop(node.output, None)
-        if needs != {(first, True)}:
+        if is_output:
             group.outputs.append(node.output)
         for value in node.inputs if node.op.elementwise else node.outputs:
             read = group.reads[value] = _read(value)

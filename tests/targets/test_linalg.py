@@ -61,6 +61,14 @@ def test_a_chain_with_broadcasts_is_one_generic():
     assert operations(chain, rand("n", 4), rand(4), rand("n")) == ["linalg.generic"]
 
 
+def test_a_loop_with_two_results_before_a_transpose_on_iree():
+    def both(x):
+        hidden = ir.exp(x)
+        return ir.swap_axes(hidden * x), hidden
+
+    check(TARGET, IREE, [Case("both", both, (rand(2, 3),))])
+
+
 def test_products_convolutions_and_pools_are_named():
     def layers(x, filters, weight):
         pooled = ir.max_pool(ir.conv(x, filters), (2, 2))

@@ -226,6 +226,22 @@ def test_a_loss_with_parameters_of_its_own():
     assert abs(temperature.item() - 2) == pytest.approx(0.1, 1e-3)
 
 
+def test_a_gradient_of_constant_zeros_does_not_stop_the_measuring_of_noise():
+    class Saturated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.sign, self.level = nn.Parameter(torch.ones(())), nn.Parameter(torch.linspace(5, 7, 9))
+
+        def forward(self):
+            return self.sign.sgn() + self.level.tanh().sum()
+
+    model = Saturated()
+    optimizer = optim.RMSprop(model.parameters(), eps=1e-3)
+    program = exporter.export_train_step(model, None, optimizer, (), target="onnx")
+    report = exporter.check(program, model, optimizer=optimizer)
+    assert report.passed and "other roundings" in str(report), str(report)
+
+
 def test_gradient_penalty():
     class Critic(nn.Module):
         def __init__(self):

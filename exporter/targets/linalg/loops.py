@@ -28,9 +28,19 @@ def _tensor_reads(group: Group) -> list[Read]:
     return list(dict.fromkeys(read for read in group.reads.values() if not _is_computed(read.source)))
 
 
+def _before_transposes(graph: ir.Graph) -> set[ir.Value]:
+    """IREE 3.14 moves a transpose up to these, and breaks the loop that makes one if it has other results."""
+    found: set[ir.Value] = set()
+    for node in reversed(graph.nodes):
+        passes_up = node.op.elementwise or node.op.name in ("reshape", "slice", "broadcast")
+        if node.op.name == "transpose" or (passes_up and node.output in found):
+            found.update(node.inputs)
+    return found
+
+
 def fuse_groups(graph: ir.Graph) -> ir.Graph:
     """The graph with one node for each elementwise group. It shares the given graph's values."""
-    last = {group.nodes[-1]: group for group in elementwise_groups(graph)}
+    last = {group.nodes[-1]: group for group in elementwise_groups(graph, _before_transposes(graph))}
     nodes = []
     for node in graph.nodes:
         if group := last.get(node):
