@@ -19,10 +19,11 @@ def command(models: tuple[str, ...], list_only: bool, **shared: Any) -> None:
     """Run whole models, forward and gradients.
 
     MODELS are model files, folders of them, or built-in architectures by name, pattern or family. Without
-    them, all the built-in ones run: transformers architectures at small sizes, with random weights.
+    them, all the transformers architectures run, at small sizes and with random weights. The family
+    torchvision has ten classifiers, and needs that package.
     A model file is executed as Python.
     """
     if list_only:
-        click.echo("\n".join(f"{name:<16}{each.family}" for name, each in ARCHITECTURES.items()))
+        click.echo("\n".join(f"{name:<20}{each.family}" for name, each in ARCHITECTURES.items()))
         return
     run_suite("models", {"models": list(models)}, shared)

@@ -1,4 +1,4 @@
-"""The built-in transformers architectures, with the settings that make each one tiny."""
+"""The built-in architectures, with the settings that make each one small."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 
 VOCABULARY = 96
 IMAGE_SIZE = 32
+CLASSIFIER_IMAGE_SIZE = 64
 MEL_BINS, FRAMES = 16, 24
 
 
@@ -16,6 +17,7 @@ class Architecture:
     model_class: str
     inputs: tuple[str, ...]  # Keys of `build.INPUTS`.
     settings: dict[str, Any]
+    package: str = "transformers"
 
 
 def _tiny(family: str, inputs: str, **base: Any) -> Any:
@@ -125,4 +127,14 @@ ARCHITECTURES: dict[str, Architecture] = {
     ),
     "wav2vec2": _audio("Wav2Vec2ForCTC", **_BLOCKS, **_WAVE),
     "hubert": _audio("HubertForSequenceClassification", **_BLOCKS, **_WAVE, feat_extract_norm="layer"),
+}
+
+_CLASSIFIERS: dict[str, dict[str, Any]] = {
+    "resnet18": {}, "densenet121": {}, "squeezenet1_1": {}, "mobilenet_v3_small": {}, "efficientnet_b0": {},
+    "shufflenet_v2_x0_5": {}, "regnet_y_400mf": {}, "convnext_tiny": {}, "swin_t": {},
+    "vit_b_32": {"image_size": CLASSIFIER_IMAGE_SIZE},
+}  # fmt: skip
+ARCHITECTURES |= {
+    name: Architecture("torchvision", name, ("x",), settings, "torchvision")
+    for name, settings in _CLASSIFIERS.items()
 }

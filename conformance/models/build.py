@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,15 @@ import torch
 
 from exporter.analysis.sandbox import sandbox
 
-from .architectures import ARCHITECTURES, FRAMES, IMAGE_SIZE, MEL_BINS, VOCABULARY
+from .architectures import (
+    ARCHITECTURES,
+    CLASSIFIER_IMAGE_SIZE,
+    FRAMES,
+    IMAGE_SIZE,
+    MEL_BINS,
+    VOCABULARY,
+    Architecture,
+)
 
 _BATCH, _LENGTH = 2, 7
 
@@ -31,7 +40,7 @@ def _filled_cache(model: Any) -> Any:
 
 
 def _signal(*shape: int) -> Callable[[Any], torch.Tensor]:
-    return lambda model: torch.randn(_BATCH, *shape).to(model.dtype)
+    return lambda model: torch.randn(_BATCH, *shape).to(next(model.parameters()).dtype)
 
 
 INPUTS: dict[str, Callable[[Any], Any]] = {
@@ -41,6 +50,7 @@ INPUTS: dict[str, Callable[[Any], Any]] = {
     "attention_mask": _padding_mask,
     "past_key_values": _filled_cache,
     "pixel_values": _signal(3, IMAGE_SIZE, IMAGE_SIZE),
+    "x": _signal(3, CLASSIFIER_IMAGE_SIZE, CLASSIFIER_IMAGE_SIZE),
     "input_features": _signal(MEL_BINS, FRAMES),
     "input_values": _signal(96),
 }
@@ -60,15 +70,21 @@ def _randomise(model: torch.nn.Module) -> None:
             module.running_var.uniform_(0.25, 0.75)
 
 
+def _construct(package: Any, architecture: Architecture) -> torch.nn.Module:
+    settings = copy.deepcopy(architecture.settings)
+    if architecture.package == "torchvision":
+        return package.models.get_model(architecture.model_class, **settings)
+    model_class = getattr(package, architecture.model_class)
+    return model_class(model_class.config_class(**settings))
+
+
 def build(name: str, dtype: str = "float32", seed: int = 0) -> tuple[torch.nn.Module, dict[str, Any]]:
     """The model, in evaluation mode, and its keyword arguments."""
-    import transformers
-
     architecture = ARCHITECTURES[name]
-    model_class = getattr(transformers, architecture.model_class)
+    package = importlib.import_module(architecture.package)
     with sandbox():
         torch.default_generator.manual_seed(seed)
-        model = model_class(model_class.config_class(**copy.deepcopy(architecture.settings))).eval()
+        model = _construct(package, architecture).eval()
         _randomise(model)
         model.to(getattr(torch, dtype))
         inputs = {key: INPUTS[key](model) for key in architecture.inputs}

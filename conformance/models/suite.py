@@ -31,7 +31,10 @@ model, example_inputs = build({name!r}, {dtype!r}, seed={seed})
 def plan(job: Job) -> Iterator[Item]:
     modes = [mode for mode in oracle.MODES if mode in (job.modes or oracle.MODES)]
     dtypes = [dtype for dtype in job.dtypes or _DTYPES[:1] if dtype in _DTYPES]
-    found = dict.fromkeys(each for name in job.options.get("models") or ["*"] for each in _resolve(name))
+    names = job.options.get("models") or [
+        key for key, it in ARCHITECTURES.items() if it.package != "torchvision"
+    ]
+    found = dict.fromkeys(each for name in names for each in _resolve(name))
     for kind, name in found:
         folder, files = _files_of(name) if kind == "file" else ("", ())
         for dtype in dtypes if kind == "architecture" else [""]:
@@ -44,8 +47,9 @@ def _resolve(name: str) -> list[tuple[str, str]]:
     path = Path(name)
     built_in = [key for key, it in ARCHITECTURES.items() if fnmatch.fnmatch(key, name) or it.family == name]
     if built_in:
-        if importlib.util.find_spec("transformers") is None:
-            raise UsageError("the built-in models need transformers: pip install 'export-mlir[transformers]'")
+        for package in sorted({ARCHITECTURES[key].package for key in built_in}):
+            if importlib.util.find_spec(package) is None:
+                raise UsageError(f"the built-in models of {name!r} need {package}: pip install {package}")
         return [("architecture", key) for key in built_in]
     if path.is_dir():
         files = [file for file in sorted(path.rglob("*")) if _is_model_file(file, path)]
