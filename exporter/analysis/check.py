@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import functools
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -80,6 +81,16 @@ def calls_of(
     return Calls(model, program.manifest, calls, seed, initial_seed(program))
 
 
+@contextlib.contextmanager
+def blaming_the_model(place: Callable[[], str]) -> Iterator[None]:
+    try:
+        yield
+    except ExportError:
+        raise
+    except Exception as error:
+        raise ModelError(f"the model fails in eager PyTorch on {place()}: {_one_line(error)}") from error
+
+
 class Running:
     """Stands in for a program that is compiled already, so that a check judges its next real call."""
 
@@ -108,13 +119,9 @@ class Baseline:
         self._reference_note: str | None = None
         self._perturbed_note = ""
         announce("running eager PyTorch")
-        try:
+        done = self._differences
+        with blaming_the_model(lambda: f"other_inputs[{len(done) - 1}]" if done else "its inputs"):
             calls.run_eager(self._keep)
-        except ExportError:
-            raise
-        except Exception as error:
-            inputs = f"other_inputs[{len(self._differences) - 1}]" if self._differences else "its inputs"
-            raise ModelError(f"the model fails in eager PyTorch on {inputs}: {_one_line(error)}") from error
 
     @classmethod
     def of(

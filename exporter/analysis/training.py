@@ -26,7 +26,7 @@ from exporter.progress import announce
 from exporter.train_step import model_tensors, write_state
 
 from .calls import Arithmetic, Calls, Key, Observed, Tensors, as_array, initial_seed, split_call
-from .check import Baseline, Running
+from .check import Baseline, Running, blaming_the_model
 from .compare import computable
 from .report import Report, Row
 from .sandbox import Copier
@@ -199,5 +199,6 @@ def _free_losses(calls: TrainingCalls) -> list[float]:
         losses.append(float(observed.tensors[Key(len(losses), "output", LOSS_NAME)]))
 
     announce("training in eager PyTorch")
-    calls.run_eager(keep)
+    with blaming_the_model(lambda: f"step {len(losses) + 1}"):
+        calls.run_eager(keep)
     return losses

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from exporter import structure
+from exporter import structure, torch_private
 from exporter.errors import UsageError
 from exporter.progress import announce
 from exporter.tensors import dtype_name
@@ -77,8 +77,10 @@ def compute_gradients(
         raise UsageError("no parameter of the optimizer gets a gradient; was it made for this model?")
     with in_full_precision():
         for parameter in parameters:
-            if parameter.grad is not None:
-                parameter.grad = rescaled(parameter.grad, 1 / settings.loss_scale)
+            if (gradient := parameter.grad) is not None:
+                # Autograd's own zeros, as from `sgn`, cannot be clipped in place.
+                gradient = gradient.clone() if torch_private.is_zero_tensor(gradient) else gradient
+                parameter.grad = rescaled(gradient, 1 / settings.loss_scale)
         if settings.clip_grad_value is not None:
             torch.nn.utils.clip_grad_value_(parameters, settings.clip_grad_value, foreach=False)
         if settings.clip_grad_norm is not None:

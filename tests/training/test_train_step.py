@@ -237,9 +237,15 @@ def test_a_gradient_of_constant_zeros_does_not_stop_the_measuring_of_noise():
 
     model = Saturated()
     optimizer = optim.RMSprop(model.parameters(), eps=1e-3)
-    program = exporter.export_train_step(model, None, optimizer, (), target="onnx")
+    program = exporter.export_train_step(model, None, optimizer, (), target="onnx", clip_grad_norm=1)
     report = exporter.check(program, model, optimizer=optimizer)
     assert report.passed and "other roundings" in str(report), str(report)
+
+
+def test_a_batch_that_eager_rejects_is_the_models_error():
+    model, x, y = mlp()
+    with pytest.raises(exporter.ModelError, match=r"eager PyTorch on step 2.*out of bounds"):
+        checked(model, optim.SGD(model.parameters()), x, y, others=[(x, y + 9)])
 
 
 def test_gradient_penalty():
