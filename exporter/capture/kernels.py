@@ -10,6 +10,7 @@ from torch import Tensor
 
 from exporter import torch_private
 
+from .any_size import ANY_SIZE_OPERATORS
 from .branchless import OPERATORS
 from .least_squares import least_squares
 from .margin_losses import MARGIN_LOSSES
@@ -20,7 +21,12 @@ aten: Any = torch.ops.aten
 # Each makes an operator's results without data, in place of its meta kernel.
 FAKES: dict[Any, Callable[..., Any]] = {}
 # Each runs above autograd, in place of the Python kernel that tracing would use. None leaves eager's own.
-COMPOSITES: dict[Any, Callable[..., Any] | None] = {**LAYERS, **OPERATORS, **MARGIN_LOSSES}
+COMPOSITES: dict[Any, Callable[..., Any] | None] = {
+    **LAYERS,
+    **OPERATORS,
+    **MARGIN_LOSSES,
+    **ANY_SIZE_OPERATORS,
+}
 
 # The name of each way to interpolate, and its number of spatial axes.
 RESIZES = {

@@ -10,10 +10,11 @@ import torch
 from exporter import torch_private
 from exporter.ir import Inexpressible, Origin
 
+from .any_size import ANY_SIZE_FUNCTIONS
 from .branchless import FUNCTIONS
 from .scalar_reads import SCALAR_READS
 
-_STAND_INS = FUNCTIONS | SCALAR_READS
+_STAND_INS = FUNCTIONS | SCALAR_READS | ANY_SIZE_FUNCTIONS
 _READS_DATA = {
     torch.Tensor.numpy: "Tensor.numpy()",
     torch.Tensor.__array__: "conversion to a NumPy array",

@@ -106,6 +106,27 @@ def test_a_call_outside_the_guards_is_an_error(model, shapes, good, bad, words):
         run(*map(torch.randn, bad))
 
 
+WEIGHT = torch.linspace(-1, 1, 18).view(2, 3, 3)
+ANY_SIZE = {
+    "kron": lambda x: torch.kron(x, WEIGHT),
+    "take_along_dim": lambda x: x.take_along_dim(torch.tensor([[2, -1, 0, 1]]), 1),
+    "bilinear": lambda x: F.bilinear(x, x.cos(), WEIGHT, WEIGHT[:, 0, 0]),
+    "max_pool1d": lambda x: F.max_pool1d(x.detach().T, 3, 1, 1).T * x,
+    "sgn": lambda x: x.sgn() * x,
+    "tensor_split": lambda x: x.tensor_split(3),
+    "linspace": lambda x: x.T * torch.linspace(-1.5, 2, x.shape[0]),
+}
+
+
+@pytest.mark.parametrize("name", ANY_SIZE)
+def test_operators_whose_own_code_fixes_a_size(name):
+    torch.manual_seed(0)
+    example, *others = [(torch.randn(size, 3, requires_grad=True),) for size in (7, 8, 12)]
+    program = exporter.export_gradients(ANY_SIZE[name], example, target="onnx", dynamic_shapes=BATCH)
+    report = exporter.check(program, ANY_SIZE[name], example, other_inputs=others)
+    assert report.passed, str(report)
+
+
 def test_a_size_can_be_a_result():
     assert compiled(lambda x: (x.shape[0] * 2, x.shape), torch.ones(3))(torch.ones(5)) == (10, (5,))
 
