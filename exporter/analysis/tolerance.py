@@ -13,6 +13,8 @@ from .compare import Expectation, distances, is_exact, magnitudes, pieces
 
 # How many times eager's own error another implementation may have.
 MULTIPLE = 4
+# How many times eager is run with other roundings, and then with roundings of MULTIPLE times the size.
+PERTURBED_RUNS, FAR_RUNS = 16, 8
 # Noise above this share of a tensor swamps it.
 CEILING = 0.1
 # An element that moves this many times more than most others has jumped, and leaves their limit alone.
@@ -89,6 +91,7 @@ class Evidence:
         self.lacks_reference = False
         self.shape_varies = False  # It depends on data, and on a near-tie there.
         self.spread: np.ndarray | None = None
+        self.far_spread: float | np.ndarray = 0.0
 
     @functools.cached_property
     def _sizes(self) -> tuple[float, float]:
@@ -109,10 +112,15 @@ class Evidence:
         if values.shape != self.eager.shape:
             self.shape_varies = True
         else:
-            spread = 0.0 if self.spread is None else self.spread
-            self.spread = _each(
-                lambda a, b, old: np.maximum(distances(a, b), old), values, self.eager, spread
-            )
+            self.spread = self._widened(0.0 if self.spread is None else self.spread, values)
+
+    def add_far(self, values: np.ndarray) -> None:
+        """Shows which elements hang on a near-tie that a right program may flip. It is not eager's error."""
+        if values.shape == self.eager.shape:
+            self.far_spread = self._widened(self.far_spread, values)
+
+    def _widened(self, spread: float | np.ndarray, values: np.ndarray) -> np.ndarray:
+        return _each(lambda a, b, old: np.maximum(distances(a, b), old), values, self.eager, spread)
 
     def expectation(self, call_scale: float = 0.0) -> Expectation:
         """`call_scale` is how large the other tensors of the call are."""
@@ -165,11 +173,13 @@ class Evidence:
         # One flipped ReLU can move a row of a weight's gradient far, and yet swamp nothing.
         reach = 2 if noise <= CEILING**2 * signal else 0
 
-        def cap(eager: np.ndarray, spread: np.ndarray, own: Any) -> np.ndarray:
-            ceilings = np.maximum(np.maximum(CEILING * magnitudes(eager), ceiling), reach * spread)
+        def cap(eager: np.ndarray, spread: np.ndarray, far: Any, own: Any) -> np.ndarray:
+            # Larger roundings alone explain a movement of MULTIPLE times the size. Twice that is a flip.
+            moved = np.where(np.isfinite(far) & (far > 2 * MULTIPLE * spread), far, spread)
+            ceilings = np.maximum(np.maximum(CEILING * magnitudes(eager), ceiling), reach * moved)
             return np.where(np.isfinite(spread), np.minimum(own, ceilings), 0)
 
-        return _each(cap, self.eager, self.spread, allowed)
+        return _each(cap, self.eager, self.spread, self.far_spread, allowed)
 
     def _allowance(self, precision: Precision, other: np.ndarray) -> float | np.ndarray:
         """A multiple of eager's largest error beyond what `relative` covers, by the spread and by `other`.

@@ -30,7 +30,7 @@ from .check import Baseline, Running, blaming_the_model
 from .compare import computable
 from .report import Report, Row
 from .sandbox import Copier
-from .tolerance import Evidence
+from .tolerance import PERTURBED_RUNS, Evidence
 
 # The share of its own limit by which a gradient is shifted.
 _SHIFT = 0.5
@@ -102,7 +102,7 @@ class TrainingCalls(Calls):
         elif wide:
             evidence.add_reference(values.astype(computable(evidence.eager.flat[:0]).dtype))
         elif run is not None:
-            if run >= 2:
+            if 2 <= run < PERTURBED_RUNS:
                 evidence.add_perturbed(values)
             shift = torch.as_tensor(evidence.expectation().absolute) * (_SHIFT if run % 2 else -_SHIFT)
             return gradient + torch.where(gradient != 0, shift, 0).to(gradient.dtype)
