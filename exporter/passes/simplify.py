@@ -11,6 +11,8 @@ from .folding import splat_of
 
 _MOST_PARTS_SEARCHED = 64  # Unbinding a long stack would otherwise take quadratic time.
 _RULES: dict[str, Callable[..., Any]] = {}
+# What an integer gives with itself, or for the last two with zero.
+_WITH_ITSELF = {"eq": 1, "le": 1, "ge": 1, "ne": 0, "lt": 0, "gt": 0, "sub": 0, "xor": 0, "mul": 0, "and": 0}
 
 
 def _simplifies(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -25,7 +27,17 @@ def simplify(node: ir.Node) -> Any:
     """A rewrite rule: simpler results for the node, or None."""
     rule = _RULES.get(node.op.name)
     result = rule(node, *node.inputs) if rule else None
+    result = _whatever_the_integer(node) if result is None and node.op.name in _WITH_ITSELF else result
     return _compute_before_broadcast(node) if result is None and node.op.elementwise else result
+
+
+def _whatever_the_integer(node: ir.Node) -> Any:
+    (a, b), name = node.inputs, node.op.name
+    if a.dtype.is_float:
+        return None
+    if name in ("mul", "and"):
+        return ir.full_like(a, 0) if 0 in (splat_of(a), splat_of(b)) else None
+    return ir.full_like(node.output, _WITH_ITSELF[name]) if a is b else None
 
 
 def _compute_before_broadcast(node: ir.Node) -> Any:

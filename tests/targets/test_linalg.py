@@ -69,6 +69,20 @@ def test_a_loop_with_two_results_before_a_transpose_on_iree():
     check(TARGET, IREE, [Case("both", both, (rand(2, 3),))])
 
 
+def test_what_iree_gets_wrong_with_constant_operands_is_avoided():
+    def zeros(*shape):
+        return ir.full(shape, 0, ir.DType.F32)
+
+    cases = [
+        Case("zero state", lambda w: ir.tanh(ir.matmul(zeros(1, 4), ir.swap_axes(w)) + w[0]), (rand(4, 4),)),
+        Case("zero weights", lambda x: ir.matmul(x, zeros(4, 4)), (given(np.diag([1, np.inf, 2, 3])),)),
+        Case("zero image", lambda w: ir.conv(zeros(1, 3, 4, 4), w), (rand(3, 3, 1, 1),)),
+        Case("count", lambda x: ir.reduce_sum(ir.convert(ir.eq(x, x), x.dtype)), (indices(5, below=9),)),
+        Case("dynamic count", lambda x: ir.reduce_sum(ir.full_like(x, 1), 0), (rand("n", 2),)),
+    ]
+    check(TARGET, IREE, cases)
+
+
 def test_products_convolutions_and_pools_are_named():
     def layers(x, filters, weight):
         pooled = ir.max_pool(ir.conv(x, filters), (2, 2))

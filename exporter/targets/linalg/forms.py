@@ -8,6 +8,7 @@ from typing import Any
 from exporter import ir, passes
 from exporter.ir import DType, TensorType, Value
 from exporter.ir.sizes import bounds
+from exporter.passes.folding import splat_of
 from exporter.passes.simplify import simplify
 from exporter.targets.mlir import NativeOp, RuleTable, power, widened
 
@@ -50,6 +51,10 @@ def _sum(node: ir.Node, x: Value, axes: tuple[int, ...]) -> Any:
     """A long sum goes in stages, since the error of one running total grows with its length."""
     if x.dtype.is_half:
         return widened(node)
+    if (repeat := x.made_by("broadcast")) and repeat.inputs[0].numel == 1:  # IREE miscounts equal terms.
+        count = ir.constant(ir.product(x.shape[axis] for axis in axes), DType.I64)
+        total = ir.reshape(repeat.inputs[0], ()) * ir.convert(count, x.dtype)
+        return ir.broadcast(ir.select(count > 0, total, 0), node.output.shape)
     if not x.dtype.is_float or bounds(ir.product(x.shape[axis] for axis in axes))[1] <= _LONGEST_SUM:
         return None
     *others, axis = axes
@@ -87,11 +92,19 @@ def _narrow(x: Value) -> Value:
     return node.inputs[0] if node and node.inputs[0].dtype.is_half and x.dtype is DType.F32 else x
 
 
+def _zero_or_nan(x: Value, axes: Any) -> Value:
+    """A sum of products of x with zeros."""
+    return ir.reduce_sum(x * 0, axes, keepdims=True)
+
+
 @FORMS("matmul")
 def _matmul(node: ir.Node, left: Value, right: Value) -> Value:
     output = node.output
     if 0 in left.shape:
         return ir.full_like(output, 0)
+    for zeros, other, axis in ((left, right, -2), (right, left, -1)):
+        if splat_of(zeros) == 0:  # IREE would take them for the accumulator, and add to them while it reads.
+            return ir.broadcast(_zero_or_nan(other, [axis]), output.shape)
     batch = (ir.product(output.shape[:-2]),) if output.rank > 2 else ()
     last_two_swapped = (*range(output.rank - 2), output.rank - 1, output.rank - 2)
     operands, swapped = [], []
@@ -143,6 +156,9 @@ def _conv(
     output = node.output
     if 0 in x.shape or 0 in weight.shape:
         result = ir.full(output.shape, 0, output.dtype.accumulator)
+    elif splat_of(x) == 0:  # As in a matrix product.
+        sums = ir.flatten(_zero_or_nan(ir.convert(weight, x.dtype.accumulator), range(1, x.rank)))
+        result = ir.broadcast(ir.along(sums, 1, x.rank), output.shape)
     else:
         padded = ir.pad_spatial(x, _exact_padding(x, weight.shape[2:], padding, **steps))
         result = _convolve(padded, weight, output.shape[2:], groups, **steps)
