@@ -15,6 +15,7 @@ from .legalize import legalize
 from .padding import pad_to_bounds
 from .reported_sizes import report_sizes, sizes_to_report
 from .rewrite import rewrite
+from .shared_prefixes import unshare_prefixes
 from .simplify import simplify
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "report_sizes",
     "rewrite",
     "sizes_to_report",
+    "unshare_prefixes",
 ]
 
 

@@ -33,6 +33,14 @@ def test_it_matches_eager(name, target):
     assert outcome.verdict is Verdict.PASS, outcome.detail
 
 
+@pytest.mark.parametrize("target", ["linalg", "tosa"])
+def test_gate_gradients_that_begin_alike_on_iree(target):
+    torch.manual_seed(0)
+    case = oracle.Case(torch.nn.GRUCell(1, 1), [torch.ones(1, 1, requires_grad=True)], mode="gradients")
+    outcome = oracle.judge_on(case, target)
+    assert outcome.verdict is Verdict.PASS, outcome.detail
+
+
 def test_a_fixed_index_bounds_a_dynamic_size():
     run = exporter.export(
         lambda x: x.select_scatter(x[0], 0, 3), (torch.ones(7),), target="onnx", dynamic_shapes=({0: "n"},)

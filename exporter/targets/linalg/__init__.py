@@ -48,7 +48,7 @@ class Linalg(Target):
         return rule(*node.inputs, **node.attrs) if rule else None
 
     def emit(self, entry: Entry) -> dict[str, Content]:
-        graph = loops.fuse_groups(forms.to_forms(entry.graph))
+        graph = loops.fuse_groups(forms.to_forms(passes.unshare_prefixes(entry.graph)))
         with ModuleBuilder(unsigned=False) as builder:
             Emitter(builder, RULES).main(dataclasses.replace(entry, graph=graph))
             return {self.module_file: builder.text()}

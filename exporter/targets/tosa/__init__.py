@@ -51,7 +51,7 @@ class Tosa(Target):
 
     def prepare(self, graph: ir.Graph) -> ir.Graph:
         unrolled = unroll_short_loops(graph, _MOST_UNROLLED_NODES)
-        return graph if unrolled is graph else passes.optimize(unrolled)
+        return passes.unshare_prefixes(graph if unrolled is graph else passes.optimize(unrolled))
 
     def supports(self, node: ir.Node) -> bool:
         return has_rule(node) and not _is_too_large(node)

@@ -1,0 +1,41 @@
+"""Keeps two concatenations from beginning alike.
+
+IREE fills a concatenation part by part, in place. It merges the first steps of two that begin alike, and can
+then let one overwrite the other, as in the two gate gradients of a GRU.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from exporter import ir
+
+from .rewrite import rewrite
+
+
+def unshare_prefixes(graph: ir.Graph) -> ir.Graph:
+    seen: set[Any] = set()
+
+    def rule(node: ir.Node) -> Any:
+        if node.op.name != "concat":
+            return None
+        first = node.inputs[0]
+        while reshape := first.made_by("reshape"):
+            first = reshape.inputs[0]
+        key = first, node.output.numel
+        if key in seen:
+            return _by_selection(node)
+        seen.add(key)
+        return None
+
+    return (
+        rewrite(graph, rule, again=True) if sum(it.op.name == "concat" for it in graph.walk()) > 1 else graph
+    )
+
+
+def _by_selection(node: ir.Node) -> ir.Value:
+    """The first part in its place, and the others, joined, in theirs."""
+    (first, *others), axis = node.inputs, node.attrs["axis"]
+    rest, start = ir.concat(others, axis), first.shape[axis]
+    placed = ir.pad_axis(first, axis, 0, rest.shape[axis]), ir.pad_axis(rest, axis, start, 0)
+    return ir.select(ir.positions(node.output.shape, axis) < start, *placed)
