@@ -15,7 +15,7 @@ from exporter.tensors import dtype_name
 from exporter.torch_private import TorchDispatchMode, is_zero_tensor, library_decomposition, schema_of
 
 from .sandbox import WIDER
-from .tolerance import MULTIPLE, NARROWED, PERTURBED_RUNS, PRECISIONS
+from .tolerance import NARROWED, PRECISIONS
 
 
 def _names(text: str) -> frozenset[str]:
@@ -180,8 +180,7 @@ def _error_in_a_row(x: torch.Tensor, axes: Any, is_mean: bool) -> torch.Tensor |
 class Perturbed(_Mode):
     """Moves each inexact operator's operands and results by about one rounding.
 
-    Runs 2n and 2n + 1 move in opposite directions, so a near-tie flips in one of the two. The far runs, from
-    PERTURBED_RUNS on, move as much as a right program may.
+    Runs 2n and 2n + 1 move in opposite directions, so a near-tie flips in one of the two.
     """
 
     def __init__(self, run: int, float32_as: str | None = None, narrowed: bool = False) -> None:
@@ -192,7 +191,7 @@ class Perturbed(_Mode):
         super().__init__()
         self._float32_as, self._narrowed = float32_as, narrowed
         self._generator = torch.Generator().manual_seed(run // 2)
-        self._factor = (-1 if run % 2 else 1) * (MULTIPLE if run >= PERTURBED_RUNS else 1)
+        self._sign = -1 if run % 2 else 1
 
     def run(self, op: Any, args: Any, kwargs: Any) -> Any:
         name = _name_of(op)
@@ -221,7 +220,7 @@ class Perturbed(_Mode):
         if name in ("sum", "mean") and operands and result.dtype is torch.float32:
             error = _error_in_a_row(operands[0], args[1] if len(args) > 1 else None, name == "mean")
             if error is not None:
-                result.add_(error.view(result.shape), alpha=self._factor)
+                result.add_(error.view(result.shape), alpha=self._sign)
         # Fast versions of exp, tanh and their like are off by a few roundings.
         approximate = is_function and all(operand.element_size() > 2 for operand in operands)
         return self._settle(result, 2 if approximate else steps, everywhere)
@@ -259,7 +258,7 @@ class Perturbed(_Mode):
         name = "float32" if narrowed else dtype_name(tensor.dtype)
         if name == "float32" and self._float32_as not in (None, name):
             name, steps = str(self._float32_as), 1  # Sums are still accumulated in float32.
-        size = self._factor * steps * PRECISIONS[name].step
+        size = self._sign * steps * PRECISIONS[name].step
         if tensor.is_conj() or tensor.is_neg():
             return tensor.copy_(self._move(tensor.clone(), steps, everywhere))
         real = _as_real(tensor)

@@ -162,6 +162,10 @@ class Calls:
         mode = Perturbed(run, self.computed_in, self.narrowed)
         self.run_eager(receive, lambda: mode)
 
+    def is_shifted(self, run: int) -> bool:
+        """Whether that perturbed run does more than round in another way."""
+        return False
+
     def step(self, index: int, copy: Copier, arithmetic: Arithmetic, before: Tensors) -> Observed:
         with_gradients = self.manifest.kind == "gradients"
         leaves = {name: copy(tensor) for name, tensor in self.inputs[index].items()}

@@ -21,10 +21,12 @@ from .arithmetic import in_float64
 from .calls import Calls, Key, Observed, as_array, initial_seed, split_call
 from .compare import INCONCLUSIVE, PASS, Comparison, Expectation, compare, computable, is_exact, mismatch
 from .report import Report, Row
-from .tolerance import FAR_RUNS, PERTURBED_RUNS, Evidence, typical_and_scale
+from .tolerance import Evidence, typical_and_scale
 
 if TYPE_CHECKING:
     from exporter.program import Program
+
+PERTURBED_RUNS = 16
 
 
 def check(
@@ -231,9 +233,7 @@ class Baseline:
             judge_again(self.evidence)
         evidence = {key: copy.copy(self.evidence[key]) for key in pending}
         runs = 0
-        while pending and runs < PERTURBED_RUNS + FAR_RUNS:
-            if runs >= PERTURBED_RUNS and any(found[key].verdict != INCONCLUSIVE for key in pending):
-                break  # Far runs cannot save a tensor that is wrong.
+        while pending and runs < PERTURBED_RUNS:
             announce(f"measuring eager's own error in {len(pending)} tensors")
             for run in (runs, runs + 1):
                 self._add_perturbed(run, {key: evidence[key] for key in pending})
@@ -271,8 +271,7 @@ class Baseline:
     def _add_perturbed(self, run: int, evidence: Mapping[Key, Evidence]) -> None:
         def keep(observed: Observed) -> None:
             for key in observed.tensors.keys() & evidence.keys():
-                add = evidence[key].add_perturbed if run < PERTURBED_RUNS else evidence[key].add_far
-                add(as_array(observed.tensors[key]))
+                evidence[key].add_perturbed(as_array(observed.tensors[key]), self.calls.is_shifted(run))
 
         try:
             self.calls.run_perturbed(keep, run)

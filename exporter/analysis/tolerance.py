@@ -13,8 +13,6 @@ from .compare import Expectation, distances, is_exact, magnitudes, pieces
 
 # How many times eager's own error another implementation may have.
 MULTIPLE = 4
-# How many times eager is run with other roundings, and then with roundings of MULTIPLE times the size.
-PERTURBED_RUNS, FAR_RUNS = 16, 8
 # Noise above this share of a tensor swamps it.
 CEILING = 0.1
 # An element that moves this many times more than most others has jumped, and leaves their limit alone.
@@ -91,7 +89,8 @@ class Evidence:
         self.lacks_reference = False
         self.shape_varies = False  # It depends on data, and on a near-tie there.
         self.spread: np.ndarray | None = None
-        self.far_spread: float | np.ndarray = 0.0
+        # The spread of the runs that only rounded differently, which says whether noise swamps the tensor.
+        self._noise: np.ndarray | None = None
 
     @functools.cached_property
     def _sizes(self) -> tuple[float, float]:
@@ -108,19 +107,19 @@ class Evidence:
         else:
             self.lacks_reference = True
 
-    def add_perturbed(self, values: np.ndarray) -> None:
+    def add_perturbed(self, values: np.ndarray, shifted: bool = False) -> None:
+        """A `shifted` run moved all of an earlier tensor to the edge of its error, as rounding never does."""
+
+        def widened(spread: np.ndarray | None) -> np.ndarray:
+            old = 0.0 if spread is None else spread
+            return _each(lambda a, b, it: np.maximum(distances(a, b), it), values, self.eager, old)
+
         if values.shape != self.eager.shape:
             self.shape_varies = True
-        else:
-            self.spread = self._widened(0.0 if self.spread is None else self.spread, values)
-
-    def add_far(self, values: np.ndarray) -> None:
-        """Shows which elements hang on a near-tie that a right program may flip. It is not eager's error."""
-        if values.shape == self.eager.shape:
-            self.far_spread = self._widened(self.far_spread, values)
-
-    def _widened(self, spread: float | np.ndarray, values: np.ndarray) -> np.ndarray:
-        return _each(lambda a, b, old: np.maximum(distances(a, b), old), values, self.eager, spread)
+            return
+        are_one, self.spread = self._noise is self.spread, widened(self.spread)
+        if not shifted:
+            self._noise = self.spread if are_one else widened(self._noise)
 
     def expectation(self, call_scale: float = 0.0) -> Expectation:
         """`call_scale` is how large the other tensors of the call are."""
@@ -167,19 +166,17 @@ class Evidence:
         if self.spread is None:
             return np.minimum(allowed, ceiling)
         noise = signal = 0.0
-        for eager, spread in pieces(self.eager, self.spread):
+        for eager, spread in pieces(self.eager, self.spread if self._noise is None else self._noise):
             noise += float(np.square(spread[np.isfinite(spread)] / self.scale).sum())
             signal += float(np.square(np.minimum(magnitudes(eager) / self.scale, 1)).sum())
         # One flipped ReLU can move a row of a weight's gradient far, and yet swamp nothing.
         reach = 2 if noise <= CEILING**2 * signal else 0
 
-        def cap(eager: np.ndarray, spread: np.ndarray, far: Any, own: Any) -> np.ndarray:
-            # Larger roundings alone explain a movement of MULTIPLE times the size. Twice that is a flip.
-            moved = np.where(np.isfinite(far) & (far > 2 * MULTIPLE * spread), far, spread)
-            ceilings = np.maximum(np.maximum(CEILING * magnitudes(eager), ceiling), reach * moved)
+        def cap(eager: np.ndarray, spread: np.ndarray, own: Any) -> np.ndarray:
+            ceilings = np.maximum(np.maximum(CEILING * magnitudes(eager), ceiling), reach * spread)
             return np.where(np.isfinite(spread), np.minimum(own, ceilings), 0)
 
-        return _each(cap, self.eager, self.spread, self.far_spread, allowed)
+        return _each(cap, self.eager, self.spread, allowed)
 
     def _allowance(self, precision: Precision, other: np.ndarray) -> float | np.ndarray:
         """A multiple of eager's largest error beyond what `relative` covers, by the spread and by `other`.

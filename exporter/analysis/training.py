@@ -30,10 +30,11 @@ from .check import Baseline, Running, blaming_the_model
 from .compare import computable
 from .report import Report, Row
 from .sandbox import Copier
-from .tolerance import PERTURBED_RUNS, Evidence
+from .tolerance import Evidence
 
 # The share of its own limit by which a gradient is shifted.
 _SHIFT = 0.5
+_UNSHIFTED_RUNS = (4, 5)
 
 Batch = tuple[tuple[Any, ...], Mapping[str, Any]]
 
@@ -87,6 +88,9 @@ class TrainingCalls(Calls):
         finally:
             self._perturbed_run = None
 
+    def is_shifted(self, run: int) -> bool:
+        return run not in _UNSHIFTED_RUNS
+
     def _weighed(self, name: str, gradient: torch.Tensor, wide: bool) -> torch.Tensor:
         """Learn eager's own error in a gradient and, in a perturbed run, shift the gradient by that much.
 
@@ -102,8 +106,10 @@ class TrainingCalls(Calls):
         elif wide:
             evidence.add_reference(values.astype(computable(evidence.eager.flat[:0]).dtype))
         elif run is not None:
-            if 2 <= run < PERTURBED_RUNS:
+            if run >= 2:
                 evidence.add_perturbed(values)
+            if not self.is_shifted(run):
+                return gradient
             shift = torch.as_tensor(evidence.expectation().absolute) * (_SHIFT if run % 2 else -_SHIFT)
             return gradient + torch.where(gradient != 0, shift, 0).to(gradient.dtype)
         return gradient

@@ -102,15 +102,12 @@ def test_an_expectation_survives_a_file():
     assert verdicts == ["pass", "inconclusive", "wrong"]
 
 
-@pytest.mark.parametrize(
-    ("far_move", "miss", "verdict"),
-    [(0.13, 0.13, "pass"), (0.04, 0.13, "inconclusive"), (0.0, 0.13, "inconclusive"), (0.5, 0.5, "wrong")],
-)
-def test_only_a_flip_in_a_far_run_settles_an_inconclusive_element(far_move, miss, verdict):
+@pytest.mark.parametrize(("noise", "verdict"), [(0.01, "pass"), (0.12, "inconclusive")])
+def test_only_runs_that_round_decide_whether_noise_swamps_a_flip(noise, verdict):
     def moved(first, others):
         return np.array([1 + first, *[1 + others] * 99], np.float32)
 
     evidence = Evidence(moved(0, 0), "float32")
-    evidence.add_perturbed(moved(0.01, 0.04))
-    evidence.add_far(moved(far_move, 0.16))
-    assert compare(moved(miss, 0), evidence.expectation()).verdict == verdict
+    evidence.add_perturbed(moved(0.12, 0.12), shifted=True)
+    evidence.add_perturbed(moved(0.2, noise))
+    assert compare(moved(0.2, 0), evidence.expectation()).verdict == verdict

@@ -22,8 +22,9 @@ from exporter.tensors import dtype_name, to_array
 
 from ..arithmetic import Perturbed, in_float64
 from ..calls import as_array
+from ..check import PERTURBED_RUNS
 from ..compare import PASS, Comparison, compare, is_exact
-from ..tolerance import PERTURBED_RUNS, Evidence, typical_and_scale
+from ..tolerance import Evidence, typical_and_scale
 from .findings import origin_of
 
 
