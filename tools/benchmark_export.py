@@ -33,6 +33,7 @@ from .benchmark_models import BUILDERS, NODES_PER_BLOCK, REAL_MODELS, build, sta
 Row = dict[str, Any]
 Writer = Callable[[Any, Any, Path], None]
 
+_TORCH_MLIR_DIALECTS = {"stablehlo": "stablehlo", "linalg": "linalg-on-tensors", "tosa": "tosa"}
 _CLOCK_VARIABLE = "BENCHMARK_CLOCK"  # Takes the choice to every process that measures.
 
 
@@ -45,12 +46,12 @@ def _torch_onnx(model: Any, inputs: Any, folder: Path) -> None:
     torch.onnx.export(model, inputs, folder / "model.onnx", verbose=False)
 
 
-def _torch_mlir(model: Any, inputs: Any, folder: Path) -> None:
+def _torch_mlir(dialect: str, model: Any, inputs: Any, folder: Path) -> None:
     from torch_mlir import fx
 
     folder.mkdir()
     with (folder / "model.mlirbc").open("wb") as file:
-        fx.export_and_import(model, *inputs, output_type="stablehlo").operation.write_bytecode(file)
+        fx.export_and_import(model, *inputs, output_type=dialect).operation.write_bytecode(file)
 
 
 def _bare_trace(model: Any, inputs: Any, folder: Path) -> None:
@@ -70,7 +71,7 @@ def _bare_trace(model: Any, inputs: Any, folder: Path) -> None:
 WRITERS: dict[str, Writer] = {
     "make_fx": _bare_trace,
     "torch.onnx": _torch_onnx,
-    "torch-mlir": _torch_mlir,
+    **{f"torch-mlir {it}": functools.partial(_torch_mlir, name) for it, name in _TORCH_MLIR_DIALECTS.items()},
     **{target: functools.partial(_ours, target) for target in TARGET_NAMES},
 }
 
@@ -105,13 +106,13 @@ def time_export(writer: str, model: str | int) -> float:
         return _seconds(lambda: WRITERS[writer](module, inputs, Path(folder, "timed")))
 
 
-def _time_torch_mlir(python: str, model: str) -> float:
-    code = "import sys, tools.benchmark_export as b; print(b.time_export('torch-mlir', sys.argv[1]))"
+def _time_torch_mlir(python: str, writer: str, model: str) -> float:
+    code = "import sys, tools.benchmark_export as b; print(b.time_export(*sys.argv[1:]))"
     done = subprocess.run(
-        [python, "-c", code, model], capture_output=True, text=True, cwd=Path(__file__).parents[1]
+        [python, "-c", code, writer, model], capture_output=True, text=True, cwd=Path(__file__).parents[1]
     )
     if done.returncode:
-        print(f"torch-mlir failed on {model}: {done.stderr.strip()[-300:]}")
+        print(f"{writer} failed on {model}: {done.stderr.strip()[-300:]}")
         return float("nan")
     return float(done.stdout.split()[-1])
 
@@ -122,15 +123,20 @@ def export_part(settings: argparse.Namespace) -> Iterator[Row]:
             writer: functools.partial(_in_new_process, settings, time_export, writer, model)
             for writer in ("make_fx", "torch.onnx", *settings.target)
         }
-        if settings.torch_mlir:
-            runs["torch-mlir"] = functools.partial(_time_torch_mlir, settings.torch_mlir, model)
+        for writer in (f"torch-mlir {it}" for it in settings.target if it in _TORCH_MLIR_DIALECTS):
+            if settings.torch_mlir:
+                runs[writer] = functools.partial(_time_torch_mlir, settings.torch_mlir, writer, model)
         rounds = [{writer: run() for writer, run in runs.items()} for _ in range(settings.repeats)]
         times = {writer: statistics.median(it[writer] for it in rounds) for writer in runs}
-        rivals = [writer for writer in ("torch.onnx", "torch-mlir") if writer in times]
         for target in settings.target:
-            seconds = {f"{writer} s": times[writer] for writer in ("make_fx", *rivals)}
-            speedups = {f"{rival} / ours": times[rival] / times[target] for rival in rivals}
-            yield {"model": model, "target": target, "ours s": times[target], **seconds, **speedups}
+            row = {"model": model, "target": target, "ours s": times[target], "make_fx s": times["make_fx"]}
+            rivals = {"torch.onnx": times["torch.onnx"], "torch-mlir": times.get(f"torch-mlir {target}")}
+            for rival, seconds in rivals.items():
+                row |= {
+                    f"{rival} s": seconds or "",
+                    f"{rival} / ours": seconds / times[target] if seconds else "",
+                }
+            yield row
 
 
 def _interleaved(ours: Callable[[], Any], theirs: Callable[[], Any], runs: int) -> list[tuple[float, float]]:
