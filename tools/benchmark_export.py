@@ -49,6 +49,8 @@ def _torch_onnx(model: Any, inputs: Any, folder: Path) -> None:
 def _torch_mlir(dialect: str, model: Any, inputs: Any, folder: Path) -> None:
     from torch_mlir import fx
 
+    for module in model.modules():  # It fails on a buffer that is not in the state dict, as BERT has.
+        module._non_persistent_buffers_set.clear()
     folder.mkdir()
     with (folder / "model.mlirbc").open("wb") as file:
         fx.export_and_import(model, *inputs, output_type=dialect).operation.write_bytecode(file)

@@ -51,6 +51,8 @@ class Surrounded(torch.nn.Module):
 
 
 model = Surrounded(model).train(model.training)
+if "dynamic_shapes" in globals():
+    dynamic_shapes = {f"args.{place}": it for place, it in enumerate(dynamic_shapes.values())}
 """
 
 
