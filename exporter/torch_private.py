@@ -205,6 +205,14 @@ def is_zero_tensor(tensor: torch.Tensor) -> bool:
     return tensor._is_zerotensor()
 
 
+def with_real_zeros(args: Any) -> list[Any]:
+    """Below a dispatch mode, a kernel would read the memory that autograd's own zeros do not have."""
+    return [
+        torch.zeros(it.shape, dtype=it.dtype) if isinstance(it, torch.Tensor) and is_zero_tensor(it) else it
+        for it in args
+    ]
+
+
 def schema_of(op: Any) -> Any:
     return op._schema
 

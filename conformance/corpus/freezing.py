@@ -51,7 +51,7 @@ class _FreezingContext(Context):
         return self._outer.other_runtime(name)
 
     def begin(self, case: str, **fields: Any) -> None:
-        self._fields = fields
+        self._fields = {name: it for name, it in fields.items() if name != "reproducer"}
         self._outer.begin(case, **fields)
 
     def judged(self, case: oracle.Case, outcome: oracle.Outcome) -> None:

@@ -11,7 +11,7 @@ from conformance.work import Context
 
 from .blame import blame
 from .judging import judge, prepare, same_failure
-from .reproducer import reproducer
+from .reproducer import model_and_command, reproducer
 from .shrink import MOST_CHECKS, Shrinker
 
 # Each check of a hang takes a whole timeout.
@@ -30,8 +30,12 @@ class Examination:
         self.name, self.case, self.prepared, self.context = name, case, prepared, context
         self.outcome = self._judge(case, prepared)
 
+    def _begin(self, case: Case) -> None:
+        """If the worker dies, this is all that is left of the case."""
+        self.context.begin(self.name, reproducer=model_and_command(case, self.context.job), **_describe(case))
+
     def _judge(self, case: Case, prepared: oracle.Case) -> oracle.Outcome:
-        self.context.begin(self.name, **_describe(case))
+        self._begin(case)
         return judge(prepared, self.context)
 
     def _fails_alike(self, case: Case) -> bool:
@@ -51,7 +55,7 @@ class Examination:
             shrinker.shrink()
 
     def blame(self) -> str:
-        self.context.begin(self.name, **_describe(self.case))
+        self._begin(self.case)
         return blame(self.prepared, self.outcome, self.context)
 
     def result(self) -> Result:

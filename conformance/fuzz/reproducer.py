@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import io
 from collections.abc import Iterable
 
@@ -11,7 +12,7 @@ import numpy as np
 from conformance import oracle
 from conformance.generator import Case
 from conformance.results import Reproducer
-from conformance.work import Context
+from conformance.work import Context, Job
 from exporter.analysis.calls import Key, initial_seed
 from exporter.analysis.check import Baseline
 from exporter.analysis.training import TrainingCalls
@@ -28,13 +29,16 @@ from .replay import RECIPE_FILE, recipe_text
 _MODE_FLAGS = {"forward": [], "gradients": ["--gradients"], "train": ["--train"]}
 
 
-def reproducer(case: Case, prepared: oracle.Case, outcome: oracle.Outcome, context: Context) -> Reproducer:
-    job = context.job
+def model_and_command(case: Case, job: Job) -> Reproducer:
     command = ["export-mlir", "{folder}/model.py", *_MODE_FLAGS[case.recipe.mode], *job.runtime_arguments]
     for name, limit in case.training.settings if case.training else ():
         command += [f"--{name.replace('_', '-')}", str(limit)]
     for key, value in job.runtime_options.items():
         command += ["--runtime-option", f"{key}={value}"]
+    return Reproducer(case.source, tuple(command))
+
+
+def reproducer(case: Case, prepared: oracle.Case, outcome: oracle.Outcome, context: Context) -> Reproducer:
     files = {RECIPE_FILE: recipe_text(case.recipe).encode()}
     if program := outcome.program:
         folder = as_folder(program.artifact)
@@ -44,7 +48,7 @@ def reproducer(case: Case, prepared: oracle.Case, outcome: oracle.Outcome, conte
             files |= _values(program, baseline, wrong, context)
     if outcome.report:
         files["comparison.txt"] = f"{outcome.report}\n".encode()
-    return Reproducer(case.source, tuple(command), files)
+    return dataclasses.replace(model_and_command(case, context.job), files=files)
 
 
 def _baseline(case: oracle.Case, program: Program) -> Baseline | None:

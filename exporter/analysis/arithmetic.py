@@ -12,7 +12,13 @@ import numpy as np
 import torch
 
 from exporter.tensors import dtype_name
-from exporter.torch_private import TorchDispatchMode, is_zero_tensor, library_decomposition, schema_of
+from exporter.torch_private import (
+    TorchDispatchMode,
+    is_zero_tensor,
+    library_decomposition,
+    schema_of,
+    with_real_zeros,
+)
 
 from .sandbox import WIDER
 from .tolerance import NARROWED, PRECISIONS
@@ -93,7 +99,7 @@ class _Mode(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if hasattr(op, "overloadpacket"):
-            return self.run(op, args, kwargs or {})
+            return self.run(op, args if op.is_view else with_real_zeros(args), kwargs or {})
         return op(*(self._inside(arg) if callable(arg) else arg for arg in args), **kwargs or {})
 
     def _inside(self, body: Callable[..., Any]) -> Callable[..., Any]:
@@ -165,16 +171,28 @@ def _selects(name: str, args: Any, kwargs: Any) -> bool:
     return any(it in ("amax", "amin", "max", "min", "floor", "trunc") for it in options)
 
 
-def _error_in_a_row(x: torch.Tensor, axes: Any, is_mean: bool) -> torch.Tensor | None:
+def _error_in_a_row(name: str, x: torch.Tensor, args: Any, result: torch.Tensor) -> torch.Tensor | None:
     """What adding one term after another loses. Equal terms round the same way, unlike random noise."""
-    reduced = sorted({axis % x.ndim for axis in axes or range(x.ndim)}) if x.ndim else []
-    terms = math.prod(x.shape[axis] for axis in reduced)
-    if x.dtype is not torch.float32 or not x.numel() or not 2 < terms <= _LONGEST_ROW:
+    power, axes = (args[0] if args else 2, args[1:2]) if name == "linalg_vector_norm" else (2, args[:1])
+    listed = axes[0] if axes and isinstance(axes[0], (list, tuple)) else None
+    reduced = sorted({axis % x.ndim for axis in listed or range(x.ndim)}) if x.ndim else []
+    count = math.prod(x.shape[axis] for axis in reduced)
+    is_single = x.dtype is result.dtype is torch.float32
+    if not (is_single and x.numel() and 2 < count <= _LONGEST_ROW and power in (1, 2)):
         return None
-    rows = x.detach().movedim(reduced, list(range(-len(reduced), 0))).reshape(-1, terms).resolve_neg().numpy()
+    rows = x.detach().movedim(reduced, list(range(-len(reduced), 0))).reshape(-1, count).resolve_neg().numpy()
     with np.errstate(all="ignore"):
-        error = rows.cumsum(1)[:, -1] - rows.sum(1, dtype=np.float64)
-    return torch.from_numpy(error / (terms if is_mean else 1)).nan_to_num(0, 0, 0)
+        if name not in ("sum", "mean"):
+            rows = (
+                np.abs(rows if name == "linalg_vector_norm" else rows - rows.mean(1, keepdims=True)) ** power
+            )
+        totals = rows.sum(1, dtype=np.float64)
+        error = rows.cumsum(1)[:, -1] - totals
+        if name in ("sum", "mean"):
+            error /= count if name == "mean" else 1
+        else:  # The result is a multiple of the sum, or its root.
+            error *= result.detach().reshape(-1).numpy() / totals / (1 if name.startswith("var") else power)
+    return torch.from_numpy(error).nan_to_num(0, 0, 0).view(result.shape)
 
 
 class Perturbed(_Mode):
@@ -217,10 +235,10 @@ class Perturbed(_Mode):
             result = op(*_map(lambda it: self._moved(it, steps) if _is_float(it) else it, args), **kwargs)
             if not _floats(result):  # A comparison or a search, which is exact.
                 return op(*args, **kwargs)
-        if name in ("sum", "mean") and operands and result.dtype is torch.float32:
-            error = _error_in_a_row(operands[0], args[1] if len(args) > 1 else None, name == "mean")
-            if error is not None:
-                result.add_(error.view(result.shape), alpha=self._sign)
+        if name in _SUMS and name not in ("nansum", "prod") and operands:
+            total = _floats(result)[0]
+            if (error := _error_in_a_row(name, operands[0], args[1:], total)) is not None:
+                total.add_(error, alpha=self._sign)
         # Fast versions of exp, tanh and their like are off by a few roundings.
         approximate = is_function and all(operand.element_size() > 2 for operand in operands)
         return self._settle(result, 2 if approximate else steps, everywhere)

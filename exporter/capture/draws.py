@@ -182,7 +182,8 @@ class SeededDraws(torch_private.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not is_drawn(op):
-            return op(*args, **kwargs or {})
+            is_eager = self._own_generators and not getattr(op, "is_view", True)
+            return op(*(torch_private.with_real_zeros(args) if is_eager else args), **kwargs or {})
         with in_full_precision():
             return self.draw(op, args, kwargs or {})
 

@@ -50,6 +50,22 @@ def test_a_fixed_index_bounds_a_dynamic_size():
         run(torch.ones(3))
 
 
+@pytest.mark.parametrize("function", [torch.var, torch.std, lambda x: x.norm(), lambda x: x[None].norm(1, 1)])
+def test_equal_terms_in_a_variance_or_a_norm_are_not_a_fault(function):
+    case = oracle.Case(lambda x: function(x), [torch.tensor([0.1, -0.1]).repeat(1500)])
+    assert oracle.judge_on(case, "stablehlo", "interpreter").verdict is Verdict.PASS
+    case.baseline, case.model = None, lambda x: function(x * 1.001)
+    assert oracle.judge_on(case, "stablehlo", "interpreter").verdict is Verdict.WRONG
+
+
+def test_autograds_own_zeros_do_not_crash_the_check():
+    def model(x):
+        return F.dropout(x) + x.deg2rad().sgn()
+
+    x = torch.ones(2, 36, requires_grad=True)
+    assert exporter.check(exporter.export_gradients(model, (x,), target="onnx"), model, (x,)).passed
+
+
 def add_to_a_window(x):
     x = x.clone()
     x.as_strided((3, 2), (1, 1))[0].add_(1)
