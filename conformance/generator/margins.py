@@ -78,6 +78,8 @@ class Trial:
                 operand if value.is_label else self._disturb(operand, zeros_too=self.traits.untied)
                 for operand, value in zip(operands, self.operands, strict=True)
             ]
+        if self.recipe.profile == "nonfinite":
+            operands = [*map(_unsign_nans, operands)]
         shadows = [results, results]
         if any(operand[1] is not operand[0] for operand in operands):
             for side in (0, 1):
@@ -151,3 +153,11 @@ def _unsign_zeros(value: Shadowed) -> Shadowed:
     if not tensor.is_floating_point() or tensor.all():
         return value
     return tensor, up + 0.0, down.masked_fill(down == 0, math.copysign(0, -1))
+
+
+def _unsign_nans(value: Shadowed) -> Shadowed:
+    """Nor is the sign of any NaN promised, which even a cast can change."""
+    tensor, up, down = value
+    if not tensor.isnan().any():
+        return value
+    return tensor, up.where(~up.isnan(), up.abs()), down.where(~down.isnan(), -down.abs())

@@ -15,6 +15,7 @@ from exporter.errors import UsageError
 FINDINGS = {
     "hardsigmoid's slope in float64": (F.hardsigmoid, [torch.tensor([-3.0, 0.5, 3.0]).double()], "gradients"),
     "trigamma in float64": (torch.digamma, [torch.tensor([0.3, 1.25]).double()], "gradients"),
+    "the lower tail of SiLU": (F.silu, [torch.linspace(-17, -9, 9)], "forward"),
     "sinc at its zeros": (torch.sinc, [torch.tensor([-1.0, 2.0]).double()], "forward"),
     "a write to windows that only touch": (
         lambda x: x.unfold(0, 2, 2).select_scatter(x[:2] * 3, 0, 1),

@@ -125,3 +125,9 @@ def test_hypothesis_deletes_the_steps_that_do_not_matter():
         "sin",
         "flip",
     )
+
+
+def test_no_result_hangs_on_the_sign_of_a_nan():
+    space = Space(ops=("signbit",), dtypes=("bfloat16",), profiles=("nonfinite",), max_operators=1)
+    inputs = [it for number in range(12) for it in numbered_case(0, number, space).load()["example_inputs"]]
+    assert any(it.isinf().any() for it in inputs) and not any(it.isnan().any() for it in inputs)

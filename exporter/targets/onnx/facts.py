@@ -13,6 +13,8 @@ _BLIND_TO_ZERO_SIGN = frozenset(
     | {"reduce_sum", "reduce_mean", "argmax", "argmin", "matmul", "linear", "attention", "avg_pool"}
     | {"softmax", "log_softmax", "layer_norm", "batch_norm", "conv", "conv_transpose"}
 )
+# Their sums round more than a small absolute error in an operand matters.
+_LAYERS = frozenset({"matmul", "linear", "attention", "conv", "conv_transpose", "conv_weight_grad"})
 
 
 class Facts:
@@ -24,9 +26,13 @@ class Facts:
     @functools.cached_property
     def signed_zeros(self) -> set[ir.Value]:
         """The values in which a result could tell -0.0 from 0.0."""
+        return self._reaching_a_result(past=_BLIND_TO_ZERO_SIGN)
+
+    def _reaching_a_result(self, past: frozenset[str]) -> set[ir.Value]:
+        """The values with a path to a result that goes through none of those operations."""
         visible = set(self._graph.outputs)
         for node in reversed(self._graph.nodes):
-            if node.op.name not in _BLIND_TO_ZERO_SIGN and not visible.isdisjoint(node.outputs):
+            if node.op.name not in past and not visible.isdisjoint(node.outputs):
                 visible.update(node.inputs)
         return visible
 
@@ -37,13 +43,13 @@ class Facts:
 
     @functools.cached_property
     def gates(self) -> set[ir.Value]:
-        """The logistics that only ever multiply their own argument, as in SiLU."""
+        """The logistics that only ever multiply their own argument, as in SiLU, on the way into a layer."""
         found = {node.output for node in self._graph.nodes if node.op.name == "logistic"}
         for node in self._graph.nodes:
             for value in node.inputs:
                 if value in found and not (node.op.name == "mul" and _is_gated(node, value)):
                     found.remove(value)
-        return found.difference(self._graph.outputs)
+        return found - self._reaching_a_result(past=_LAYERS)
 
 
 def _is_gated(product: ir.Node, gate: ir.Value) -> bool:
