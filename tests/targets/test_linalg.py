@@ -7,6 +7,7 @@ from exporter import ir
 from exporter.errors import UnsupportedError
 from exporter.runtimes import get_runtime
 from exporter.targets import get_target
+from tests.targets import small_models
 from tests.targets.ir_cases import CASES, Case, artifact_of, check, given, graph_of, indices, rand
 
 TARGET, IREE = get_target("linalg"), get_runtime("iree", "linalg")
@@ -51,6 +52,11 @@ def test_long_sums_and_many_updates_on_iree():
     many = Case("many", put, (rand(9000, 2), indices(2000, below=900), rand(2000, 2)))
     assert "scf.while" in text_of([many])
     check(TARGET, IREE, [long_sum, many])
+
+
+@pytest.mark.parametrize("make", [small_models.cnn, small_models.transformer])
+def test_five_steps_of_training(make):
+    small_models.check_training(make, "linalg")
 
 
 def test_a_chain_with_broadcasts_is_one_generic():
