@@ -183,9 +183,8 @@ def _error_in_a_row(name: str, x: torch.Tensor, args: Any, result: torch.Tensor)
     rows = x.detach().movedim(reduced, list(range(-len(reduced), 0))).reshape(-1, count).resolve_neg().numpy()
     with np.errstate(all="ignore"):
         if name not in ("sum", "mean"):
-            rows = (
-                np.abs(rows if name == "linalg_vector_norm" else rows - rows.mean(1, keepdims=True)) ** power
-            )
+            centre = 0 if name == "linalg_vector_norm" else rows.mean(1, keepdims=True)
+            rows = np.abs(rows - centre) ** power
         totals = rows.sum(1, dtype=np.float64)
         error = rows.cumsum(1)[:, -1] - totals
         if name in ("sum", "mean"):

@@ -34,6 +34,7 @@ from .tolerance import Evidence
 
 # The share of its own limit by which a gradient is shifted.
 _SHIFT = 0.5
+# These perturbed runs leave the gradients as they come out, to show how large the true noise is.
 _UNSHIFTED_RUNS = (4, 5)
 
 Batch = tuple[tuple[Any, ...], Mapping[str, Any]]

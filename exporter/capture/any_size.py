@@ -82,9 +82,8 @@ def _linspace(start: Any, end: Any, steps: Any, **options: Any) -> Tensor:
     if not (isinstance(steps, torch.SymInt) and is_plain and dtype.is_floating_point):
         return torch.linspace(start, end, steps, **options)
     places = torch.arange(steps, dtype=torch.float64)
-    values = start + places * (end - start) / (torch.scalar_tensor(steps, dtype=torch.float64) - 1).clamp(
-        min=1
-    )
+    gaps = (torch.scalar_tensor(steps, dtype=torch.float64) - 1).clamp(min=1)
+    values = start + places * (end - start) / gaps
     return values.to(dtype).requires_grad_(options.get("requires_grad", False))
 
 

@@ -28,9 +28,8 @@ def unshare_prefixes(graph: ir.Graph) -> ir.Graph:
         seen.add(key)
         return None
 
-    return (
-        rewrite(graph, rule, again=True) if sum(it.op.name == "concat" for it in graph.walk()) > 1 else graph
-    )
+    count = sum(node.op.name == "concat" for node in graph.walk())
+    return rewrite(graph, rule, again=True) if count > 1 else graph
 
 
 def _by_selection(node: ir.Node) -> ir.Value:
