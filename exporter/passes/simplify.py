@@ -106,10 +106,25 @@ def _shifted_slice(x: ir.Value, shift: ir.Shape, starts: ir.Shape, limits: ir.Sh
     return ir.slice_(x, first, last, steps)
 
 
+def _slice_of_padded(pad: ir.Node, shape: ir.Shape, starts: ir.Shape, limits: ir.Shape, steps: Any) -> Any:
+    """A slice that takes only the padding, or none of it."""
+    (x, fill), lows = pad.inputs, pad.attrs["low"]
+    if any(pad.attrs["interior"]) or not ir.is_static((*x.shape, *lows, *starts, *limits)):
+        return None
+    spans = [(a - low, b - low, n) for a, b, low, n in zip(starts, limits, lows, x.shape, strict=True)]
+    if any(limit <= 0 or start >= size for start, limit, size in spans):
+        return ir.broadcast(fill, shape)
+    if all(start >= 0 and limit <= size for start, limit, size in spans):
+        return _shifted_slice(x, tuple(-low for low in lows), starts, limits, steps)
+    return None
+
+
 @_moves("slice")
 def _slice(x: ir.Value, shape: ir.Shape, starts: ir.Shape, limits: ir.Shape, steps: tuple[int, ...]) -> Any:
     if (inner := x.made_by("slice")) and set(inner.attrs["steps"]) == {1}:
         return _shifted_slice(inner.inputs[0], inner.attrs["starts"], starts, limits, steps)
+    if inner := x.made_by("pad"):
+        return _slice_of_padded(inner, shape, starts, limits, steps)
     if inner := x.made_by("concat"):
         axis, offset = inner.attrs["axis"], 0
         for part in inner.inputs[:_MOST_PARTS_SEARCHED]:
@@ -117,6 +132,35 @@ def _slice(x: ir.Value, shape: ir.Shape, starts: ir.Shape, limits: ir.Shape, ste
                 return _shifted_slice(part, ir.replaced((0,) * x.rank, axis, -offset), starts, limits, steps)
             offset += part.shape[axis]
     return None
+
+
+def _skips_elements(node: ir.Node, window: ir.Shape) -> bool:
+    """Windows of one element with gaps between them. IREE then computes the operand without the gaps."""
+    return set(window) == {1} and max(node.attrs["strides"]) > 1 and 0 not in node.output.shape
+
+
+def _window_starts(node: ir.Node, x: ir.Value, fill: Any) -> ir.Value:
+    x = ir.pad_spatial(x, node.attrs["padding"], fill)
+    for axis, stride in enumerate(node.attrs["strides"], 2):
+        x = ir.slice_axis(x, axis, 0, (node.output.shape[axis] - 1) * stride + 1, stride)
+    return x
+
+
+@_simplifies("max_pool", "avg_pool", "max_pool_indices")
+def _pool_of_single_elements(node: ir.Node, x: ir.Value) -> Any:
+    if not _skips_elements(node, node.attrs["window"]):
+        return None
+    if node.op.name == "max_pool_indices":
+        places = ir.reshape(ir.iota(ir.product(x.shape[2:])), (1, 1, *x.shape[2:]))
+        return ir.broadcast(_window_starts(node, places, -1), node.output.shape)
+    return _window_starts(node, x, x.dtype.lowest if node.op.name == "max_pool" else 0)
+
+
+@_simplifies("conv")
+def _conv_of_single_elements(node: ir.Node, x: ir.Value, weight: ir.Value, *bias: ir.Value) -> Any:
+    if not _skips_elements(node, weight.shape[1:]):
+        return None
+    return ir.conv(_window_starts(node, x, 0), weight, *bias, groups=node.attrs["groups"])
 
 
 @_simplifies("neg", "not")

@@ -1,6 +1,7 @@
 """Faults that generated models have found."""
 
 import dataclasses
+import math
 
 import pytest
 import torch
@@ -38,6 +39,19 @@ def test_it_matches_eager(name, target):
 def test_gate_gradients_that_begin_alike_on_iree(target):
     torch.manual_seed(0)
     case = oracle.Case(torch.nn.GRUCell(1, 1), [torch.ones(1, 1, requires_grad=True)], mode="gradients")
+    outcome = oracle.judge_on(case, target)
+    assert outcome.verdict is Verdict.PASS, outcome.detail
+
+
+@pytest.mark.parametrize(("target", "axes"), [("linalg", None), ("onnx", {"x": {2: "h", 3: "w"}})])
+def test_windows_of_one_element_with_gaps(target, axes):
+    def model(x):
+        y, weight = x.round(decimals=1), torch.ones(1, 1, 1, 1)
+        pools = F.avg_pool2d(y, 1, (1, 2)), *F.max_pool2d(y, 1, 2, ceil_mode=True, return_indices=True)
+        return *pools, F.conv2d(y, weight, stride=2, padding=1), y.exp().sum()
+
+    x, other = (torch.linspace(-2, 2, math.prod(it)).view(1, 1, *it) for it in ((5, 7), (9, 11)))
+    case = oracle.Case(model, [x], dynamic_shapes=axes, other_inputs=[(other,)] * bool(axes))
     outcome = oracle.judge_on(case, target)
     assert outcome.verdict is Verdict.PASS, outcome.detail
 

@@ -9,6 +9,7 @@ from exporter import ir, passes
 from exporter.artifact.contents import Content
 from exporter.ir import DType
 from exporter.passes.fallbacks import in_wider_dtype, unroll_short_loops
+from exporter.passes.fallbacks.weaker import PLAIN_TANH
 from exporter.passes.limits import Limits
 from exporter.passes.rewrite import revisit
 from exporter.targets.base import Entry, Target
@@ -36,7 +37,15 @@ def _random_bits(key: ir.Value, **attrs: Any) -> Any:
     return expand and revisit(mark, [expand(key, **attrs)], _wrapping_sum)
 
 
+def _tanh(x: ir.Value) -> ir.Value:
+    """TOSA bounds the error of its tanh only absolutely, so near zero this takes the Taylor series."""
+    square = x * x
+    series = (((square * (62 / 2835) - 17 / 315) * square + 2 / 15) * square - 1 / 3) * square * x + x
+    return ir.select(square < 1 / 16, series, PLAIN_TANH(x))
+
+
 _REWRITES: dict[str, Callable[..., Any]] = {
+    "tanh": _tanh,
     "random_bits": _random_bits,
     "conv": windows.other_conv,
     "conv_weight_grad": windows.weight_gradient,

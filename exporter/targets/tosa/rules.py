@@ -46,11 +46,13 @@ def _direct(name: str, operation: str, dtypes: Collection[DType], swapped: bool 
     rule(name, dtypes)(emit)
 
 
-for _name in ("exp", "log", "rsqrt", "sin", "cos", "tanh", "erf", "floor", "ceil", "reciprocal"):
+for _name in ("exp", "log", "rsqrt", "sin", "cos", "erf", "floor", "ceil", "reciprocal"):
     _direct(_name, _name, FLOATS)
 for _name in ("add", "sub", "abs", "maximum", "minimum"):
     _direct(_name, _name, NUMBERS)
 _direct("logistic", "sigmoid", FLOATS)
+_direct("tanh", "tanh", FLOATS - {DType.F32})
+_direct("plain_tanh", "tanh", FLOATS)
 _direct("plain_pow", "pow", FLOATS)
 _direct("whole_to_int", "cast", FLOATS)
 _direct("div", "intdiv", {DType.I32})

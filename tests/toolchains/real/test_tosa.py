@@ -36,3 +36,9 @@ def test_the_time_limit():
     program = exporter.export(lambda x: x @ x @ x, (x := torch.ones(2000, 2000),), target="tosa")
     with pytest.raises(RuntimeTimeout):
         program.compile(REFERENCE, {"timeout": "0.05"})(x)
+
+
+def test_tanh_keeps_its_digits_near_zero():
+    x = torch.logspace(-6, 0, 200)
+    result = exporter.export(torch.nn.Tanh(), (x,), target="tosa").compile(REFERENCE)(x)
+    torch.testing.assert_close(result, x.tanh(), rtol=6e-7, atol=0)
