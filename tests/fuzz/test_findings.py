@@ -56,6 +56,12 @@ def test_windows_of_one_element_with_gaps(target, axes):
     assert outcome.verdict is Verdict.PASS, outcome.detail
 
 
+def test_a_pooled_image_as_indices_with_channels_last():
+    case = oracle.Case(lambda x: x.flatten()[F.avg_pool2d(x, 2).long()], [torch.ones(1, 2, 4, 4)])
+    outcome = oracle.judge_on(case, "tosa")
+    assert outcome.verdict is Verdict.PASS, outcome.detail
+
+
 def test_a_fixed_index_bounds_a_dynamic_size():
     run = exporter.export(
         lambda x: x.select_scatter(x[0], 0, 3), (torch.ones(7),), target="onnx", dynamic_shapes=({0: "n"},)

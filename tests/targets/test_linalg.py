@@ -89,6 +89,18 @@ def test_what_iree_gets_wrong_with_constant_operands_is_avoided():
     check(TARGET, IREE, cases)
 
 
+def test_taking_from_a_slice_with_gaps_on_iree():
+    x, places = rand(3, 2, 4), indices(2, 2, below=3)
+    cases = [
+        Case("column", lambda x, it: ir.take(ir.slice_axis(x, 2, 1, 2), it, 0), (x, places)),
+        Case("squeezed", lambda x, it: ir.take(ir.squeeze(ir.slice_axis(x, 2, 1, 2), 2), it, 0), (x, places)),
+        Case("reversed", lambda x: ir.reverse(ir.squeeze(ir.slice_axis(x, 2, 1, 2), 2), (0,)), (x,)),
+        Case("dynamic", lambda x: ir.reverse(ir.slice_axis(x, 0, 1, x.shape[0]), (0,)), (rand("n", 2),)),
+        Case("stepped", lambda x, it: ir.take(ir.slice_axis(x, 2, 1, 4, 2), it, 2), (x, indices(5, below=2))),
+    ]
+    check(TARGET, IREE, cases)
+
+
 def test_products_convolutions_and_pools_are_named():
     def layers(x, filters, weight):
         pooled = ir.max_pool(ir.conv(x, filters), (2, 2))

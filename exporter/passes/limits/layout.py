@@ -62,7 +62,8 @@ def to_channels_last(graph: ir.Graph) -> ir.Graph:
             return ir.move_axis(
                 _channels_last(node.op)(*map(last, operands[:2]), *operands[2:], **attrs), -1, 1
             )
-        if all(held_last(it) is None for it in operands):
+        follows = node.op.elementwise or name in (*_REDUCTIONS, *_PER_AXIS, "concat")
+        if not follows or all(held_last(it) is None for it in operands):
             return None
         order = _last(tuple(range(operands[0].rank)))
         if name in _REDUCTIONS:
@@ -73,8 +74,6 @@ def to_channels_last(graph: ir.Graph) -> ir.Graph:
             attrs = {key: _last(attrs[key]) for key in _PER_AXIS[name]}
         elif name == "concat":
             attrs["axis"] = order.index(attrs["axis"])
-        elif not node.op.elementwise:
-            return None
         return ir.move_axis(node.op(*(last(it) if it.rank else it for it in operands), **attrs), -1, 1)
 
     return rewrite(graph, follow)

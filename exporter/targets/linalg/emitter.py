@@ -11,7 +11,7 @@ from iree.compiler._mlir_libs._mlirDialectsLinalg import fill_builtin_region
 
 from exporter import ir
 from exporter.ir import DType
-from exporter.targets.mlir import LONGEST_BOOL_CONSTANT, GraphEmitter
+from exporter.targets.mlir import LONGEST_BOOL_CONSTANT, GraphEmitter, ModuleBuilder, RuleTable
 
 _DYNAMIC = mlir.ShapedType.get_dynamic_size()
 _SIZE_OPERATIONS = {
@@ -21,6 +21,10 @@ _SIZE_OPERATIONS = {
 
 class Emitter(GraphEmitter):
     """Sizes and positions have the type `index`."""
+
+    def __init__(self, builder: ModuleBuilder, rules: RuleTable) -> None:
+        super().__init__(builder, rules)
+        self._tensors: dict[ir.Value, Any] = {}
 
     @property
     def index(self) -> Any:
@@ -55,6 +59,28 @@ class Emitter(GraphEmitter):
 
     def extract(self, tensor: Any, place: Iterable[Any]) -> Any:
         return self.builder.value("tensor.extract", tensor.type.element_type, tensor, *place)
+
+    def read(self, value: ir.Value, place: Sequence[Any]) -> Any:
+        """An element, from behind any slices: IREE cannot compile a gather from rows with gaps."""
+        if cut := value.made_by("slice"):
+            moves = zip(place, cut.attrs["steps"], cut.attrs["starts"], strict=True)
+            moved = [
+                self.arith("addi", self.arith("muli", it, self.size(step)), self.size(start))
+                for it, step, start in moves
+            ]
+            return self.read(cut.inputs[0], moved)
+        if (reshape := value.made_by("reshape")) and (source := reshape.inputs[0]).made_by("slice"):
+            kept = [(it, size) for it, size in zip(place, value.shape, strict=True) if size != 1]
+            if [size for _, size in kept] == [size for size in source.shape if size != 1]:
+                places = (it for it, _ in kept)
+                return self.read(
+                    source, [self.size(0) if size == 1 else next(places) for size in source.shape]
+                )
+        return self.extract(self._tensors[value], place)
+
+    def graph(self, graph: ir.Graph, arguments: Sequence[Any]) -> list[Any]:
+        self._tensors.update(zip(graph.inputs, arguments, strict=True))
+        return super().graph(graph, arguments)
 
     def size_constant(self, number: int) -> Any:
         return self.builder.value("arith.constant", self.index, value=self.builder.integer(number, "index"))
@@ -97,7 +123,8 @@ class Emitter(GraphEmitter):
         return tensor if tensor.type == type else self.builder.value("tensor.cast", type, tensor)
 
     def adopt(self, value: ir.Value, result: Any) -> Any:
-        return self.cast(result, self.builder.type_of(value))
+        self._tensors[value] = self.cast(result, self.builder.type_of(value))
+        return self._tensors[value]
 
     def empty(self, shape: ir.Shape, dtype: DType) -> Any:
         type = self.builder.tensor(shape, dtype)

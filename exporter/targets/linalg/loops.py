@@ -122,9 +122,8 @@ def _reverse(e: Emitter, node: Node, x: Any, axes: tuple[int, ...]) -> Any:
     lasts = {axis: e.size(node.output.shape[axis] - 1) for axis in axes}
 
     def element(place: list[Any]) -> Any:
-        return e.extract(
-            x, [e.arith("subi", lasts[n], it) if n in axes else it for n, it in enumerate(place)]
-        )
+        mirrored = [e.arith("subi", lasts[n], it) if n in axes else it for n, it in enumerate(place)]
+        return e.read(node.inputs[0], mirrored)
 
     return _tabulate(e, node, element)
 
@@ -136,7 +135,7 @@ def _gather(e: Emitter, node: Node, x: Any, indices: Any, axis: int) -> Any:
     access = range(axis, end) if node.op.name == "take" else range(index.rank)
 
     def element(place: list[Any], number: Any) -> Any:
-        return e.extract(x, [*place[:axis], e.clamped(number, source.shape[axis]), *place[end:]])
+        return e.read(source, [*place[:axis], e.clamped(number, source.shape[axis]), *place[end:]])
 
     return _tabulate(e, node, element, (indices, access))
 
