@@ -134,6 +134,18 @@ def _slice(x: ir.Value, shape: ir.Shape, starts: ir.Shape, limits: ir.Shape, ste
     return None
 
 
+@_simplifies("pad")
+def _pad(node: ir.Node, x: ir.Value, fill: ir.Value) -> Any:
+    if splat_of(x) is not None and splat_of(x) == splat_of(fill):
+        return ir.broadcast(fill, node.output.shape)
+    gaps = tuple(0 if size == 1 else gap for size, gap in zip(x.shape, node.attrs["interior"], strict=True))
+    return (
+        ir.pad(x, node.attrs["low"], node.attrs["high"], fill, gaps)
+        if gaps != node.attrs["interior"]
+        else None
+    )
+
+
 def _skips_elements(node: ir.Node, window: ir.Shape) -> bool:
     """Windows of one element with gaps between them. IREE then computes the operand without the gaps."""
     return set(window) == {1} and max(node.attrs["strides"]) > 1 and 0 not in node.output.shape

@@ -62,6 +62,20 @@ def test_a_pooled_image_as_indices_with_channels_last():
     assert outcome.verdict is Verdict.PASS, outcome.detail
 
 
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lambda x, y: x.slice_scatter(y, 1, 0, None, 2), [(4, 2, 4, 5, 2), (4, 1, 4, 5, 2)]),
+        (lambda x, y: (x.T @ torch.zeros(2, 2) - y).T.tril(), [(2, 2), (2, 2)]),
+    ],
+)
+def test_tensors_of_zeros_on_iree(function, shapes):
+    torch.manual_seed(0)
+    case = oracle.Case(function, [torch.randn(it, requires_grad=True) for it in shapes], mode="gradients")
+    outcome = oracle.judge_on(case, "linalg")
+    assert outcome.verdict is Verdict.PASS, outcome.detail
+
+
 def test_a_fixed_index_bounds_a_dynamic_size():
     run = exporter.export(
         lambda x: x.select_scatter(x[0], 0, 3), (torch.ones(7),), target="onnx", dynamic_shapes=({0: "n"},)

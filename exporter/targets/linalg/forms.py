@@ -92,9 +92,9 @@ def _narrow(x: Value) -> Value:
     return node.inputs[0] if node and node.inputs[0].dtype.is_half and x.dtype is DType.F32 else x
 
 
-def _zero_or_nan(x: Value, axes: Any) -> Value:
-    """A sum of products of x with zeros."""
-    return ir.reduce_sum(x * 0, axes, keepdims=True)
+def _unlike_the_accumulator(x: Value) -> Value:
+    """IREE takes an operand of zeros for the accumulator of the same shape, and adds to it while it reads."""
+    return ir.full_like(x, -0.0) if splat_of(x) == 0 else x
 
 
 @FORMS("matmul")
@@ -102,9 +102,9 @@ def _matmul(node: ir.Node, left: Value, right: Value) -> Value:
     output = node.output
     if 0 in left.shape:
         return ir.full_like(output, 0)
-    for zeros, other, axis in ((left, right, -2), (right, left, -1)):
-        if splat_of(zeros) == 0:  # IREE would take them for the accumulator, and add to them while it reads.
-            return ir.broadcast(_zero_or_nan(other, [axis]), output.shape)
+    if 0 in (splat_of(left), splat_of(right)) and not output.dtype.is_float:
+        return ir.full_like(output, 0)
+    left, right = _unlike_the_accumulator(left), _unlike_the_accumulator(right)
     batch = (ir.product(output.shape[:-2]),) if output.rank > 2 else ()
     last_two_swapped = (*range(output.rank - 2), output.rank - 1, output.rank - 2)
     operands, swapped = [], []
@@ -156,11 +156,10 @@ def _conv(
     output = node.output
     if 0 in x.shape or 0 in weight.shape:
         result = ir.full(output.shape, 0, output.dtype.accumulator)
-    elif splat_of(x) == 0:  # As in a matrix product.
-        sums = ir.flatten(_zero_or_nan(ir.convert(weight, x.dtype.accumulator), range(1, x.rank)))
-        result = ir.broadcast(ir.along(sums, 1, x.rank), output.shape)
     else:
-        padded = ir.pad_spatial(x, _exact_padding(x, weight.shape[2:], padding, **steps))
+        padded = ir.pad_spatial(
+            _unlike_the_accumulator(x), _exact_padding(x, weight.shape[2:], padding, **steps)
+        )
         result = _convolve(padded, weight, output.shape[2:], groups, **steps)
     for vector in bias:
         result += ir.along(ir.convert(vector, result.dtype), 1, result.rank)
