@@ -76,6 +76,17 @@ def test_tensors_of_zeros_on_iree(function, shapes):
     assert outcome.verdict is Verdict.PASS, outcome.detail
 
 
+@pytest.mark.parametrize("target", ["linalg", "tosa", "stablehlo"])
+def test_a_reduction_that_is_read_along_two_axes_on_iree(target):
+    def squared_distances(x, products):
+        squares = (x * x).sum(1)
+        return squares[:, None] + squares[None, :] - 2 * products
+
+    torch.manual_seed(0)
+    outcome = oracle.judge_on(oracle.Case(squared_distances, [*torch.randn(2, 40, 40)]), target, "iree")
+    assert outcome.verdict is Verdict.PASS, outcome.detail
+
+
 def test_a_fixed_index_bounds_a_dynamic_size():
     run = exporter.export(
         lambda x: x.select_scatter(x[0], 0, 3), (torch.ones(7),), target="onnx", dynamic_shapes=({0: "n"},)

@@ -9,6 +9,7 @@ from exporter.ir import DType, Node
 from exporter.passes.elementwise_groups import Group, Read, elementwise_groups
 from exporter.targets.mlir import NativeOp, RuleTable, identity
 
+from .crossings import separate_crossings
 from .emitter import Emitter
 from .scalars import SCALARS, combine, convert
 
@@ -39,7 +40,8 @@ def _before_transposes(graph: ir.Graph) -> set[ir.Value]:
 
 
 def fuse_groups(graph: ir.Graph) -> ir.Graph:
-    """The graph with one node for each elementwise group. It shares the given graph's values."""
+    """The graph with one node for each elementwise group."""
+    graph = separate_crossings(graph)
     last = {group.nodes[-1]: group for group in elementwise_groups(graph, _before_transposes(graph))}
     nodes = []
     for node in graph.nodes:

@@ -1,0 +1,67 @@
+"""Keeps IREE from fusing a reduction with a loop that reads its result along two different axes.
+
+For `n[:, None] + n[None, :]`, or `m + m.T`, IREE 3.14 then computes only the tiles on the diagonal.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from exporter import ir
+from exporter.passes.rewrite import replace
+
+# For each reduction that a value is made from, element by element: where each of its long axes has gone.
+Lineage = dict[ir.Value, tuple[int, ...]]
+
+_ROOTS = ("reduce_", "product", "convolution", "pooling", "collect", "window_winner")
+_MOST_FOLLOWED = 32  # The latest reductions. A residual stream would otherwise carry those of every layer.
+
+
+def _long_axes(x: ir.Value) -> list[int]:
+    return [axis for axis, size in enumerate(x.shape) if size != 1]
+
+
+def _moves(node: ir.Node, x: ir.Value) -> dict[int, int] | None:
+    """Where the operand's axes are in the result, if IREE can fuse through the node."""
+    name, result = node.op.name, node.outputs[0]
+    if node.op.elementwise or name == "broadcast":
+        return {axis: axis + result.rank - x.rank for axis in range(x.rank)}
+    if name == "transpose":
+        return {axis: place for place, axis in enumerate(node.attrs["permutation"])}
+    before, after = _long_axes(x), _long_axes(result)
+    if name == "reshape" and [x.shape[it] for it in before] == [result.shape[it] for it in after]:
+        return dict(zip(before, after, strict=True))
+    return None
+
+
+def _crossed(graph: ir.Graph) -> set[ir.Value]:
+    lineages: dict[ir.Value, Lineage] = {}
+    crossed = set()
+    for node in graph.nodes:
+        lineage: Lineage = {}
+        if node.op.name.startswith(_ROOTS):
+            lineage[node.output] = tuple(_long_axes(node.output))
+        for x in node.inputs:
+            if lineages.get(x) and (moves := _moves(node, x)) is not None:
+                for root, axes in lineages[x].items():
+                    moved = tuple(moves[axis] for axis in axes)
+                    if lineage.setdefault(root, moved) != moved:
+                        crossed.add(root)
+        if lineage:
+            lineages[node.outputs[0]] = dict(list(lineage.items())[-_MOST_FOLLOWED:])
+    return crossed
+
+
+def separate_crossings(graph: ir.Graph) -> ir.Graph:
+    """Such a result is reversed twice, which no fusion with its reduction gets past."""
+
+    def separated(node: ir.Node) -> Callable[..., ir.Value]:
+        def build(*operands: ir.Value) -> ir.Value:
+            result = node.op(*operands, **node.attrs)
+            axes = _long_axes(result)[:1]
+            return ir.reverse(ir.reverse(result, axes), axes)
+
+        return build
+
+    roots = [it.node for it in _crossed(graph) if it.node]
+    return replace(graph, {node: (separated(node), node.inputs) for node in roots}) if roots else graph
