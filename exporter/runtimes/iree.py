@@ -112,7 +112,7 @@ class _IreeExecutable(Executable):
         try:
             module = rt.VmModule.copy_buffer(config.vm_instance, binary)
             context = rt.VmContext(config.vm_instance, [*config.default_vm_modules, module])
-        except (RuntimeError, ValueError) as error:
+        except (RuntimeError, ValueError, IndexError) as error:
             raise RuntimeFailure(f"IREE could not load the compiled module: {summary(error)}") from None
         return context, module.lookup_function("main")
 

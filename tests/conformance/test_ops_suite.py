@@ -101,8 +101,11 @@ def test_the_seed_decides_the_data():
     assert not torch.equal(first, other)
 
 
+GONE = {"qr"} if torch.__version__ >= (2, 14) else set()
+
+
 def test_every_listed_name_is_an_entry():
-    assert {*EXCLUDED, *SPECIFIED} <= set(database.all_names())
+    assert {*EXCLUDED, *SPECIFIED} - GONE <= set(database.all_names())
     assert len(list(suite.plan(Job("ops", modes=("forward",))))) >= 630
 
 
@@ -112,7 +115,7 @@ def test_a_name_that_selects_nothing_is_refused(name, message):
         run(ops=[name])
 
 
-@pytest.mark.parametrize("name", SPECIFIED)
+@pytest.mark.parametrize("name", sorted(SPECIFIED.keys() - GONE))
 def test_each_specified_form_takes_every_sample(name):
     for sample in database.samples_of(name, "float32", "forward", 0):
         assert SPECIFIED[name](sample.function, *sample.args, **sample.kwargs) is not None
