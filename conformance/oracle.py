@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 _CAPTURES = {"forward": capture_forward, "gradients": capture_gradients}
 MODES = tuple(_CAPTURES)
-Expectations = dict[Key, Expectation]
+Expected = dict[Key, Expectation]
 
 
 @dataclass(eq=False)
@@ -65,7 +65,7 @@ class Case:
             )
         return self.baseline.check(program, runtime, options, lazy=True)
 
-    def expectations(self, program: Program, runtime: Any, options: Mapping[str, str]) -> Expectations:
+    def expectations(self, program: Program, runtime: Any, options: Mapping[str, str]) -> Expected:
         """What any right runtime gives in each call of the latest check."""
         assert self.baseline
         return self.baseline.expectations()
@@ -110,9 +110,9 @@ class TrainingCase(Case):
             program, self.training, first, self.other_inputs, None, runtime, options, lazy=True, **more
         )
 
-    def expectations(self, program: Program, runtime: Any, options: Mapping[str, str]) -> Expectations:
+    def expectations(self, program: Program, runtime: Any, options: Mapping[str, str]) -> Expected:
         """Checks again, since a step's evidence is too large to keep just in case."""
-        steps: list[Expectations] = []
+        steps: list[Expected] = []
         self.check(program, runtime, options, on_step=lambda baseline: steps.append(baseline.expectations()))
         return {key._replace(call=call): it for call, step in enumerate(steps) for key, it in step.items()}
 

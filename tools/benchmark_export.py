@@ -125,8 +125,8 @@ def export_part(settings: argparse.Namespace) -> Iterator[Row]:
             writer: functools.partial(_in_new_process, settings, time_export, writer, model)
             for writer in ("make_fx", "torch.onnx", *settings.target)
         }
-        for writer in (f"torch-mlir {it}" for it in settings.target if it in _TORCH_MLIR_DIALECTS):
-            if settings.torch_mlir:
+        if settings.torch_mlir:
+            for writer in (f"torch-mlir {it}" for it in settings.target if it in _TORCH_MLIR_DIALECTS):
                 runs[writer] = functools.partial(_time_torch_mlir, settings.torch_mlir, writer, model)
         rounds = [{writer: run() for writer, run in runs.items()} for _ in range(settings.repeats)]
         times = {writer: statistics.median(it[writer] for it in rounds) for writer in runs}

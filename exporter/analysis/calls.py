@@ -19,7 +19,7 @@ from exporter.capture.module_state import ModuleState
 from exporter.capture.session import STRAY_PREFIX
 from exporter.errors import UsageError
 from exporter.tensors import dtype_name, to_array
-from exporter.torch_private import is_zero_tensor
+from exporter.torch_private import with_real_zeros
 
 from .arithmetic import Perturbed
 from .compare import distances, join_pairs
@@ -47,8 +47,7 @@ class Observed:
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
-    if is_zero_tensor(tensor):
-        tensor = torch.zeros(tensor.shape, dtype=tensor.dtype)
+    (tensor,) = with_real_zeros([tensor])
     return join_pairs(to_array(tensor)) if tensor.is_complex() else to_array(tensor)
 
 

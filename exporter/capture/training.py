@@ -79,7 +79,7 @@ def compute_gradients(
         for parameter in parameters:
             if (gradient := parameter.grad) is not None:
                 # Autograd's own zeros, as from `sgn`, cannot be clipped in place.
-                gradient = gradient.clone() if torch_private.is_zero_tensor(gradient) else gradient
+                (gradient,) = torch_private.with_real_zeros([gradient])
                 parameter.grad = rescaled(gradient, 1 / settings.loss_scale)
         if settings.clip_grad_value is not None:
             torch.nn.utils.clip_grad_value_(parameters, settings.clip_grad_value, foreach=False)

@@ -8,6 +8,7 @@ from typing import Any
 from exporter import ir
 
 from .folding import splat_of
+from .reshapes import kept_axes
 
 _MOST_PARTS_SEARCHED = 64  # Unbinding a long stack would otherwise take quadratic time.
 _RULES: dict[str, Callable[..., Any]] = {}
@@ -79,7 +80,7 @@ def _reshape(x: ir.Value, shape: ir.Shape) -> Any:
     if inner := x.made_by("reshape"):
         return ir.reshape(inner.inputs[0], shape)
     small = _unbroadcast(x)
-    if small is None or [size for size in x.shape if size != 1] != [size for size in shape if size != 1]:
+    if small is None or kept_axes(x.shape, shape) is None:
         return None
     stored = (have for have, size in zip(small.shape, x.shape, strict=True) if size != 1)
     return ir.broadcast(ir.reshape(small, [1 if size == 1 else next(stored) for size in shape]), shape)

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from exporter import ir
+from exporter.passes.reshapes import kept_axes, long_axes
 from exporter.passes.rewrite import replace
 
 # For each reduction that a value is made from, element by element: where each of its long axes has gone.
@@ -17,10 +18,6 @@ _ROOTS = ("reduce_", "product", "convolution", "pooling", "collect", "window_win
 _MOST_FOLLOWED = 32  # The latest reductions. A residual stream would otherwise carry those of every layer.
 
 
-def _long_axes(x: ir.Value) -> list[int]:
-    return [axis for axis, size in enumerate(x.shape) if size != 1]
-
-
 def _moves(node: ir.Node, x: ir.Value) -> dict[int, int] | None:
     """Where the operand's axes are in the result, if IREE can fuse through the node."""
     name, result = node.op.name, node.outputs[0]
@@ -28,10 +25,7 @@ def _moves(node: ir.Node, x: ir.Value) -> dict[int, int] | None:
         return {axis: axis + result.rank - x.rank for axis in range(x.rank)}
     if name == "transpose":
         return {axis: place for place, axis in enumerate(node.attrs["permutation"])}
-    before, after = _long_axes(x), _long_axes(result)
-    if name == "reshape" and [x.shape[it] for it in before] == [result.shape[it] for it in after]:
-        return dict(zip(before, after, strict=True))
-    return None
+    return kept_axes(x.shape, result.shape) if name == "reshape" else None
 
 
 def _crossed(graph: ir.Graph) -> set[ir.Value]:
@@ -40,7 +34,7 @@ def _crossed(graph: ir.Graph) -> set[ir.Value]:
     for node in graph.nodes:
         lineage: Lineage = {}
         if node.op.name.startswith(_ROOTS):
-            lineage[node.output] = tuple(_long_axes(node.output))
+            lineage[node.output] = tuple(long_axes(node.output.shape))
         for x in node.inputs:
             if lineages.get(x) and (moves := _moves(node, x)) is not None:
                 for root, axes in lineages[x].items():
@@ -58,7 +52,7 @@ def separate_crossings(graph: ir.Graph) -> ir.Graph:
     def separated(node: ir.Node) -> Callable[..., ir.Value]:
         def build(*operands: ir.Value) -> ir.Value:
             result = node.op(*operands, **node.attrs)
-            axes = _long_axes(result)[:1]
+            axes = long_axes(result.shape)[:1]
             return ir.reverse(ir.reverse(result, axes), axes)
 
         return build

@@ -11,6 +11,7 @@ from iree.compiler._mlir_libs._mlirDialectsLinalg import fill_builtin_region
 
 from exporter import ir
 from exporter.ir import DType
+from exporter.passes.reshapes import kept_axes
 from exporter.targets.mlir import LONGEST_BOOL_CONSTANT, GraphEmitter, ModuleBuilder, RuleTable
 
 _DYNAMIC = mlir.ShapedType.get_dynamic_size()
@@ -70,12 +71,10 @@ class Emitter(GraphEmitter):
             ]
             return self.read(cut.inputs[0], moved)
         if (reshape := value.made_by("reshape")) and (source := reshape.inputs[0]).made_by("slice"):
-            kept = [(it, size) for it, size in zip(place, value.shape, strict=True) if size != 1]
-            if [size for _, size in kept] == [size for size in source.shape if size != 1]:
-                places = (it for it, _ in kept)
-                return self.read(
-                    source, [self.size(0) if size == 1 else next(places) for size in source.shape]
-                )
+            kept = kept_axes(source.shape, value.shape)
+            if kept is not None:
+                inner = [place[kept[axis]] if axis in kept else self.size(0) for axis in range(source.rank)]
+                return self.read(source, inner)
         return self.extract(self._tensors[value], place)
 
     def graph(self, graph: ir.Graph, arguments: Sequence[Any]) -> list[Any]:
