@@ -11,6 +11,7 @@ Memory is the resident size of the worker's process and of the runtime's, at eac
 from __future__ import annotations
 
 import argparse
+import collections
 import contextlib
 import tempfile
 import time
@@ -28,14 +29,16 @@ class _Watch(Observer):
     def __init__(self, examples: int, sample_memory: bool) -> None:
         self.started = time.monotonic()
         self.times: list[float] = []
-        self.passed = 0
+        self.verdicts: collections.Counter[Verdict] = collections.Counter()
         # At each tenth: the id and the resident bytes of the worker, then of its runtime.
         self.memory: list[list[tuple[int, int]]] = []
         self._step = examples // 10 if sample_memory else None
 
     def result(self, result: Result) -> None:
         self.times.append(time.monotonic())
-        self.passed += result.verdict is Verdict.PASS
+        self.verdicts[result.verdict] += 1
+        if result.verdict.is_failure:
+            print(f"{result.case}: {result.verdict}", flush=True)
         if self._step and len(self.times) % self._step == 0:
             self.memory.append(_forked_processes(psutil.Process()))
             sizes = " + ".join(f"{size / 2**20:.0f} MiB (process {pid})" for pid, size in self.memory[-1])
@@ -62,6 +65,7 @@ def _run(options: argparse.Namespace, workers: int) -> _Watch:
         report = run([job], Settings(Path(out), workers), watch)
     if len(watch.times) != options.examples:
         raise SystemExit(f"the run did not finish: {report.problems or report.ending}")
+    print(", ".join(f"{count} {verdict}" for verdict, count in watch.verdicts.most_common()))
     return watch
 
 
@@ -72,10 +76,7 @@ def speed(options: argparse.Namespace) -> None:
         warm = watch.times[len(watch.times) // 10 - 1 :]
         steady.append((len(warm) - 1) / (warm[-1] - warm[0]))
         whole.append(len(watch.times) / (warm[-1] - watch.started))
-        print(
-            f"--jobs {workers}: {steady[-1]:.1f} cases a second, {whole[-1]:.1f} with the start "
-            f"({watch.passed} passed)"
-        )
+        print(f"--jobs {workers}: {steady[-1]:.1f} cases a second, {whole[-1]:.1f} with the start")
     print(f"two workers against one: {steady[1] / steady[0]:.2f}x, {whole[1] / whole[0]:.2f}x with the start")
 
 
