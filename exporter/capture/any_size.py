@@ -10,6 +10,8 @@ from torch import Tensor
 
 from exporter import torch_private
 
+from .exact_zeros import exact_zeros_like
+
 aten: Any = torch.ops.aten
 
 ANY_SIZE_OPERATORS: dict[Any, Callable[..., Any]] = {}
@@ -66,7 +68,12 @@ def _max_pool1d(x: Tensor, *geometry: Any, **options: Any) -> Tensor:
 
 @_when_dynamic(aten.sgn.default)
 def _sgn(x: Tensor) -> Tensor:
-    return torch_private.call_autograd_kernel(aten.sgn.default, x) if x.is_complex() else x.sign()
+    if x.is_complex():
+        return torch_private.call_autograd_kernel(aten.sgn.default, x)
+    result = x.sign()
+    if result.grad_fn:  # Its gradient is plain zeros, which an infinite slope further back would make NaN.
+        result.grad_fn.register_hook(lambda slopes, _: tuple(map(exact_zeros_like, slopes)))
+    return result
 
 
 @_when_dynamic(aten.tensor_split.sections)

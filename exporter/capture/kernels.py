@@ -12,6 +12,7 @@ from exporter import torch_private
 
 from .any_size import ANY_SIZE_OPERATORS
 from .branchless import OPERATORS
+from .exact_zeros import ZEROS
 from .least_squares import least_squares
 from .margin_losses import MARGIN_LOSSES
 from .recurrent import LAYERS, LONGEST_UNROLLED
@@ -177,6 +178,7 @@ def _unique_consecutive(
 
 
 FAKES[aten.linalg_lstsq.default] = least_squares
+FAKES[ZEROS] = torch.empty
 
 
 @_fake(aten.geqrf.default)

@@ -18,6 +18,7 @@ from exporter import torch_private
 from exporter.ir import Inexpressible, Origin
 from exporter.tensors import SYMBOLIC
 
+from .exact_zeros import ZEROS, ExactZeros
 from .kernels import FAKES
 
 aten = torch.ops.aten
@@ -35,6 +36,7 @@ class Recorder(torch_private.TorchDispatchMode):
         self.graph = fx.Graph()
         self._open = [self.graph]  # The whole graph, then the regions that are being traced inside it.
         self.fake_mode = fake_mode
+        self._zeros = ExactZeros()
         self._origin = origin
         # Holding the tensors keeps their ids unique.
         self._nodes: dict[int, tuple[torch.Tensor, fx.Node]] = {}
@@ -132,6 +134,8 @@ class Recorder(torch_private.TorchDispatchMode):
         if func is aten._linalg_check_errors.default:
             return self._ask_for_check(args[0])
         result = FAKES.get(func, func)(*args, **kwargs)
+        if self._zeros.absorbs(func, args, result):
+            func, args, kwargs = ZEROS, [result.shape], {"dtype": result.dtype}
         if _holds_tensor(result) or (
             isinstance(result, SYMBOLIC) and func is aten._local_scalar_dense.default
         ):

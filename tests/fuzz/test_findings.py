@@ -112,6 +112,26 @@ def test_autograds_own_zeros_do_not_crash_the_check():
     assert exporter.check(exporter.export_gradients(model, (x,), target="onnx"), model, (x,)).passed
 
 
+@pytest.mark.parametrize("dynamic_shapes", [None, {"x": {0: "n"}, "y": {0: "n"}}])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: torch.tensordot(x, y, ([0], [0])).sgn(),
+        lambda x, y: F.linear(x[None], y).sgn(),
+        lambda x, y: (x * y).sum(0).sgn(),
+        lambda x, y: (x.sqrt() * y).sgn() + x,
+        lambda x, y: (x.log() * y).t().sgn(),
+        lambda x, y: torch.func.jvp(lambda it: (it + 1).log() * x.log().detach(), (y,), (y,))[1],
+    ],
+    ids=["tensordot", "linear", "sum", "an infinite slope", "an infinite factor", "a missing tangent"],
+)
+def test_autograds_own_zeros_are_traced_as_eager_treats_them(function, dynamic_shapes):
+    x, y = torch.arange(10.0).view(5, 2).requires_grad_(), torch.linspace(1, 2, 10).view(5, 2).requires_grad_()
+    case = oracle.Case(function, [x, y], mode="gradients", dynamic_shapes=dynamic_shapes)
+    outcome = oracle.judge_on(case, "onnx")
+    assert outcome.verdict is Verdict.PASS, outcome.detail
+
+
 def add_to_a_window(x):
     x = x.clone()
     x.as_strided((3, 2), (1, 1))[0].add_(1)
