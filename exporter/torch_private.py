@@ -26,6 +26,7 @@ from torch._subclasses.fake_tensor import (
 )
 from torch.export.dynamic_shapes import _DerivedDim as DerivedDim
 from torch.export.dynamic_shapes import _DimHint as DimHint
+from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -36,6 +37,7 @@ DATA_DEPENDENT_ERRORS = (
     DynamicOutputShapeException,
 )
 NEWEST_TESTED = (2, 14)
+MOST_CACHED_CALLS = 10_000  # About 25 MB.
 MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
 
 
@@ -61,7 +63,17 @@ class WatchedShapeEnv(ShapeEnv):
         super()._set_replacement(symbol, value, reason)
 
 
+def _limit_global_caches() -> None:
+    """PyTorch keeps something of every trace for good, which a process that exports all night cannot afford."""
+    if len(FakeTensorMode.cache) > MOST_CACHED_CALLS:
+        FakeTensorMode.cache_clear()
+        for cached in (*vars(ShapeEnv).values(), *vars(symbolic_shapes).values()):
+            if hasattr(cached, "cache_clear") and not isinstance(cached, type):
+                cached.cache_clear()
+
+
 def new_fake_mode() -> Any:
+    _limit_global_caches()
     return FakeTensorMode(
         shape_env=WatchedShapeEnv(),
         allow_non_fake_inputs=True,
