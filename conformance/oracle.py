@@ -52,6 +52,12 @@ class Case:
 
     @functools.cached_property
     def captured(self) -> Captured:
+        # The program's random draws start from this seed, as they do when `export-mlir` repeats the case.
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self.seed)
+            return self._capture()
+
+    def _capture(self) -> Captured:
         return _CAPTURES[self.mode](self.model, tuple(self.args), dict(self.kwargs), self.dynamic_shapes)
 
     def stages_for(self, target: str) -> Stages:
@@ -93,8 +99,7 @@ class TrainingCase(Case):
     labels: Any = None
     settings: Mapping[str, Any] = field(default_factory=dict)  # Of StepSettings.
 
-    @functools.cached_property
-    def captured(self) -> Captured:
+    def _capture(self) -> Captured:
         call = (tuple(self.args), self.labels, dict(self.kwargs), self.dynamic_shapes)
         return capture_train_step(
             self.model, self.loss_fn, self.optimizer, *call, StepSettings(**self.settings)

@@ -64,7 +64,7 @@ class WatchedShapeEnv(ShapeEnv):
 
 
 def _limit_global_caches() -> None:
-    """PyTorch keeps something of every trace for good, which a process that exports all night cannot afford."""
+    """PyTorch keeps a part of every trace for good, which adds up in a process that exports all night."""
     if len(FakeTensorMode.cache) > MOST_CACHED_CALLS:
         FakeTensorMode.cache_clear()
         for cached in (*vars(ShapeEnv).values(), *vars(symbolic_shapes).values()):

@@ -106,7 +106,7 @@ source_options = _group(
     click.option("--eval", "eval_mode", is_flag=True, help="Call model.eval() first."),
     click.option(
         "--seed", type=click.IntRange(0, 2**31), default=0, metavar="N",
-        help="Seeds random weights, inputs and cotangents.  [default: 0]",
+        help="Seeds random weights, inputs, cotangents and dropout.  [default: 0]",
     ),
 )  # fmt: skip
 

@@ -8,7 +8,7 @@ import logging
 import os
 import types
 import zipfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -48,9 +48,14 @@ class ModelFile:
     other_inputs: list[Any] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
 
-    def active(self) -> contextlib.AbstractContextManager[None]:
-        """Run the model inside this: it may import its siblings late, or rely on the file's default dtype."""
-        return self._scope.active()
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Run and export the model inside this.
+
+        It may import its siblings late or rely on the file's default dtype, and its dropout gets the seed.
+        """
+        with self._scope.active(), seeded(self._seed):
+            yield
 
     @cached_property
     def loss_fn(self) -> Any:

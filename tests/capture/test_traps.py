@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import exporter
+from exporter import torch_private
 from exporter.capture import capture_gradients
 from exporter.lowering import registry
 from exporter.torch_private import version_notice
@@ -326,6 +327,15 @@ def test_an_index_out_of_range_is_an_error_as_in_eager():
 def test_only_a_torch_newer_than_those_tested_gets_a_notice():
     assert version_notice("2.13.0+cpu") is None and version_notice("2.14.1") is None
     assert "2.15.0.dev1 is newer than 2.14" in version_notice("2.15.0.dev1")
+
+
+def test_old_traces_are_not_kept_for_good(monkeypatch):
+    monkeypatch.setattr(torch_private, "MOST_CACHED_CALLS", 20)
+    cached = []
+    for size in range(2, 40):
+        exporter.export(lambda x: x.sin() + 1, (torch.ones(size),), target="onnx")
+        cached.append(len(torch_private.FakeTensorMode.cache))
+    assert 20 < max(cached) < 30
 
 
 def test_no_rule_is_for_a_misspelt_operator():

@@ -195,3 +195,13 @@ def test_help_and_run_do_not_import_torch(cli, model_file, request):
         "assert main(['--help']) == main(['run', 'saved']) == 0 and 'torch' not in sys.modules"
     )
     assert "ran on onnxruntime" in in_a_process(request, "-c", code).stdout
+
+
+def test_the_seed_decides_the_dropout(cli, model_file, tmp_path):
+    file = model_file("model = torch.nn.Dropout()\nexample_inputs = torch.ones(64)")
+    masks = []
+    for process_seed, seed in enumerate((0, 0, 1)):
+        torch.manual_seed(process_seed)
+        assert cli(file, "-t", "onnx", "-o", "artifact", "--seed", seed).code == 0
+        masks.append(exporter.load(tmp_path / "artifact").compile()(torch.ones(64)).tolist())
+    assert masks[0] == masks[1] != masks[2]

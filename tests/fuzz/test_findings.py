@@ -126,7 +126,10 @@ def test_autograds_own_zeros_do_not_crash_the_check():
     ids=["tensordot", "linear", "sum", "an infinite slope", "an infinite factor", "a missing tangent"],
 )
 def test_autograds_own_zeros_are_traced_as_eager_treats_them(function, dynamic_shapes):
-    x, y = torch.arange(10.0).view(5, 2).requires_grad_(), torch.linspace(1, 2, 10).view(5, 2).requires_grad_()
+    x, y = (
+        torch.arange(10.0).view(5, 2).requires_grad_(),
+        torch.linspace(1, 2, 10).view(5, 2).requires_grad_(),
+    )
     case = oracle.Case(function, [x, y], mode="gradients", dynamic_shapes=dynamic_shapes)
     outcome = oracle.judge_on(case, "onnx")
     assert outcome.verdict is Verdict.PASS, outcome.detail
@@ -179,3 +182,12 @@ def test_only_a_size_that_the_program_rules_out_is_a_refusal():
 
     assert verdict(8) is Verdict.UNSUPPORTED
     assert verdict(9, UsageError("a cotangent has another shape")) is Verdict.INTERNAL_ERROR
+
+
+def test_a_case_has_the_same_dropout_in_every_process():
+    masks = []
+    for process_seed, seed in enumerate((0, 0, 1)):
+        torch.manual_seed(process_seed)
+        program = oracle.Case(torch.nn.Dropout(), [torch.ones(64)], seed=seed).stages_for("onnx").program
+        masks.append(program.compile()(torch.ones(64)).tolist())
+    assert masks[0] == masks[1] != masks[2]
