@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -28,6 +29,8 @@ _DEFAULT_FLAGS = {
     "iree-llvmcpu-skip-intermediate-roundings": "false",
     "iree-llvmcpu-enable-ukernels": "none",  # They serve only data tiling, and take time to link.
 }
+# IREE would write an update over its argument while others still read the old value.
+_ALIASING = re.compile(rb", tf\.aliasing_output = \d+ : i32(?=\})")
 
 
 def _compile_here(text: bytes, flags: Sequence[str]) -> bytes | None:
@@ -103,7 +106,7 @@ class _IreeExecutable(Executable):
         text = source if isinstance(source, bytes) else source.operation.get_asm(binary=True)
         if b"stablehlo.custom_call" in text:
             raise RuntimeUnavailable("IREE has no kernels for custom calls")
-        flags = self._flags
+        text, flags = _ALIASING.sub(b"", text), self._flags
         if b"f64" in text:  # Its functions come from the C library, which needs the system's linker.
             flags = {"iree-llvmcpu-link-embedded": "false", **flags}
         binary = _compile(

@@ -191,3 +191,26 @@ def test_a_case_has_the_same_dropout_in_every_process():
         program = oracle.Case(torch.nn.Dropout(), [torch.ones(64)], seed=seed).stages_for("onnx").program
         masks.append(program.compile()(torch.ones(64)).tolist())
     assert masks[0] == masks[1] != masks[2]
+
+
+@pytest.mark.parametrize("runtime", ["iree", "xla", "interpreter"])
+@pytest.mark.parametrize(("length", "padding"), [(5, 0), (2, 1)])
+def test_a_single_window_that_leaves_elements_over(length, padding, runtime):
+    layer = torch.nn.Conv2d(1, 1, (1, 3), (1, 3), (0, padding))
+    case = oracle.Case(layer, [torch.arange(1.0, length + 1).view(1, 1, 1, -1)])
+    outcome = oracle.judge_on(case, "stablehlo", runtime)
+    assert outcome.verdict is Verdict.PASS, outcome.detail
+
+
+def test_iree_does_not_update_a_weight_that_is_still_read():
+    model = torch.nn.Bilinear(2, 2, 2)
+    model.forward = lambda: model.weight
+    case = oracle.TrainingCase(
+        model,
+        [],
+        loss_fn=F.mse_loss,
+        optimizer=torch.optim.SGD(model.parameters(), 0.1),
+        labels=torch.ones(2, 2, 2),
+    )
+    outcome = oracle.judge_on(case, "stablehlo", "iree")
+    assert outcome.verdict is Verdict.PASS, outcome.detail

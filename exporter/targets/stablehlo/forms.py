@@ -143,10 +143,13 @@ def _finish(node: ir.Node, wide: ir.Value, *bias: ir.Value) -> ir.Value:
 
 @_FORMS("conv")
 def _conv(
-    node: ir.Node, x: ir.Value, weight: ir.Value, *bias: ir.Value, padding: Any, groups: int, **steps: Any
+    node: ir.Node, x: ir.Value, weight: ir.Value, *bias: ir.Value, groups: int, **geometry: Any
 ) -> ir.Value:
-    steps = {"window_strides": steps["strides"], "rhs_dilation": steps["dilations"]}
-    shape, layouts = node.output.shape, ("b, f", "o, i")
+    shape, layouts, dilations = node.output.shape, ("b, f", "o, i"), geometry["dilations"]
+    axes = zip(x.shape[2:], weight.shape[2:], shape[2:], geometry["padding"], dilations, strict=True)
+    # IREE cannot compile a single window that leaves elements over.
+    padding = tuple((low, (k - 1) * d + 1 - n - low if m == 1 else high) for n, k, m, (low, high), d in axes)
+    steps = {"window_strides": geometry["strides"], "rhs_dilation": dilations}
     wide = _convolve(x, weight, shape, layouts, padding=padding, steps=steps, groups=(groups, 1))
     return _finish(node, wide, *bias)
 
