@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -63,10 +64,15 @@ class WatchedShapeEnv(ShapeEnv):
         super()._set_replacement(symbol, value, reason)
 
 
+_SHAPE_ENVS: weakref.WeakSet[ShapeEnv] = weakref.WeakSet()
+
+
 def _limit_global_caches() -> None:
     """PyTorch keeps a part of every trace for good, which adds up in a process that exports all night."""
     if len(FakeTensorMode.cache) > MOST_CACHED_CALLS:
         FakeTensorMode.cache_clear()
+        for shape_env in _SHAPE_ENVS:  # Some gradients leave theirs in a cycle through C++.
+            shape_env.fake_tensor_cache.clear()
         for cached in (*vars(ShapeEnv).values(), *vars(symbolic_shapes).values()):
             if hasattr(cached, "cache_clear") and not isinstance(cached, type):
                 cached.cache_clear()
@@ -74,10 +80,9 @@ def _limit_global_caches() -> None:
 
 def new_fake_mode() -> Any:
     _limit_global_caches()
-    return FakeTensorMode(
-        shape_env=WatchedShapeEnv(),
-        allow_non_fake_inputs=True,
-    )
+    shape_env = WatchedShapeEnv()
+    _SHAPE_ENVS.add(shape_env)
+    return FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True)
 
 
 def new_size_symbol(shape_env: Any, name: str, example: int) -> Any:
