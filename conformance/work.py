@@ -85,7 +85,8 @@ class Job:
         return ("--target", self.target, "--runtime", self.runtime_name)
 
     def __str__(self) -> str:
-        return f"{self.suite} on {self.target}/{self.runtime_name}"
+        dtypes = f" ({', '.join(self.dtypes)})" if self.dtypes else ""
+        return f"{self.suite} on {self.target}/{self.runtime_name}{dtypes}"
 
     def to_json(self) -> dict[str, Any]:
         """All but the expectations, which a run stores once."""

@@ -1,6 +1,6 @@
-"""Writes docs/operators.md from reports of `mlir-conformance ops`.
+"""Writes docs/operators.md from reports of `make nightly` or `mlir-conformance ops`.
 
-    python -m tools.operator_page out/ops-float32 out/ops-other-dtypes
+    python -m tools.operator_page out/nightly
 
 Where several reports judge the same entry, target, dtype and mode, the last one counts.
 """
@@ -24,10 +24,10 @@ _MAIN = "float32"
 _INTRODUCTION = """\
 # Supported operators
 
-`python -m tools.operator_page REPORT...` writes this page from runs of `mlir-conformance ops`. An entry is
-one of PyTorch's OpInfo tests, and it passes only when all its samples do. [checking.md](checking.md) says how
-samples are judged. An unsupported entry has at least one sample that is refused at export; its other uses
-may work.
+`make nightly`, then `python -m tools.operator_page out/nightly`, writes this page. An entry is one of
+PyTorch's OpInfo tests, and it passes only when all the samples that were run do. [checking.md](checking.md)
+says how samples are judged. An unsupported entry has at least one sample that is refused; its other uses may
+work.
 """
 
 
@@ -70,6 +70,18 @@ def _status(results: list[Result]) -> str:
     return "; ".join(f"{verdict}: {', '.join(kinds)}" for verdict, kinds in missing.items())
 
 
+def _reasons(results: list[Result]) -> str:
+    """Why one entry is refused: a reason for each target, and each reason once."""
+    by_target: dict[str, str] = {}
+    for result in sorted(results, key=lambda it: it.dtype != _MAIN):
+        if result.verdict is Verdict.UNSUPPORTED:
+            by_target.setdefault(result.target, re.split(r"\n|, at ", result.detail)[0][:140])
+    targets = collections.defaultdict(list)
+    for target, reason in sorted(by_target.items()):
+        targets[reason].append(target)
+    return "<br>".join(f"{', '.join(names)}: {_cell(reason)}" for reason, names in targets.items())
+
+
 def _entries(results: list[Result], backends: list[str]) -> str:
     by_name = collections.defaultdict(list)
     for result in results:
@@ -78,10 +90,7 @@ def _entries(results: list[Result], backends: list[str]) -> str:
     for name, own in sorted(by_name.items()):
         statuses = [_status([it for it in own if _backend(it) == backend]) for backend in backends]
         gradients = "yes" if any(it.mode == "gradients" for it in own) else ""
-        refusals = [it for it in own if it.verdict is Verdict.UNSUPPORTED]
-        refusal = min(refusals, key=lambda it: it.dtype != _MAIN).detail if refusals else ""
-        reason = re.split(r"\n|, at ", refusal)[0]
-        rows.append([f"`{name}`", gradients, *statuses, _cell(reason[:140])])
+        rows.append([f"`{name}`", gradients, *statuses, _reasons(own)])
     return _table(["entry", "has gradients", *backends, "reason for a refusal"], rows)
 
 

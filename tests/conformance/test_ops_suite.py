@@ -12,7 +12,7 @@ from conformance.opinfo import database, suite
 from conformance.opinfo.exclusions import EXCLUDED
 from conformance.opinfo.specified import SPECIFIED
 from conformance.reports.report import Report
-from conformance.results import Verdict
+from conformance.results import Result, Verdict
 from conformance.stored import write_whole
 from conformance.work import Job, run_here
 from exporter.errors import RuntimeCrash, UsageError
@@ -141,6 +141,15 @@ def test_a_report_gives_the_page_and_the_entries_to_rerun(tmp_path):
     assert "| `neg` |  | wrong |" in text
     write_whole(tmp_path / "report.json", json.dumps(report.to_json()))
     assert [result.case for result in run(only=ops_command._not_passed(tmp_path), samples=1)] == ["neg"]
+
+
+def test_the_page_says_which_target_refuses_an_entry_and_why():
+    report = Report.begin([Job("ops", "onnx")])
+    reasons = {"onnx": "no rule, at a.py:1", "tosa": "too <large>", "linalg": "no rule"}
+    for position, (target, reason) in enumerate(reasons.items()):
+        refusal = Result("ops", "abs", Verdict.UNSUPPORTED, target, "any", dtype="float32", detail=reason)
+        report.add(0, position, refusal)
+    assert "| linalg, onnx: no rule<br>tosa: too &lt;large&gt; |" in page([report])
 
 
 def test_a_bad_sample_count_is_refused():

@@ -29,7 +29,7 @@ def test_runs_are_products_over_shared_defaults(tmp_path):
     assert list(map(str, matrix.jobs)) == [
         *("fuzz on stablehlo/iree", "ops on stablehlo/iree"),
         *("fuzz on onnx/onnxruntime", "ops on onnx/onnxruntime"),
-        *("ops on onnx/onnxruntime", "ops on one-to-come/one-to-come"),
+        *("ops on onnx/onnxruntime (int8)", "ops on one-to-come/one-to-come (int8)"),
     ]
     assert (matrix.jobs[0].options, matrix.jobs[1].options) == ({"examples": 9, "ops": ["add"]}, {})
     assert (matrix.budget, matrix.seed, matrix.expectations) == (5400, None, [tmp_path / "known.toml"])
