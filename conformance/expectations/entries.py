@@ -25,6 +25,11 @@ class Expectation:
     origin: str = ""  # The file's name and the entry's number.
     shipped: bool = False
 
+    @property
+    def is_blanket(self) -> bool:
+        """Whether it says nothing of the cases that fail, so that one that passes proves nothing."""
+        return "*" in self.operators and self.when.keys() <= {*SCOPE, *OUTCOME}
+
     def covers(self, facts: Mapping[str, Any]) -> bool:
         """Whether the operator and the conditions fit one row of facts. A missing fact fits nothing."""
         return holds(list(self.operators), facts["operator"]) and all(
@@ -54,7 +59,7 @@ class Expectations:
 
     def covers(self, facts: Mapping[str, Any]) -> bool:
         # An entry for every operator that only its message narrows would leave nothing to generate.
-        return any(entry.covers(facts) and not _is_blanket(entry) for entry in self.entries)
+        return any(entry.covers(facts) and not entry.is_blanket for entry in self.entries)
 
     def explaining(self, result: Result) -> Expectation | None:
         return next((entry for entry in self.entries if entry.explains(result)), None)
@@ -93,10 +98,6 @@ def _test(name: str, operand: Any, value: Any) -> bool:
         isinstance(element, (int, float)) and (element >= operand if name == "min" else element <= operand)
         for element in elements
     )
-
-
-def _is_blanket(entry: Expectation) -> bool:
-    return "*" in entry.operators and entry.when.keys() <= {*SCOPE, *OUTCOME}
 
 
 def _rows(result: Result) -> Iterator[dict[str, Any]]:

@@ -63,7 +63,7 @@ def stale_expectations(report: Report) -> tuple[list[Expectation], list[Expectat
         if any(entry.explains(result) for result in others):
             continue
         verdicts = {row.result.verdict for row in report.rows if entry.applies_to(row.result)}
-        if verdicts - {Verdict.INCONCLUSIVE, Verdict.SKIPPED} == {Verdict.PASS}:
+        if verdicts - {Verdict.INCONCLUSIVE, Verdict.SKIPPED} == {Verdict.PASS} and not entry.is_blanket:
             now_passing.append(entry)
         elif not entry.shipped:
             unmatched.append(entry)

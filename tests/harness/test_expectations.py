@@ -79,6 +79,13 @@ def test_a_generator_is_steered_around_listed_faults_only(tmp_path):
     assert not context.avoids("sum", dtype="bfloat16", rank=2) and not context.avoids("abs")
 
 
+def test_a_passing_case_does_not_clear_an_entry_for_every_operator(tmp_path):
+    report = Report.begin([Job("ops", expectations=load(tmp_path))])
+    report.add(0, 0, result("pass", {"operator": "abs"}))
+    data = Findings(report, tmp_path).to_json()
+    assert data["now_passing"] == [] and "mine.toml #3" in data["unmatched"]
+
+
 def test_stale_entries_are_reported(tmp_path):
     report = Report.begin([Job("ops", expectations=load(tmp_path, FILE.replace('"*"', '"absent"')))])
     for verdict, operator in [("wrong", "sum"), ("pass", "sum"), ("pass", "mm")]:
