@@ -7,6 +7,7 @@ from typing import Any
 
 from exporter import ir
 
+from .broadcasts import unbroadcast
 from .folding import splat_of
 from .reshapes import kept_axes
 
@@ -52,14 +53,6 @@ def _compute_before_broadcast(node: ir.Node) -> Any:
     return ir.broadcast(node.op(*(ir.broadcast(it, shape) for it in small), **node.attrs), node.output.shape)
 
 
-def _unbroadcast(x: ir.Value) -> ir.Value | None:
-    """What was broadcast to make x, at x's rank."""
-    if (node := x.made_by("broadcast")) is None:
-        return None
-    (source,) = node.inputs
-    return ir.reshape(source, (1,) * (x.rank - source.rank) + source.shape)
-
-
 def _moves(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Moving the elements of a tensor that is filled with one number changes only its shape."""
 
@@ -79,7 +72,7 @@ def _moves(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 def _reshape(x: ir.Value, shape: ir.Shape) -> Any:
     if inner := x.made_by("reshape"):
         return ir.reshape(inner.inputs[0], shape)
-    small = _unbroadcast(x)
+    small = unbroadcast(x)
     if small is None or kept_axes(x.shape, shape) is None:
         return None
     stored = (have for have, size in zip(small.shape, x.shape, strict=True) if size != 1)
@@ -90,7 +83,7 @@ def _reshape(x: ir.Value, shape: ir.Shape) -> Any:
 def _transpose(x: ir.Value, shape: ir.Shape, permutation: tuple[int, ...]) -> Any:
     if inner := x.made_by("transpose"):
         return ir.transpose(inner.inputs[0], [inner.attrs["permutation"][axis] for axis in permutation])
-    if (small := _unbroadcast(x)) is not None:
+    if (small := unbroadcast(x)) is not None:
         return ir.broadcast(ir.transpose(small, permutation), shape)
     moved = [axis for axis in permutation if x.shape[axis] != 1]
     return ir.reshape(x, shape) if moved == sorted(moved) else None

@@ -150,6 +150,10 @@ def _reductions(dtype):
     case("sort", "top_k", lambda x: [*ir.top_k(x, 1, 2), *ir.top_k(x, 1, 3, False)], ties)
 
 
+def expanded_scatter(combine):
+    return lambda x, places, updates: ir.scatter(x, ir.broadcast(places, updates.shape), updates, 1, combine)
+
+
 def _indexing(dtype):
     def add(name, function, *inputs):
         case("indexing", name, function, rand(3, 4, 2, dtype=dtype), *inputs)
@@ -160,6 +164,10 @@ def _indexing(dtype):
     add("put", lambda x, i, u: ir.put(x, i, u, 1), given([3, 0], I32), rand(3, 2, 2, dtype=dtype))
     distinct = given(np.arange(12).reshape(3, 2, 2) % 4, I64)
     add("scatter", lambda x, i, u: ir.scatter(x, i, u, 1), distinct, rand(3, 2, 2, dtype=dtype))
+    add("expanded set", expanded_scatter("set"), given([[3], [0]], I64), rand(3, 2, 2, dtype=dtype))
+    if dtype is not BOOL:
+        add("expanded add", expanded_scatter("add"), indices(3, 5, 1, below=4), rand(3, 5, 2, dtype=dtype))
+        add("expanded along", expanded_scatter("add"), indices(3, 1, 1, below=4), rand(3, 5, 2, dtype=dtype))
     for combine in ("add", "mul", "max", "min") if dtype is not BOOL else ():
         updates = rand(3, 5, 2, dtype=dtype)
         put, scatter = (functools.partial(it, axis=1, combine=combine) for it in (ir.put, ir.scatter))

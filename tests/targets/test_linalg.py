@@ -7,7 +7,7 @@ from exporter import ir
 from exporter.errors import UnsupportedError
 from exporter.runtimes import get_runtime
 from exporter.targets import get_target
-from tests.targets import small_models
+from tests.targets import ir_cases, small_models
 from tests.targets.ir_cases import CASES, Case, artifact_of, check, given, graph_of, indices, rand
 
 TARGET, IREE = get_target("linalg"), get_runtime("iree", "linalg")
@@ -52,6 +52,20 @@ def test_long_sums_and_many_updates_on_iree():
     many = Case("many", put, (rand(9000, 2), indices(2000, below=900), rand(2000, 2)))
     assert "scf.while" in text_of([many])
     check(TARGET, IREE, [long_sum, many])
+
+
+def test_expanded_indices_are_sorted_once_on_iree():
+    add, assign = ir_cases.expanded_scatter("add"), ir_cases.expanded_scatter("set")
+    x, updates = rand(2, 3000, 3), rand(2, 1000, 3)
+    distinct = given(np.random.default_rng(0).permutation(3000)[:1000, None], ir.DType.I64)
+    cases = [
+        Case("add", add, (x, indices(2, 1000, 1, below=300), updates)),
+        Case("set", assign, (x, distinct, updates)),
+        Case("dynamic", add, (rand("n", 4, 3), indices("m", 1, below=4), rand("n", "m", 3))),
+    ]
+    loops = re.findall(r"scf\.while.*", text_of(cases[:1]))
+    assert "tensor<2x1000x1xi64>, tensor<2x1000x1xi64>" in loops[0]
+    check(TARGET, IREE, cases)
 
 
 @pytest.mark.parametrize("make", [small_models.cnn, small_models.transformer])

@@ -65,7 +65,8 @@ class _Taps:
         ]
         self.inside, self.weights = self._across(ir.and_, inside), self._across(ir.mul, self._weights)
         self._shape = (*x.shape[:2], *self.inside.shape[2:])
-        self.places = ir.flatten(ir.broadcast(self._across(ir.add, steps), self._shape), 2)
+        places_of_one_channel = ir.flatten(self._across(ir.add, steps), 2)
+        self.places = ir.broadcast(places_of_one_channel, (*x.shape[:2], places_of_one_channel.shape[2]))
 
     @staticmethod
     def _across(combine: Any, parts: Sequence[Value]) -> Value:

@@ -11,6 +11,7 @@ from typing import Any
 from exporter import ir
 from exporter.ir import DType, TensorType, Value
 from exporter.ir.sizes import bounds
+from exporter.passes.broadcasts import distinct_rows, gather_rows
 from exporter.targets.mlir import NativeOp, widened
 
 from . import sorting
@@ -68,7 +69,7 @@ def write(node: ir.Node, x: Value, indices: Value, updates: Value, axis: int, co
     if x.dtype.is_half and combine in ("add", "mul"):
         return widened(node)
     slices = node.op.name == "put"
-    read, along = (ir.take, 0) if slices else (ir.gather, axis)
+    read, along = (ir.take, 0) if slices else (gather_rows, axis)
     targets = (x.shape[axis],) if slices else x.shape
 
     def lay(value: Value) -> Value:
@@ -86,7 +87,8 @@ def write(node: ir.Node, x: Value, indices: Value, updates: Value, axis: int, co
         last = COLLECT(indices, turns, axis=along, how="max", result=TensorType(targets, DType.I32))
         found, last = last >= 0, ir.maximum(last, 0)
     else:
-        keys, order = sorting.sort(indices, along, descending=False)
+        keys, order = sorting.sort(distinct_rows(indices, along), along, descending=False)
+        targets = ir.replaced(keys.shape, along, x.shape[axis])
         updates = read(updates, order, axis)
         if combine != "set":
             updates = _combine_equal_keys(keys, updates, along, axis, merge, lay)
