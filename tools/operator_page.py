@@ -103,8 +103,8 @@ def _runs(reports: Sequence[Report]) -> str:
             entries = "some" if is_part or report.ending is not Ending.COMPLETE else "all"
             samples = str(job.options.get("samples", 10) or "all")
             dtypes, torch = ", ".join(job.dtypes or [_MAIN]), report.versions.get("torch", "")
-            rows.append([targets, dtypes, entries, samples, str(job.seed), torch])
-    return _table(["targets", "dtypes", "entries", "samples of each", "seed", "torch"], rows)
+            rows.append((targets, dtypes, entries, samples, str(job.seed), torch))
+    return _table(["targets", "dtypes", "entries", "samples of each", "seed", "torch"], dict.fromkeys(rows))
 
 
 def _exclusions() -> str:
