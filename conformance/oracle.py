@@ -13,18 +13,18 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from exporter import structure
-from exporter.analysis.calls import Key, narrows_float64
-from exporter.analysis.check import Baseline
-from exporter.analysis.compare import Expectation
-from exporter.analysis.report import Report
-from exporter.analysis.sandbox import sandbox
-from exporter.analysis.training import Training, check_training
-from exporter.capture import Captured, capture_forward, capture_gradients
-from exporter.capture.training import StepSettings, capture_train_step
+from exporter.checking.calls import Key, narrows_float64
+from exporter.checking.check import Baseline
+from exporter.checking.compare import Expectation
+from exporter.checking.report import Report
+from exporter.checking.training import Training, check_training
+from exporter.compiler.stages import Stages, collector_paused
 from exporter.errors import ExportError, UnsupportedError
-from exporter.pipeline import Stages, collector_paused
-from exporter.program import Program
+from exporter.execution.program import Program
+from exporter.frontend import structure
+from exporter.frontend.capture import Captured, capture_forward, capture_gradients
+from exporter.frontend.capture.training import StepSettings, capture_train_step
+from exporter.frontend.sandbox import sandbox
 
 from .results import Verdict
 

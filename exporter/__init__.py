@@ -17,12 +17,12 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
-    from .analysis.check import check
-    from .analysis.report import Report
     from .api import export, export_gradients, export_train_step
     from .backend import compile_report
-    from .extensions import register_custom_call, register_decomposition
-    from .program import Program, load
+    from .checking.check import check
+    from .checking.report import Report
+    from .execution.program import Program, load
+    from .frontend.extensions import register_custom_call, register_decomposition
 
 __all__ = [
     "ArtifactError",
@@ -47,16 +47,16 @@ __all__ = [
 
 # Imported on first use, so that the command line and the runtimes start without torch.
 _HOMES = {
-    "Program": "program",
-    "Report": "analysis.report",
-    "check": "analysis.check",
+    "Program": "execution.program",
+    "Report": "checking.report",
+    "check": "checking.check",
     "compile_report": "backend",
     "export": "api",
     "export_gradients": "api",
     "export_train_step": "api",
-    "load": "program",
-    "register_custom_call": "extensions",
-    "register_decomposition": "extensions",
+    "load": "execution.program",
+    "register_custom_call": "frontend.extensions",
+    "register_decomposition": "frontend.extensions",
 }
 
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from exporter.capture import capture_forward, capture_gradients
-from exporter.capture.training import StepSettings, ambient_autocast, capture_train_step
+from exporter.compiler.stages import Stages, collector_paused
 from exporter.errors import UsageError
-from exporter.pipeline import Stages, collector_paused
-from exporter.program import Program, load
+from exporter.execution.program import Program, load
+from exporter.frontend.capture import capture_forward, capture_gradients
+from exporter.frontend.capture.training import StepSettings, ambient_autocast, capture_train_step
+from exporter.frontend.tensors import dtype_name
 from exporter.targets import get_target
-from exporter.tensors import dtype_name
 
 __all__ = ["export", "export_gradients", "export_train_step", "load"]
 

@@ -59,7 +59,7 @@ def _torch_mlir(dialect: str, model: Any, inputs: Any, folder: Path) -> None:
 def _bare_trace(model: Any, inputs: Any, folder: Path) -> None:
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    from exporter.torch_private import tracing_context
+    from exporter.frontend.torch_private import tracing_context
 
     def call(weights: Any, *inputs: Any) -> Any:
         return torch.func.functional_call(model, weights, inputs)

@@ -29,7 +29,7 @@ from conformance.fuzz.judging import judge, prepare
 from conformance.generator import numbered_case
 from conformance.stored import read_json, write_whole
 from conformance.work import Context, Job
-from exporter.pipeline import Stages, collector_paused
+from exporter.compiler.stages import Stages, collector_paused
 
 from .faults import FAULTS
 from .planting import Fault

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from exporter.lowering.registry import RULES, aten, overloads
+from exporter.frontend.lowering.registry import RULES, aten, overloads
 
 # Gets `rule`, which runs the true rule with any named arguments replaced, and the arguments by name.
 Mutation = Callable[[Callable[..., Any], Any], Any]

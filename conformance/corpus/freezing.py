@@ -12,12 +12,12 @@ import numpy as np
 from conformance import oracle
 from conformance.results import Reproducer, Result, Verdict
 from conformance.work import Context, Item, get_suite
-from exporter.analysis.calls import Key
-from exporter.analysis.compare import PASS, Expectation, computable
 from exporter.artifact.contents import Artifact
 from exporter.artifact.folder import as_folder
 from exporter.artifact.manifest import TensorSpec
 from exporter.artifact.npz import write_npz
+from exporter.checking.calls import Key
+from exporter.checking.compare import PASS, Expectation, computable
 from exporter.runtimes.base import Executable, Runtime
 
 from .replayer import Output, judge

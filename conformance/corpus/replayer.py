@@ -33,7 +33,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from exporter.analysis.compare import INCONCLUSIVE, PASS, Comparison, Expectation, compare, worst_verdict
+from exporter.checking.compare import INCONCLUSIVE, PASS, Comparison, Expectation, compare, worst_verdict
 
 CORPUS_VERSION = 1
 INDEX_FILE = "corpus.json"

@@ -13,7 +13,7 @@ from typing import Any
 from conformance.reports.report import Report
 from conformance.results import Result, Verdict
 from conformance.stored import inside, write_whole
-from exporter.analysis import compare
+from exporter.checking import compare
 from exporter.errors import UsageError
 
 from . import replayer

@@ -5,8 +5,8 @@ from __future__ import annotations
 from conformance import oracle
 from conformance.results import Verdict
 from conformance.work import Context
-from exporter.analysis.stage_runtimes import stage_runtime
-from exporter.pipeline import Stages
+from exporter.compiler.stages import Stages
+from exporter.debugging.stage_runtimes import stage_runtime
 from exporter.runtimes import runtimes_for
 
 # What is at fault if this form of the graph is the first to be wrong.

@@ -13,16 +13,16 @@ from conformance import oracle
 from conformance.generator import Case
 from conformance.results import Reproducer
 from conformance.work import Context, Job
-from exporter.analysis.calls import Key, initial_seed
-from exporter.analysis.check import Baseline
-from exporter.analysis.training import TrainingCalls
 from exporter.artifact.folder import as_folder
 from exporter.artifact.npz import write_npz
 from exporter.artifact.padding import check_and_pad
 from exporter.artifact.storage import to_stored
+from exporter.checking.calls import Key, initial_seed
+from exporter.checking.check import Baseline
+from exporter.checking.training import TrainingCalls
 from exporter.errors import ExportError, UsageError
-from exporter.program import Program
-from exporter.tensors import to_array
+from exporter.execution.program import Program
+from exporter.frontend.tensors import to_array
 
 from .replay import RECIPE_FILE, recipe_text
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from exporter.analysis.sandbox import sandbox
+from exporter.frontend.sandbox import sandbox
 
 from .architectures import (
     ARCHITECTURES,

@@ -13,7 +13,7 @@ from conformance import oracle
 from conformance.results import Reproducer, Result, Verdict
 from conformance.work import Context, Item, Job
 from exporter.errors import ExportError, UsageError
-from exporter.modelfile import load_model_file
+from exporter.frontend.modelfile import load_model_file
 
 from .architectures import ARCHITECTURES
 from .build import build

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from exporter.analysis.sandbox import sandbox
-from exporter.tensors import dtype_name
+from exporter.frontend.sandbox import sandbox
+from exporter.frontend.tensors import dtype_name
 
 from .exclusions import EXCLUDED
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import fx
 
-from exporter import torch_private
+from exporter.frontend import torch_private
 
 from .options import Options
 from .partitioned import PartitionedGraph

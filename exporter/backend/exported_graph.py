@@ -11,24 +11,24 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from exporter import structure
-from exporter.analysis.calls import Calls
-from exporter.analysis.check import Baseline, Running
-from exporter.analysis.report import aligned
-from exporter.analysis.trace import Probe, trace
-from exporter.analysis.trace.advice import propose_keep_f32
-from exporter.analysis.trace.table import header_and_cells
 from exporter.artifact.contents import Artifact
 from exporter.artifact.sizes import check_call
-from exporter.capture import capture_forward
-from exporter.capture.draws import SEED_NAME
-from exporter.capture.origins import located_at
+from exporter.checking.calls import Calls
+from exporter.checking.check import Baseline, Running
+from exporter.checking.report import aligned
+from exporter.compiler.precision import Precision, aten_origins
+from exporter.compiler.stages import Stages, collector_paused
+from exporter.debugging.trace import Probe, trace
+from exporter.debugging.trace.advice import propose_keep_f32
+from exporter.debugging.trace.table import header_and_cells
 from exporter.errors import CheckFailed, UnsupportedError, UsageError
+from exporter.execution.program import Program
+from exporter.frontend import structure
+from exporter.frontend.capture import capture_forward
+from exporter.frontend.capture.draws import SEED_NAME
+from exporter.frontend.capture.origins import located_at
+from exporter.frontend.tensors import to_array
 from exporter.ir import Origin
-from exporter.pipeline import Stages, collector_paused
-from exporter.precision import Precision, aten_origins
-from exporter.program import Program
-from exporter.tensors import to_array
 
 from .options import Options
 

@@ -8,8 +8,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from exporter.compiler.precision import Precision
 from exporter.errors import UsageError
-from exporter.precision import Precision
 from exporter.runtimes import get_runtime
 from exporter.targets import get_target
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from exporter._support.progress import announce
 from exporter.errors import ExportError, UnsupportedError, UsageError
-from exporter.progress import announce
 from exporter.runtimes import BUILT_IN, runtimes_for
 from exporter.targets import TARGET_NAMES, format_of
 
@@ -28,7 +28,7 @@ from .options import (
 from .terminal import Terminal
 
 if TYPE_CHECKING:
-    from exporter.modelfile import ModelFile
+    from exporter.frontend.modelfile import ModelFile
 
 _MAIN_TARGETS = ("stablehlo", "onnx")
 # These exist to be right, not fast, and take minutes on a real model.
@@ -68,7 +68,7 @@ def command(
     file = source.load()
     import torch
 
-    from exporter.analysis.timing import Plan, torch_threads
+    from exporter.debugging.timing import Plan, torch_threads
 
     given = options.get("threads", "")
     threads = threads or (int(given) if given.isdecimal() else 0) or torch.get_num_threads()
@@ -132,8 +132,8 @@ class _Bench:
         return [{"runtime": it.runtime or "command", **shared, **self._time(program, it)} for it in choices]
 
     def _time_eager(self, program: Any) -> None:
-        from exporter.analysis.timing import example_call, time_eager
-        from exporter.modelfile.scope import users_code
+        from exporter.debugging.timing import example_call, time_eager
+        from exporter.frontend.modelfile.scope import users_code
 
         file = self._file
         self._terminal.notices([*file.notices, *program.manifest.notices])
@@ -144,8 +144,8 @@ class _Bench:
         self.eager_rows.append({"runtime": "eager", "target": None, **times, "speedup": 1.0, "exit_code": 0})
 
     def _time(self, program: Any, choice: RuntimeChoice) -> dict[str, Any]:
-        from exporter.analysis.check import check
-        from exporter.analysis.timing import CompiledOnce, time_program
+        from exporter.checking.check import check
+        from exporter.debugging.timing import CompiledOnce, time_program
 
         file, keywords = self._file, {"seed": self._seed, **self._mode.training(self._file)}
         try:

@@ -31,9 +31,9 @@ from .options import (
 from .terminal import Terminal, byte_size, printable
 
 if TYPE_CHECKING:
-    from exporter.analysis.report import Report
-    from exporter.modelfile import ModelFile
-    from exporter.program import Program
+    from exporter.checking.report import Report
+    from exporter.execution.program import Program
+    from exporter.frontend.modelfile import ModelFile
     from exporter.runtimes.base import Runtime
 
 # By verdict: the exit code, the colour, and the last line. An inconclusive check is not a passed one.
@@ -159,7 +159,7 @@ def _check(
     choice: RuntimeChoice,
     keywords: dict[str, Any],
 ) -> dict[str, Any]:
-    from exporter.analysis.check import check
+    from exporter.checking.check import check
 
     try:
         if isinstance(runtime, RuntimeUnavailable):
@@ -191,7 +191,7 @@ def _check(
 
 
 def _lacks_values(program: Program, file: ModelFile) -> bool:
-    from exporter.structure import flatten
+    from exporter.frontend.structure import flatten
 
     tensors, _ = flatten((file.args, file.kwargs), "")
     return bool(program.artifact.missing_weights) or any(tensor.is_meta for tensor in tensors.values())

@@ -55,8 +55,8 @@ def command(
     """
     page = None if html is None else output_file(html, "--html", ".html")
     file = source.load()
-    from exporter.analysis.inspection import listing, render_page, survey
-    from exporter.pipeline import Stages, collector_paused
+    from exporter.compiler.stages import Stages, collector_paused
+    from exporter.debugging.inspection import listing, render_page, survey
 
     result: dict[str, Any] = {"model": source.model}
     with collector_paused():

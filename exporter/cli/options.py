@@ -15,9 +15,9 @@ from exporter.runtimes import BUILT_IN, get_runtime
 from exporter.targets import TARGET_NAMES, format_of
 
 if TYPE_CHECKING:
-    from exporter.capture import Captured
-    from exporter.modelfile import ModelFile
-    from exporter.program import Program
+    from exporter.execution.program import Program
+    from exporter.frontend.capture import Captured
+    from exporter.frontend.modelfile import ModelFile
     from exporter.runtimes.base import Runtime
 
 Decorator = Callable[[Callable[..., Any]], Any]
@@ -79,10 +79,10 @@ class Source:
 
     def load(self) -> ModelFile:
         """The file stays active until the command ends."""
-        from exporter.progress import announce
+        from exporter._support.progress import announce
 
         announce("importing PyTorch")
-        from exporter.modelfile import load_model_file
+        from exporter.frontend.modelfile import load_model_file
 
         values = dataclasses.asdict(self)
         file = load_model_file(values.pop("model"), **values)
@@ -145,8 +145,8 @@ class Mode:
         return {"loss_fn": file.loss_fn, "optimizer": file.optimizer, "labels": file.example_labels}
 
     def capture(self, file: ModelFile) -> Captured:
-        from exporter.capture import capture_forward, capture_gradients
-        from exporter.capture.training import StepSettings, capture_train_step
+        from exporter.frontend.capture import capture_forward, capture_gradients
+        from exporter.frontend.capture.training import StepSettings, capture_train_step
 
         self._require_trust(file)
         if self.train:
@@ -160,7 +160,7 @@ class Mode:
         return capture_forward(file.model, file.args, file.kwargs, file.dynamic_shapes)
 
     def export(self, file: ModelFile, **keywords: Any) -> Program:
-        from exporter.pipeline import Stages, collector_paused
+        from exporter.compiler.stages import Stages, collector_paused
 
         with collector_paused():
             return Stages(self.capture(file), **keywords).program

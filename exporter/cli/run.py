@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from exporter._support.progress import announce
 from exporter.errors import UsageError
-from exporter.progress import announce
 
 from .options import RuntimeChoice, runtime_options, subcommand
 from .output_file import output_file, write_whole
@@ -82,7 +82,7 @@ def _as_logical(spec: TensorSpec, array: np.ndarray) -> np.ndarray:
     if spec.logical_dtype is None:
         return array
     if spec.logical_dtype.startswith("complex"):
-        from exporter.analysis.compare import join_pairs
+        from exporter.checking.compare import join_pairs
 
         return join_pairs(array)
     return array.astype(dtype_named(spec.logical_dtype))

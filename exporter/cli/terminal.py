@@ -15,7 +15,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from exporter import progress
+from exporter._support import progress
 
 JSON_VERSION = 1
 # A name from a model or an artifact must not be able to steer the terminal.

@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from exporter.toolchains import TOOLCHAINS, Toolchain
-from exporter.toolchains.installer import install
+from exporter.runtimes.toolchains import TOOLCHAINS, Toolchain
+from exporter.runtimes.toolchains.installer import install
 
 from .options import subcommand
 from .terminal import Terminal

@@ -27,10 +27,10 @@ from .options import (
 from .terminal import Terminal
 
 if TYPE_CHECKING:
-    from exporter.analysis.report import Report
-    from exporter.analysis.trace import Trace
-    from exporter.modelfile import ModelFile
-    from exporter.pipeline import Stages
+    from exporter.checking.report import Report
+    from exporter.compiler.stages import Stages
+    from exporter.debugging.trace import Trace
+    from exporter.frontend.modelfile import ModelFile
 
 _ADVICE_ROUNDS = 4
 
@@ -57,7 +57,7 @@ def command(
     """
     runtime = choice.resolve(format_of(translation.target))
     file = source.load()
-    from exporter.analysis.trace.table import header_and_cells
+    from exporter.debugging.trace.table import header_and_cells
 
     attempt = _Attempt(file, mode, translation, runtime, choice.options, source.seed)
     terminal.notices([*file.notices, *attempt.stages.program.manifest.notices])
@@ -92,14 +92,14 @@ class _Attempt:
     seed: int
 
     def __post_init__(self) -> None:
-        from exporter.pipeline import Stages, collector_paused
+        from exporter.compiler.stages import Stages, collector_paused
 
         with collector_paused():
             self.stages: Stages = Stages(self.mode.capture(self.file), **self.translation.keywords)
         self.report = self._check(self.runtime, self.file.other_inputs)
 
     def _check(self, runtime: Any, other_inputs: Any) -> Report:
-        from exporter.analysis.check import check
+        from exporter.checking.check import check
 
         file = self.file
         return check(
@@ -108,9 +108,9 @@ class _Attempt:
         )  # fmt: skip
 
     def trace(self) -> Trace:
-        from exporter.analysis.stage_runtimes import stage_runtime
-        from exporter.analysis.trace import Probe
-        from exporter.analysis.trace.calls import failing_call, trace_call
+        from exporter.debugging.stage_runtimes import stage_runtime
+        from exporter.debugging.trace import Probe
+        from exporter.debugging.trace.calls import failing_call, trace_call
 
         file, labels = self.file, self.mode.training(self.file).get("labels")
         given, weights = failing_call(
@@ -144,7 +144,7 @@ def _show_divergence(terminal: Terminal, found: Trace, folder: Path) -> dict[str
 
 def _propose(terminal: Terminal, attempt: _Attempt, found: Trace) -> dict[str, Any]:
     """Each proposal is exported and checked. One that fails is traced again, and grows."""
-    from exporter.analysis.trace.advice import propose_keep_f32, propose_loss_scale
+    from exporter.debugging.trace.advice import propose_keep_f32, propose_loss_scale
 
     for turn in range(_ADVICE_ROUNDS):
         precision, mode = attempt.stages.precision, attempt.mode

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from exporter._support.imports import import_object
 from exporter.artifact.contents import Artifact
 from exporter.artifact.folder import as_folder
 from exporter.errors import ExportError, RuntimeFailure, UsageError
-from exporter.imports import import_object
 
 from .base import Executable, Runtime
 from .vendor_results import validated

@@ -13,7 +13,7 @@ import numpy as np
 from exporter.artifact.contents import Artifact
 from exporter.artifact.manifest import TensorSpec
 from exporter.errors import RuntimeFailure, UsageError
-from exporter.toolchains import locate, run_program, time_limit
+from exporter.runtimes.toolchains import locate, run_program, time_limit
 
 from .base import Executable, Runtime
 

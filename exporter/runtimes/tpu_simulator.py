@@ -9,10 +9,10 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from exporter._support.progress import announce
 from exporter.artifact.contents import Artifact
 from exporter.errors import ArtifactError, RuntimeUnavailable, UsageError
-from exporter.progress import announce
-from exporter.toolchains import run_program
+from exporter.runtimes.toolchains import run_program
 
 from .base import Executable, Runtime
 from .tpu.host import Host

@@ -7,8 +7,8 @@ import importlib.metadata
 import os
 from typing import TYPE_CHECKING, Any
 
+from exporter._support.imports import import_object
 from exporter.errors import UsageError
-from exporter.imports import import_object
 
 if TYPE_CHECKING:
     from .base import Target

@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import exporter
-from exporter.analysis.arithmetic import in_float64
-from exporter.analysis.check import Baseline
-from exporter.analysis.compare import compare
-from exporter.analysis.sandbox import sandbox
+from exporter.checking.arithmetic import in_float64
+from exporter.checking.check import Baseline
+from exporter.checking.compare import compare
 from exporter.errors import ModelError
+from exporter.frontend.sandbox import sandbox
 
 
 @pytest.fixture(autouse=True)

@@ -4,8 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from exporter.analysis.compare import Expectation, compare
-from exporter.analysis.tolerance import Evidence
+from exporter.checking.compare import Expectation, compare
+from exporter.checking.tolerance import Evidence
 
 NAN, INF = np.nan, np.inf
 

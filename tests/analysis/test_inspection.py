@@ -13,11 +13,11 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from exporter import ir
-from exporter.analysis.inspection import listing, render_page, survey
-from exporter.analysis.inspection.costs import Meter
-from exporter.analysis.inspection.views import element_of
-from exporter.capture import capture_forward, capture_gradients
-from exporter.pipeline import Stages
+from exporter.compiler.stages import Stages
+from exporter.debugging.inspection import listing, render_page, survey
+from exporter.debugging.inspection.costs import Meter
+from exporter.debugging.inspection.views import element_of
+from exporter.frontend.capture import capture_forward, capture_gradients
 
 
 def stages_of(model, *args, capture=capture_forward, dynamic=None):

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 import exporter
-from exporter import torch_private
-from exporter.capture import capture_gradients
-from exporter.lowering import registry
-from exporter.torch_private import version_notice
+from exporter.frontend import torch_private
+from exporter.frontend.capture import capture_gradients
+from exporter.frontend.lowering import registry
+from exporter.frontend.torch_private import version_notice
 
 
 @pytest.fixture(autouse=True)
@@ -158,7 +158,7 @@ def test_results_do_not_alias_the_state_or_the_model():
 
 
 def test_changing_shared_weights_after_the_export_is_refused(monkeypatch, tmp_path):
-    monkeypatch.setattr("exporter.weights._LARGEST_COPY_BYTES", 0)
+    monkeypatch.setattr("exporter.compiler.weights._LARGEST_COPY_BYTES", 0)
     model = nn.Linear(2, 2)
     program = exporter.export(model, (torch.ones(2),))
     nn.init.zeros_(model.weight)

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from exporter.modelfile import load_model_file
+from exporter.frontend.modelfile import load_model_file
 
 TINY_TRANSFORMER = {
     "hidden_size": 8,

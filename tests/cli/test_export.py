@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import exporter
+from exporter._support.progress import announce
 from exporter.cli.terminal import Terminal
-from exporter.progress import announce
 
 LINEAR = "model = torch.nn.Linear(3, 2).eval()\nexample_inputs = torch.randn(4, 3)\n"
 VENDOR = """

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import exporter
-from exporter.analysis.trace import search
+from exporter.debugging.trace import search
 from tools.faults import FAULTS
 
 BLOCK = """from torch import nn

@@ -21,7 +21,7 @@ from conformance.work import Job, run_here
 from exporter.artifact.folder import read
 from exporter.cli.dispatch import main as export_mlir
 from exporter.errors import UsageError
-from exporter.modelfile import load_model_file
+from exporter.frontend.modelfile import load_model_file
 from exporter.runtimes import get_runtime
 from tools.faults import FAULTS
 from tools.planting import in_lowering

@@ -23,7 +23,7 @@ from conformance.running import run
 from conformance.running.cluster import with_files
 from conformance.running.server import Server
 from conformance.work import Item
-from exporter.analysis.compare import Expectation
+from exporter.checking.compare import Expectation
 
 DOCS = Path(__file__).parents[2] / "docs"
 FIND, STEER, FREEZE, REPLAY = [

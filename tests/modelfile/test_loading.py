@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 
 from exporter.errors import ModelError, UsageError
-from exporter.modelfile import load_model_file
+from exporter.frontend.modelfile import load_model_file
 
 NET = """
 import torch

@@ -3,8 +3,8 @@
 import torch
 
 import exporter
-from exporter.capture import capture_forward, capture_gradients
-from exporter.pipeline import Stages
+from exporter.compiler.stages import Stages
+from exporter.frontend.capture import capture_forward, capture_gradients
 
 TARGETS = ("onnx", "stablehlo")
 # A dynamic size that may be 1 takes another trace.

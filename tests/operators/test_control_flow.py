@@ -10,7 +10,7 @@ from torch._higher_order_ops.map import map as map_rows
 
 import exporter
 from exporter import ir, passes
-from exporter.analysis.stage_runtimes import stage_runtime
+from exporter.debugging.stage_runtimes import stage_runtime
 from tests.operators.agreement import AT_LEAST_TWO, agree, randn
 
 

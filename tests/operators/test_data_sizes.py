@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import exporter
-from exporter.analysis.stage_runtimes import STAGES, stage_runtime
+from exporter.debugging.stage_runtimes import STAGES, stage_runtime
 from tests.operators.agreement import AT_LEAST_TWO, TARGETS, agree, randn
 
 X = randn(5, 3)

@@ -5,7 +5,7 @@ import torch
 
 import exporter
 from exporter.cli import main
-from exporter.extensions import USER_RULES
+from exporter.frontend.extensions import USER_RULES
 from tests.operators.agreement import agree, randn
 
 aten = torch.ops.aten

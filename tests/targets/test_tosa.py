@@ -6,11 +6,11 @@ import torch
 
 import exporter
 from conformance.results import Verdict
-from exporter.analysis.stage_runtimes import STAGES, stage_runtime
 from exporter.artifact.input_files import arguments_from_files
-from exporter.capture import capture_gradients
+from exporter.compiler.stages import Stages
+from exporter.debugging.stage_runtimes import STAGES, stage_runtime
 from exporter.errors import RuntimeUnavailable, UnsupportedError, UsageError
-from exporter.pipeline import Stages
+from exporter.frontend.capture import capture_gradients
 from exporter.runtimes import get_runtime
 from exporter.targets import get_target
 from tests.targets import small_models

@@ -11,8 +11,8 @@ import pytest
 
 from exporter.cli import main
 from exporter.errors import RuntimeCrash, RuntimeFailure, RuntimeTimeout, RuntimeUnavailable, UsageError
-from exporter.toolchains import TOOLCHAINS, locate, run_program
-from exporter.toolchains.pythons import find_python
+from exporter.runtimes.toolchains import TOOLCHAINS, locate, run_program
+from exporter.runtimes.toolchains.pythons import find_python
 
 
 @pytest.fixture(autouse=True)

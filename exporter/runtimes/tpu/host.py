@@ -19,8 +19,8 @@ from typing import Any
 import numpy as np
 
 from exporter.errors import RuntimeFailure, RuntimeUnavailable
-from exporter.toolchains import locate
-from exporter.toolchains.programs import end, failure
+from exporter.runtimes.toolchains import locate
+from exporter.runtimes.toolchains.programs import end, failure
 
 _LAST_WORDS_SECONDS = 10
 

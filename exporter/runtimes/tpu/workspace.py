@@ -13,7 +13,7 @@ import numpy as np
 
 from exporter.artifact.contents import Artifact
 from exporter.errors import ArtifactError, RuntimeUnavailable, UsageError
-from exporter.toolchains import locate, time_limit
+from exporter.runtimes.toolchains import locate, time_limit
 
 from .host import Host, Model
 

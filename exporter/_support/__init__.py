@@ -1,0 +1,1 @@
+"""Helpers that know nothing of the product: processes, progress and imports."""

@@ -1,1 +1,0 @@
-"""Looking at an export: the comparison with eager PyTorch, traces and sizes."""

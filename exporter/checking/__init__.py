@@ -1,0 +1,1 @@
+"""The comparison with eager PyTorch: the oracle, tolerances and the report."""

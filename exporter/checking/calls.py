@@ -1,0 +1,268 @@
+"""A series of calls, made in the same way on the eager model and on the compiled program."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from exporter.artifact.manifest import Manifest, TensorSpec
+from exporter.errors import UsageError
+from exporter.frontend import structure
+from exporter.frontend.capture.draws import SEED_NAME, SeededDraws, next_seed, numbered_streams
+from exporter.frontend.capture.modes import differentiate
+from exporter.frontend.capture.module_state import ModuleState
+from exporter.frontend.capture.session import STRAY_PREFIX
+from exporter.frontend.sandbox import WIDER, Copier, sandbox
+from exporter.frontend.tensors import dtype_name, to_array
+from exporter.frontend.torch_private import with_real_zeros
+
+from .arithmetic import Perturbed
+from .compare import distances, join_pairs
+from .tolerance import NARROWED
+
+Tensors = dict[str, torch.Tensor]
+Arithmetic = Callable[[], contextlib.AbstractContextManager[Any]]
+
+
+class Key(NamedTuple):
+    """One compared tensor. A gradient and an update go by the name of their input."""
+
+    call: int
+    role: str
+    name: str
+
+
+@dataclass
+class Observed:
+    """What one call gave."""
+
+    tensors: dict[Key, torch.Tensor] = field(default_factory=dict)
+    difference: str = ""  # How the result's structure differs from the program's.
+
+
+def as_array(tensor: torch.Tensor) -> np.ndarray:
+    (tensor,) = with_real_zeros([tensor])
+    return join_pairs(to_array(tensor)) if tensor.is_complex() else to_array(tensor)
+
+
+def _is_floating(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def narrows_float64(manifest: Manifest) -> bool:
+    """Whether a result is float64 in the model, but float32 in the program."""
+    return any(spec.logical_dtype in NARROWED and spec.dtype == "float32" for spec in manifest.outputs)
+
+
+def initial_seed(program: Any) -> torch.Tensor | None:
+    weights = program.artifact.weights
+    return torch.tensor(weights[SEED_NAME]) if SEED_NAME in weights else None
+
+
+def split_call(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Inputs in any form that a model file may give them, as arguments and keyword arguments."""
+    if isinstance(inputs, Mapping):
+        return (), dict(inputs)
+    return (tuple(inputs) if type(inputs) in (tuple, list) else (inputs,)), {}
+
+
+def _difference(exported: Any, eager: Any, path: str, numbers: Tensors) -> str:
+    """Where two result trees part. A number that the program computes is collected, to be compared."""
+    if exported.get("number") and isinstance(number := eager.get("value"), (bool, int, float, dict)):
+        numbers[exported["tensor"]] = torch.from_numpy(np.array(structure.unflatten(eager, {}) or number))
+        return ""
+    forms = [_describe(tree) for tree in (exported, eager)]
+    if forms[0] != forms[1]:
+        return f"{path} is {forms[0]}, but should be {forms[1]}"
+    pairs = zip(exported.get("items", ()), eager.get("items", ()), strict=True)
+    found = [_difference(one, other, f"{path}.{key}", numbers) for (key, one), (_, other) in pairs]
+    return next(filter(None, found), "")
+
+
+def _describe(tree: Any) -> str:
+    if "items" in tree:
+        # A model file is a module of another name each time that it is loaded.
+        kind = tree.get("class", tree["kind"]).rpartition(":")[2]
+        return f"a {kind} with the items {[key for key, _ in tree['items']]}"
+    return "a tensor" if "tensor" in tree else repr(tree["value"])
+
+
+class Calls:
+    """State carries over from each call to the next. Another kind of program overrides `step`."""
+
+    def __init__(
+        self,
+        model: Any,
+        manifest: Manifest,
+        calls: Sequence[tuple[Any, Mapping[str, Any]]],
+        seed: int = 0,
+        key: torch.Tensor | None = None,
+    ) -> None:
+        self.model = model.module() if isinstance(model, torch.export.ExportedProgram) else model
+        self.manifest = manifest
+        self.computed_in = manifest.precision  # The half type that stands in for float32, if any.
+        self.narrowed = narrows_float64(manifest)
+        self._key = key  # The program's random seed before the first call, if it has one.
+        self.inputs = [self._name_inputs(*call) for call in calls]
+        # By output name. They are drawn in the first run, when the outputs' shapes are known.
+        self.cotangents: list[Tensors] = [{} for _ in calls]
+        self._generator = torch.Generator().manual_seed(seed % 2**63)
+        self._updated = {spec.of for spec in manifest.outputs if spec.role == "update"}
+        self._differentiated = {spec.of for spec in manifest.outputs if spec.role == "gradient"}
+
+    def _name_inputs(self, args: Any, kwargs: Mapping[str, Any]) -> Tensors:
+        tree = self.manifest.arguments
+        named = structure.name_arguments(tree, args, kwargs)
+        return {name: tensor for name, tensor, _ in structure.match(tree, named, "")}
+
+    def precision_of(self, tensor: torch.Tensor) -> str:
+        """The dtype whose rounding the tensor is judged by."""
+        name = dtype_name(tensor.dtype)
+        return NARROWED.get(name, name) if self.narrowed else name
+
+    def roots(self) -> tuple[Any, ...]:
+        """All that an eager run may change."""
+        return (self.model,)
+
+    def state(self) -> Tensors:
+        return ModuleState(self.model).tensors()
+
+    @contextlib.contextmanager
+    def same_draws(self, index: int) -> Iterator[None]:
+        """Inside, eager's random operators give the numbers that the program draws in that call."""
+        if (key := self._key) is None:
+            yield
+        else:
+            with numbered_streams(), SeededDraws(lambda: next_seed(key, index), own_generators=True):
+                yield
+
+    def run_eager(
+        self,
+        receive: Callable[[Observed], None],
+        arithmetic: Arithmetic = contextlib.nullcontext,
+        wide: bool = False,
+    ) -> None:
+        """The tensors that `receive` gets may change when it returns."""
+        before = {name: tensor.data for name, tensor in self.state().items()}
+        with sandbox(*self.roots(), wide=wide), warnings.catch_warnings(action="ignore"):
+            for index, given in enumerate(self.inputs):
+                observed = self.step(index, Copier(wide), arithmetic, {**before, **given})
+                receive(observed)
+                del observed
+
+    def run_perturbed(self, receive: Callable[[Observed], None], run: int) -> None:
+        """An eager run that rounds in another way."""
+        mode = Perturbed(run, self.computed_in, self.narrowed)
+        self.run_eager(receive, lambda: mode)
+
+    def is_shifted(self, run: int) -> bool:
+        """Whether that perturbed run does more than round in another way."""
+        return False
+
+    def step(self, index: int, copy: Copier, arithmetic: Arithmetic, before: Tensors) -> Observed:
+        with_gradients = self.manifest.kind == "gradients"
+        leaves = {name: copy(tensor) for name, tensor in self.inputs[index].items()}
+        for name, leaf in leaves.items():
+            wanted = (
+                name in self._differentiated if with_gradients else self.inputs[index][name].requires_grad
+            )
+            leaf.requires_grad_(wanted and _is_floating(leaf))
+        with torch.set_grad_enabled(with_gradients or torch.is_grad_enabled()):
+            # Autograd forbids an update of a leaf in place.
+            inputs = {
+                name: leaf.clone() if leaf.requires_grad and name in self._updated else leaf
+                for name, leaf in leaves.items()
+            }
+            args, kwargs = structure.unflatten_arguments(self.manifest.arguments, inputs)
+            with arithmetic(), self.same_draws(index):
+                outputs, tree = structure.flatten(self.model(*args, **kwargs), "output")
+                gradients = self._gradients(index, outputs, leaves) if with_gradients else {}
+        after = {**self.state(), **inputs}
+        if any(spec.rebinds for spec in self.manifest.outputs):
+            after |= structure.flatten_arguments(self.model, args, kwargs)[0]
+        return self.observe(index, tree, outputs, self._updates(before, after, copy), gradients)
+
+    def observe(
+        self, index: int, tree: Any, outputs: Tensors, updates: Tensors, gradients: Tensors
+    ) -> Observed:
+        numbers: Tensors = {}
+        observed = Observed(difference=_difference(self.manifest.results, tree, "output", numbers))
+        if self._key is not None:
+            updates = {**updates, SEED_NAME: next_seed(self._key, index + 1)}
+        roles = {"output": outputs | numbers, "update": updates, "gradient": gradients}
+        for role, tensors in roles.items():
+            observed.tensors |= {Key(index, role, name): tensor.detach() for name, tensor in tensors.items()}
+        return observed
+
+    def _updates(self, before: Tensors, after: Tensors, copy: Copier) -> Tensors:
+        """What the program updates, and whatever else eager changed."""
+        updates = {name: tensor for name, tensor in after.items() if name in self._updated}
+        known = {id(tensor) for tensor in updates.values()}
+        for name, tensor in after.items():
+            if (
+                name in before
+                and id(tensor) not in known
+                and not copy.wide
+                and _changed(before[name], tensor)
+            ):
+                updates[name] = tensor
+        return updates
+
+    def _gradients(self, index: int, outputs: Tensors, leaves: Tensors) -> Tensors:
+        parameters = self.model.named_parameters() if isinstance(self.model, torch.nn.Module) else ()
+        wanted = {name: tensor for name, tensor in (*parameters, *leaves.items()) if tensor.requires_grad}
+        cotangents = {
+            name: self._cotangent(index, name, it) for name, it in outputs.items() if _is_floating(it)
+        }
+        flowing = [name for name in cotangents if outputs[name].requires_grad]
+        found = differentiate(
+            [outputs[it] for it in flowing], list(wanted.values()), [cotangents[it] for it in flowing]
+        )
+        return {
+            name: torch.zeros_like(tensor) if gradient is None else gradient.to_dense()
+            for (name, tensor), gradient in zip(wanted.items(), found, strict=True)
+        }
+
+    def _cotangent(self, index: int, name: str, output: torch.Tensor) -> torch.Tensor:
+        drawn = self.cotangents[index]
+        if name not in drawn:
+            dtype = WIDER.get(output.dtype, output.dtype)
+            drawn[name] = torch.randn(output.shape, dtype=dtype, generator=self._generator).to(output.dtype)
+        return drawn[name].to(output.dtype, copy=True)
+
+    def program_inputs(self, index: int) -> Tensors:
+        """The caller's arguments of the entry function, by manifest name."""
+        tensors = {name: tensor.detach() for name, tensor in self.inputs[index].items()}
+        for spec in self.manifest.inputs:
+            if spec.role == "cotangent":
+                if spec.of not in self.cotangents[index]:
+                    raise UsageError(f"the program takes a cotangent for {spec.of}, which the model lacks")
+                tensors[spec.name] = self.cotangents[index][spec.of]
+        return tensors
+
+    def run_program(self, compiled: Any, manifest: Manifest) -> Iterator[dict[Key, torch.Tensor]]:
+        for index in range(len(self.inputs)):
+            results = compiled.run_named(self.program_inputs(index))
+            # Eager has no name for a tensor in a closure. Its update shows in the outputs of later calls.
+            named = [it for it in manifest.outputs if it.role != "size" and not _is_stray_update(it)]
+            yield {Key(index, spec.role, spec.of or spec.name): results[spec.name] for spec in named}
+
+
+def _is_stray_update(spec: TensorSpec) -> bool:
+    return spec.role == "update" and str(spec.of).startswith(STRAY_PREFIX)
+
+
+def _changed(before: torch.Tensor, after: torch.Tensor) -> bool:
+    if before.shape != after.shape or before.dtype != after.dtype:
+        return True
+    if before.layout is not torch.strided or before.is_meta or torch.equal(before.cpu(), after):
+        return False
+    return dtype_name(before.dtype)[:6] != "float8" and bool(
+        distances(as_array(before), as_array(after)).any()
+    )

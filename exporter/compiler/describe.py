@@ -1,0 +1,165 @@
+"""Writes the manifest of a lowered graph."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+from collections.abc import Sequence
+from typing import Any
+
+from exporter import ir
+from exporter.artifact.manifest import SymbolSpec, TensorSpec
+from exporter.errors import UnsupportedError
+from exporter.frontend.capture import Slot
+from exporter.frontend.structure import unique_name
+from exporter.frontend.tensors import dtype_name
+from exporter.ir.sizes import to_json
+from exporter.passes.folding import splat_of
+from exporter.targets.base import Target
+
+
+@functools.cache
+def versions() -> dict[str, str]:
+    found = {}
+    for package in ("export-mlir", "torch"):
+        try:
+            found[package] = importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:  # Run from a checkout.
+            found[package] = "unknown"
+    return found
+
+
+def tensor_specs(
+    slots: Sequence[Slot],
+    values: Sequence[ir.Value],
+    unpadded: Sequence[ir.Value],
+    ranges: dict[str, tuple[Any, Any]],
+) -> tuple[TensorSpec, ...]:
+    return tuple(
+        TensorSpec(
+            slot.name,
+            slot.role,
+            value.dtype.value,
+            tuple(map(to_json, value.shape)),
+            of=slot.of,
+            logical_dtype=None if (logical := dtype_name(slot.fake.dtype)) == value.dtype.value else logical,
+            logical_shape=tuple(map(to_json, real.shape)) if _is_padded(value, real) else None,
+            reshaped_from=_reshaped_from(slot.name, value, real),
+            value_range=ranges.get(slot.name) if slot.role == "input" and real.numel != 0 else None,
+            rebinds=slot.rebinds,
+            aliases=slot.aliases,
+        )
+        for slot, value, real in zip(slots, values, unpadded, strict=True)
+    )
+
+
+def _reshaped_from(name: str, stored: ir.Value, real: ir.Value) -> tuple[int, ...] | None:
+    if real.type.is_static:
+        return None if stored.shape == real.shape else tuple(map(int, real.shape))
+    if stored.rank != real.rank:
+        raise UnsupportedError(f"the target cannot hold {name}, which is {real.type}")
+    return None
+
+
+def narrowing_notices(target: Target, graph: ir.Graph, specs: Sequence[TensorSpec]) -> list[str]:
+    """One for each dtype that the graph has and the target narrows."""
+    if not target.limits.narrowed:
+        return []
+    used = {value.dtype for node in graph.walk() for value in node.outputs} | {
+        it.dtype for it in graph.inputs
+    }
+    notices = []
+    for wide, narrow in target.limits.narrowed.items():
+        logical = (wide.value, "complex128" if wide.is_float else "")
+        names = [it.name for it in specs if it.logical_dtype in logical and it.role != "update"]
+        listed = ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+        effect = "precision is lost" if wide.is_float else "results past its range wrap"
+        if wide in used:
+            notice = f"{target.name} narrows {wide.value} to {narrow.value}, so {effect}"
+            notices.append(notice + f"; stored narrowed: {listed}" * bool(names))
+    return notices
+
+
+def _is_padded(stored: ir.Value, real: ir.Value) -> bool:
+    return _depends_on_data(real) and not _depends_on_data(stored)
+
+
+def _depends_on_data(value: ir.Value) -> bool:
+    return any(ir.sizes.example(size) is None for size in value.shape)
+
+
+def size_specs(
+    names: Sequence[str], values: Sequence[ir.Value], others: Sequence[TensorSpec]
+) -> tuple[TensorSpec, ...]:
+    taken = {spec.name for spec in others}
+    return tuple(
+        TensorSpec(
+            unique_name(f"size.{name}", taken),
+            "size",
+            value.dtype.value,
+            value.shape,
+            of=name,
+            logical_dtype=None if value.dtype is ir.DType.I64 else "int64",
+            reshaped_from=() if value.shape else None,
+        )
+        for name, value in zip(names, values, strict=True)
+    )
+
+
+def assumptions(scope: ir.Scope, reported: Sequence[str]) -> list[Any]:
+    """As guards. Those that later passes added follow from the ones about reported sizes."""
+    hidden = scope.unknown_symbols().difference(reported)
+    return [
+        [comparison, *map(to_json, sides)]
+        for comparison, *sides in scope.assumptions
+        if all(hidden.isdisjoint(ir.sizes.symbols_of(side)) for side in sides)
+    ]
+
+
+def data_dependent_symbols(scope: ir.Scope) -> list[SymbolSpec]:
+    return [
+        SymbolSpec(it.name, it.low, it.high if isinstance(it.high, int) else None, data_dependent=True)
+        for it in scope.symbols.values()
+        if it.example is None
+    ]
+
+
+def index_ranges(graph: ir.Graph) -> dict[str, tuple[Any, Any]]:
+    """The valid values of each input that is used whole as an index.
+
+    PyTorch raises on an index out of range, but a runtime may read another element, so calls are checked.
+    """
+    ranges: dict[str, tuple[ir.Size, ir.Size]] = {}
+    for node in graph.nodes:
+        if node.op.name in ("take", "put", "gather", "scatter"):
+            size = node.inputs[0].shape[node.attrs["axis"]]
+            source, wraps = _index_source(node.inputs[1], size)
+            if source.name and ir.sizes.example(size) is not None:
+                low, high = -size if wraps else 0, size - 1
+                known_low, known_high = ranges.get(source.name, (low, high))
+                ranges[source.name] = ir.smax(low, known_low), ir.smin(high, known_high)
+    return {name: (to_json(low), to_json(high)) for name, (low, high) in ranges.items()}
+
+
+def _index_source(index: ir.Value, size: ir.Size) -> tuple[ir.Value, bool]:
+    """Where the index's elements come from, and whether negative ones count from the end."""
+    wraps = False
+    while (node := index.node) is not None:
+        widens = node.op.name == "convert" and node.inputs[0].dtype.is_integer and index.dtype is ir.DType.I64
+        if widens or node.op.name in ("reshape", "transpose", "broadcast", "reverse"):
+            index = node.inputs[0]
+        elif node.op.name == "select" and not wraps and _wraps_negatives(node, size):
+            index, wraps = node.inputs[2], True
+        else:
+            break
+    return index, wraps
+
+
+def _wraps_negatives(select: ir.Node, size: ir.Size) -> bool:
+    test, shifted, index = select.inputs[0].made_by("lt"), select.inputs[1].made_by("add"), select.inputs[2]
+    return bool(
+        test
+        and shifted
+        and test.inputs[0] is shifted.inputs[0] is index
+        and (splat_of(test.inputs[1]), splat_of(shifted.inputs[1])) == (0, size)
+    )

@@ -1,0 +1,206 @@
+"""The stages from a captured graph to a program. Each is computed when first asked for."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import gc
+from collections.abc import Collection, Iterator
+from functools import cached_property
+from typing import Any
+
+from exporter import ir, passes
+from exporter._support.progress import announce
+from exporter.artifact.contents import Artifact
+from exporter.artifact.manifest import CALLER_ROLES, Manifest, SymbolSpec
+from exporter.artifact.storage import to_stored
+from exporter.compiler import describe
+from exporter.compiler.precision import Precision
+from exporter.compiler.small_sizes import admit_small_sizes
+from exporter.compiler.weights import Weights
+from exporter.errors import UsageError
+from exporter.execution.program import Program
+from exporter.frontend import lowering
+from exporter.frontend.capture import Captured
+from exporter.targets import get_target
+from exporter.targets.base import Entry, Target
+from exporter.targets.translate import legalize_for
+
+# MLIR holds embedded weights as hexadecimal text, in several copies while it is printed and parsed.
+LARGEST_EMBEDDING_BYTES = 512 << 20
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Building graphs makes many small objects and little garbage, so collections only cost time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+class Stages:
+    def __init__(
+        self,
+        captured: Captured,
+        target: str | Target,
+        *,
+        embed_weights: bool = False,
+        keep: Collection[str] = (),
+        expand: Collection[str] = (),
+        precision: Any = None,
+        keep_f32: Collection[str] = (),
+    ) -> None:
+        self.captured = captured
+        self.target = get_target(target)
+        self.keep, self.expand = _composites(keep), _composites(expand)
+        if both := self.keep & self.expand:
+            raise UsageError(f"{min(both)} cannot be both kept and expanded")
+        self.embed_weights = embed_weights
+        self.precision = Precision.parse(precision, keep_f32)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords that make stages like these."""
+        half = (
+            {"precision": self.precision.dtype, "keep_f32": self.precision.keep_f32} if self.precision else {}
+        )
+        return {"embed_weights": self.embed_weights, "keep": self.keep, "expand": self.expand, **half}
+
+    def for_target(self, target: str | Target) -> Stages:
+        """The same model for another target, sharing the stages that do not depend on one."""
+        other = Stages(self.captured, target, **self.options)
+        for name in ("lowering", "optimized", "size_ranges", "weights"):
+            setattr(other, name, getattr(self, name))
+        return other
+
+    @cached_property
+    def lowering(self) -> lowering.Lowered:
+        announce("lowering to the IR")
+        return lowering.lower(self.captured)
+
+    @property
+    def lowered(self) -> ir.Graph:
+        return self.lowering.graph
+
+    @cached_property
+    def optimized(self) -> ir.Graph:
+        graph = self.precision.apply(self.lowered, self.captured) if self.precision else self.lowered
+        return passes.optimize(graph)
+
+    @cached_property
+    def reported_sizes(self) -> list[str]:
+        """The data-dependent sizes that follow the model's own results."""
+        return passes.sizes_to_report(self.optimized, padded=not self.target.has_data_dependent_sizes)
+
+    @cached_property
+    def legal(self) -> ir.Graph:
+        """Only what the target can say."""
+        graph = passes.report_sizes(self.optimized, self.reported_sizes)
+        graph = legalize_for(self.target, graph, self.keep, self.expand)
+        ir.verify(graph)
+        return graph
+
+    @cached_property
+    def size_ranges(self) -> tuple[list[SymbolSpec], list[Any]]:
+        return admit_small_sizes(
+            self.captured, passes.optimize(self.lowered) if self.precision else self.optimized
+        )
+
+    @cached_property
+    def weights(self) -> Weights:
+        return Weights(self.captured.inputs)
+
+    @cached_property
+    def embedded(self) -> dict[str, Any]:
+        """The read-only weights that go into the module."""
+        by_default = self.target.embeds_weights and self.captured.kind == "forward" and self.weights.complete
+        if not (by_default or self.embed_weights):
+            return {}
+        if not self.weights.complete:
+            raise UsageError("weights on the meta device have no values to embed")
+        # A gradient or an update names its input, which must then be an argument.
+        named = {slot.of for slot in self.captured.outputs}
+        fixed = [slot.name for slot in self.captured.inputs if slot.role not in (*CALLER_ROLES, "state")]
+        chosen = {name: self.weights.arrays[name] for name in fixed if name not in named}
+        total = sum(array.nbytes for array in chosen.values())
+        if total > LARGEST_EMBEDDING_BYTES and not self.target.embeds_weights:
+            raise UsageError(
+                f"the weights take {total >> 20} MB, and at most {LARGEST_EMBEDDING_BYTES >> 20} MB "
+                "can be embedded in text; without embedding they are stored in weights.safetensors"
+            )
+        return chosen
+
+    def manifest_of(self, graph: ir.Graph) -> Manifest:
+        captured = self.captured
+        symbols, guards = self.size_ranges
+        real = self.optimized
+        inputs = describe.tensor_specs(
+            captured.inputs, graph.inputs, real.inputs, describe.index_ranges(real)
+        )
+        outputs = describe.tensor_specs(
+            captured.outputs, graph.outputs[: len(real.outputs)], real.outputs, {}
+        )
+        if graph is not real and graph is not self.lowered:
+            outputs += describe.size_specs(
+                self.reported_sizes, graph.outputs[len(real.outputs) :], inputs + outputs
+            )
+            guards = [*guards, *describe.assumptions(graph.scope, self.reported_sizes)]
+        notes = [f"{it.name} must be {it.min} or more: {it.note}" for it in symbols if it.note]
+        notes += describe.narrowing_notices(self.target, real, inputs + outputs)
+        notes += self.target.notices(graph)
+        return Manifest(
+            target=self.target.format,
+            kind=captured.kind,
+            module=self.target.module_file,
+            inputs=inputs,
+            outputs=outputs,
+            arguments=captured.arguments,
+            results=captured.results,
+            symbols=(*symbols, *describe.data_dependent_symbols(graph.scope)),
+            guards=(*graph.scope.guards, *guards),
+            training=captured.training,
+            precision=self.precision.dtype.value if self.precision else None,
+            versions=describe.versions(),
+            notices=(*dict.fromkeys(captured.notices), *notes),
+        )
+
+    @cached_property
+    def program(self) -> Program:
+        with collector_paused():
+            embedded, outputs = self.embedded, self.captured.outputs
+            updates = {
+                index: slot.of
+                for index, slot in enumerate(outputs)
+                if slot.role == "update" and slot.of in self.weights.arrays
+            }
+            manifest = self.manifest_of(self.legal)
+            stored = {
+                it.name: to_stored(it, self.weights.arrays[it.name])
+                for it in manifest.inputs
+                if it.name in self.weights.arrays
+            }
+            embedded = {name: stored[name] for name in embedded}
+            entry = Entry(self.legal, [spec.name for spec in manifest.outputs], embedded, updates, self.keep)
+            announce(f"writing {self.target.name}")
+            files = self.target.emit(entry)
+            # Emitting may have added guards.
+            manifest = self.manifest_of(self.legal) if self.legal.scope.symbols else manifest
+        inputs = tuple(spec for spec in manifest.inputs if spec.name not in embedded)
+        arrays = {it.name: stored[it.name] for it in inputs if it.name in stored}
+        artifact = Artifact(
+            dataclasses.replace(manifest, inputs=inputs), files, arrays if self.weights.complete else {}
+        )
+        return Program(artifact, self.weights.require_unchanged)
+
+
+def _composites(names: Collection[str]) -> frozenset[str]:
+    names = [names] if isinstance(names, str) else names
+    known = sorted(name for name, op in ir.OPS.items() if op.composite)
+    for name in names:
+        if name not in known:
+            raise UsageError(f"{name!r} is not a composite; the composites are {', '.join(known)}")
+    return frozenset(names)

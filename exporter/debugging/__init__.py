@@ -1,0 +1,1 @@
+"""Looking into an export: `trace`, `inspect` and `bench`."""

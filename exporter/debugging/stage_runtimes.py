@@ -1,0 +1,71 @@
+"""Runs the stages before the text as if they were runtimes, to find the first one that goes wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from exporter import ir, passes
+from exporter.artifact import padding
+from exporter.artifact import sizes as expressions
+from exporter.artifact.contents import Artifact
+from exporter.artifact.manifest import CALLER_ROLES
+from exporter.artifact.storage import from_stored, to_stored
+from exporter.compiler.stages import Stages
+from exporter.errors import RuntimeFailure
+from exporter.frontend.capture.replay import replay
+from exporter.frontend.tensors import to_array, to_tensor
+from exporter.runtimes.base import Executable, Runtime
+
+STAGES = ("fx", "lowered", "optimized", "legal")
+
+
+class _Stage(Runtime, Executable):
+    def __init__(self, stages: Stages, name: str) -> None:
+        self.name = name
+        self._stages = stages
+
+    def load(self, artifact: Artifact, options: Mapping[str, str]) -> Executable:
+        return self
+
+    def run(self, arguments: Sequence[Any]) -> list[Any]:
+        stages, manifest = self._stages, self._stages.program.manifest
+        arrays = {it.name: array for it, array in zip(manifest.inputs, arguments, strict=True)}
+        given = {it.name: arrays[it.name] for it in manifest.inputs if it.role in CALLER_ROLES}
+        sizes = expressions.check_call(manifest, given)
+        if self.name == "legal":
+            specs = [it for it in stages.manifest_of(stages.legal).inputs if it.name in stages.embedded]
+            arrays |= {it.name: to_stored(it, stages.embedded[it.name]) for it in specs}
+        else:
+            arrays = {
+                **stages.embedded,
+                **{it.name: from_stored(it, arrays[it.name]) for it in manifest.inputs},
+            }
+        try:
+            if self.name == "fx":
+                logical = {it.name: it.logical_dtype for it in stages.manifest_of(stages.lowered).inputs}
+                tensors = [to_tensor(np.array(arrays[name]), dtype) for name, dtype in logical.items()]
+                results = [to_array(result) for result in replay(stages.captured, tensors, sizes)]
+                if stages.reported_sizes:  # Only the IR has names for these.
+                    results += self._interpret("lowered", arrays, sizes)[len(results) :]
+            else:
+                results = self._interpret(self.name, arrays, sizes)
+        except (ir.IRError, ir.Inexpressible, LookupError, ValueError, RuntimeError) as error:
+            raise RuntimeFailure(f"the {self.name} graph does not run: {error}") from error
+        pairs = zip(manifest.outputs, results, strict=True)
+        return [
+            padding.pad(spec, it if self.name == "legal" else to_stored(spec, it), sizes)
+            for spec, it in pairs
+        ]
+
+    def _interpret(self, stage: str, arrays: Mapping[str, Any], sizes: Mapping[str, int]) -> list[Any]:
+        graph = getattr(self._stages, stage)
+        graph = graph if stage == "legal" else passes.report_sizes(graph, self._stages.reported_sizes)
+        return ir.interpret(graph, [arrays[value.name] for value in graph.inputs], sizes)
+
+
+def stage_runtime(stages: Stages, name: str) -> Runtime:
+    """For `stages.program`. The name is one of STAGES."""
+    return _Stage(stages, name)

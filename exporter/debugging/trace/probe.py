@@ -1,0 +1,127 @@
+"""One call of a captured graph, of which any node can be had from the runtime or from eager."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from exporter.artifact.manifest import CALLER_ROLES
+from exporter.artifact.sizes import check_call
+from exporter.checking.arithmetic import Perturbed, in_float64
+from exporter.checking.calls import as_array
+from exporter.checking.check import PERTURBED_RUNS
+from exporter.checking.compare import PASS, Comparison, compare, is_exact
+from exporter.checking.tolerance import Evidence, typical_and_scale
+from exporter.compiler.precision import operator_name
+from exporter.compiler.stages import Stages, collector_paused
+from exporter.execution.compiled import CompiledProgram
+from exporter.frontend.capture import Slot
+from exporter.frontend.capture.regions import live_nodes
+from exporter.frontend.capture.replay import Replay
+from exporter.frontend.tensors import dtype_name, to_array
+from exporter.runtimes import get_runtime
+
+from .findings import origin_of
+
+
+class Probe:
+    """`given` has the inputs and the cotangents by name, and `state` what earlier calls have updated."""
+
+    def __init__(
+        self,
+        stages: Stages,
+        given: Mapping[str, Tensor],
+        runtime: Any = None,
+        options: Mapping[str, str] | None = None,
+        state: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        self.stages, self.captured = stages, stages.captured
+        self.runtime, self.options = get_runtime(runtime, stages.target.format), dict(options or {})
+        self.precision = stages.precision.dtype.value if stages.precision else None
+        self._given = {name: tensor.detach() for name, tensor in given.items()}
+        self._state = dict(state or {})
+        arrays = {it.name: to_array(given[it.name]) for it in self.captured.inputs if it.role == "input"}
+        self._sizes = check_call(stages.manifest_of(stages.lowered), arrays)
+
+    def tensor_nodes(self) -> list[fx.Node]:
+        """The tensors that the results depend on, in order."""
+        nodes = live_nodes(list(self.captured.graph.nodes), [slot.node for slot in self.captured.outputs])
+        return [
+            it for it in nodes if isinstance(it.meta["val"], Tensor) and it in self.stages.lowering.values
+        ]
+
+    def gradient_nodes(self) -> set[fx.Node]:
+        """What grows with the loss scale. The backward pass also moves and recomputes forward values."""
+        found = {slot.node for slot in self.captured.inputs if slot.role == "cotangent"}
+        for node in self.captured.graph.nodes:
+            origin = origin_of(node)
+            is_seed = origin.full_precision and operator_name(origin.aten) == "full_like"
+            if is_seed or not found.isdisjoint(node.all_input_nodes):
+                found.add(node)
+        return {node for node in found if origin_of(node).backward}
+
+    def replay(self) -> Replay:
+        slots = self.captured.inputs
+        tensors = [
+            self._given[it.name] if it.role in CALLER_ROLES else self._state.get(it.name, it.value)
+            for it in slots
+        ]
+        return Replay(
+            self.captured, [tensor.detach() for tensor in tensors if tensor is not None], self._sizes
+        )
+
+    def in_eager(self, node: fx.Node) -> Tensor:
+        run = self.replay()
+        return next(run.values[node] for it in run if it is node)
+
+    def on_runtime(self, nodes: Sequence[fx.Node]) -> Iterator[tuple[fx.Node, Tensor]]:
+        """Exports the graph with just these nodes as its results, and runs that."""
+        outputs = [Slot(f"node/{node.name}", "output", node) for node in nodes]
+        stages = Stages(
+            dataclasses.replace(self.captured, outputs=outputs), self.stages.target, **self.stages.options
+        )
+        stages.weights, stages.size_ranges = self.stages.weights, self.stages.size_ranges
+        stages.embedded = self.stages.embedded
+        with collector_paused():
+            artifact = stages.program.artifact
+        compiled = CompiledProgram(artifact, self.runtime.load(artifact, self.options))
+        compiled.state.update(self._state)
+        results = compiled.run_named(self._given)
+        return ((slot.node, results.pop(slot.name)) for slot in outputs)
+
+    def judge(
+        self, actual: Tensor, compute: Callable[[], Tensor], expected: Tensor | None = None
+    ) -> Comparison:
+        """The check's comparison, for a tensor that `compute` makes in eager."""
+        expected = compute() if expected is None else expected
+        values, evidence = (
+            as_array(actual),
+            Evidence(as_array(expected), dtype_name(expected.dtype), self.precision),
+        )
+        found = compare(values, evidence.expectation())
+        if found.verdict == PASS or actual.shape != expected.shape:
+            return found
+        scale = 0.0
+        if not is_exact(values.dtype):
+            scale = typical_and_scale(evidence.eager)[1]
+            evidence.add_reference(_attempt(compute, in_float64()))
+        for run in range(PERTURBED_RUNS):
+            # Operands are moved too, since a runtime may compute on others than those that it shows.
+            if (moved := _attempt(compute, Perturbed(run, self.precision or "float32"))) is not None:
+                evidence.add_perturbed(moved)
+            if run % 2 and (found := compare(values, evidence.expectation(scale))).verdict == PASS:
+                break
+        return found
+
+
+def _attempt(compute: Callable[[], Tensor], arithmetic: Any) -> Any:
+    """None where other arithmetic takes a value out of an operator's domain. That keeps limits tight."""
+    try:
+        with arithmetic, torch.no_grad():
+            return as_array(compute())
+    except (RuntimeError, TypeError, IndexError):
+        return None

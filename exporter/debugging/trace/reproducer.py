@@ -1,0 +1,115 @@
+"""A few nodes and their operands, as a model file of their own."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, fx
+
+from exporter.checking.check import check
+from exporter.checking.compare import WRONG
+from exporter.compiler.stages import Stages
+from exporter.errors import ExportError, UsageError
+from exporter.frontend import torch_private
+from exporter.frontend.capture import capture_forward
+
+from .findings import origin_of
+from .probe import Probe
+
+_MARK = '"""Written by export-mlir trace'
+_TAIL = """
+
+# The operands that eager PyTorch had at this point of the model.
+example_inputs = load_file(Path(__file__).with_name("inputs.safetensors"))
+"""
+
+
+@dataclass
+class Reproducer:
+    function: str  # The source of `model`.
+    inputs: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, probe: Probe, nodes: Sequence[fx.Node]) -> Reproducer | None:
+        """The last of the nodes is the result. None if they hold a branch or a loop."""
+        if any(
+            it.target is not operator.getitem and not isinstance(it.target, torch_private.OpOverload)
+            for it in nodes
+        ):
+            return None
+        run, inputs, lines = probe.replay(), {}, []
+
+        def spell(item: Any) -> str:
+            item = run.number(item)
+            if isinstance(item, fx.Node):
+                if item not in nodes:
+                    inputs[item.name] = (
+                        run.values[item].resolve_conj().clone(memory_format=torch.contiguous_format)
+                    )
+                return item.name
+            if isinstance(item, (list, tuple)):
+                return f"[{', '.join(map(spell, item))}]"
+            if isinstance(item, (float, complex)) and not math.isfinite(abs(item)):
+                return f"{type(item).__name__}({str(item)!r})"
+            return repr(str(item)) if isinstance(item, torch.device) else repr(item)
+
+        for node in run:
+            if node in nodes and node.target is operator.getitem:
+                lines.append(f"{node.name} = {node.args[0]}[{node.args[1]}]")
+            elif node in nodes:
+                arguments = [
+                    *map(spell, node.args),
+                    *(f"{key}={spell(it)}" for key, it in node.kwargs.items()),
+                ]
+                lines += [
+                    f"# {str(origin_of(node))!r}",
+                    f"{node.name} = torch.ops.{node.target}({', '.join(arguments)})",
+                ]
+            if node is nodes[-1]:
+                break
+        body = "".join(f"    {line}\n" for line in (*lines, f"return {nodes[-1].name}"))
+        return cls(
+            f"def model({', '.join(inputs)}):\n{body}".replace(
+                "ops.aten.view.default", "ops.aten.reshape.default"
+            ),
+            inputs,
+        )
+
+    def fails(self, probe: Probe) -> bool:
+        """Whether an ordinary export and check of it, on the same runtime, is wrong."""
+        names: dict[str, Any] = {"torch": torch}
+        exec(self.function, names)
+        options: dict[str, Any] = probe.stages.options | {"keep_f32": ()}
+        try:
+            program = Stages(
+                capture_forward(names["model"], (), self.inputs), probe.stages.target, **options
+            ).program
+            report = check(
+                program, names["model"], (), self.inputs, runtime=probe.runtime, options=probe.options
+            )
+        except ExportError:
+            return False
+        return report.verdict == WRONG
+
+    def write(self, folder: Path) -> Path:
+        file = folder / "model.py"
+        if (
+            folder.exists()
+            and any(folder.iterdir())
+            and not (file.is_file() and file.read_bytes().startswith(_MARK.encode()))
+        ):
+            raise UsageError(f"{folder} holds other files, so the reproducer is not written there")
+        folder.mkdir(parents=True, exist_ok=True)
+        imports = "from pathlib import Path\n\nimport torch\nfrom safetensors.torch import load_file\n"
+        safetensors.torch.save_file(self.inputs, folder / "inputs.safetensors")
+        file.write_text(
+            f'{_MARK}: the nodes that diverge."""\n\n{imports}\n\n{self.function}{_TAIL}', encoding="utf-8"
+        )
+        return file

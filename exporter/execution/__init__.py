@@ -1,0 +1,1 @@
+"""An exported program, and calling it like the model."""

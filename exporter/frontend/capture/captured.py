@@ -1,0 +1,53 @@
+"""The result of capture."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from exporter.frontend.structure import Tree
+from exporter.ir import Origin
+
+from .dynamic_sizes import DynamicSizes
+
+
+@dataclass
+class Slot:
+    """An argument or a result of the graph, with its role in the manifest."""
+
+    name: str
+    role: str
+    node: fx.Node
+    # The real tensor behind an argument. A cotangent has none.
+    value: torch.Tensor | None = None
+    of: str | None = None
+    rebinds: bool = False
+    aliases: tuple[str, ...] = ()
+
+    @property
+    def fake(self) -> torch.Tensor:
+        return self.node.meta["val"]
+
+
+@dataclass
+class Captured:
+    """A functional aten graph from flat tensors to flat tensors, and what those tensors are."""
+
+    kind: str
+    graph: fx.Graph
+    inputs: list[Slot]
+    outputs: list[Slot]
+    arguments: Tree
+    results: Tree
+    sizes: DynamicSizes
+    fake_mode: Any
+    # The model's calls into torch, in order. Kept only when there are dynamic sizes.
+    calls: list[tuple[Origin, Any]]
+    # Captures the same model again, with some dynamic sizes fixed.
+    pinned: Callable[[Mapping[str, int]], Captured] = field(init=False)
+    notices: list[str] = field(default_factory=list)
+    training: dict[str, Any] | None = None

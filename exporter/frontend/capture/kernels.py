@@ -1,0 +1,209 @@
+"""Stand-ins for PyTorch's tracing kernels, where one is missing, fixes sizes or takes an operator apart."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from exporter.frontend import torch_private
+
+from .any_size import ANY_SIZE_OPERATORS
+from .branchless import OPERATORS
+from .exact_zeros import ZEROS
+from .least_squares import least_squares
+from .margin_losses import MARGIN_LOSSES
+from .recurrent import LAYERS, LONGEST_UNROLLED
+
+aten: Any = torch.ops.aten
+
+# Each makes an operator's results without data, in place of its meta kernel.
+FAKES: dict[Any, Callable[..., Any]] = {}
+# Each runs above autograd, in place of the Python kernel that tracing would use. None leaves eager's own.
+COMPOSITES: dict[Any, Callable[..., Any] | None] = {
+    **LAYERS,
+    **OPERATORS,
+    **MARGIN_LOSSES,
+    **ANY_SIZE_OPERATORS,
+}
+
+# The name of each way to interpolate, and its number of spatial axes.
+RESIZES = {
+    **{f"{kind}{n}d": n for kind in ("upsample_nearest", "_upsample_nearest_exact") for n in (1, 2, 3)},
+    **{f"_upsample_{kind}2d_aa": 2 for kind in ("bilinear", "bicubic", "lanczos")},
+    "upsample_linear1d": 1,
+    "upsample_bilinear2d": 2,
+    "upsample_bicubic2d": 2,
+    "upsample_trilinear3d": 3,
+}
+
+
+def _fake(*ops: Any) -> Callable[[Callable[..., Any]], None]:
+    return lambda function: FAKES.update(dict.fromkeys(ops, function))
+
+
+def _in_format_of(x: Tensor, shape: Sequence[Any]) -> Tensor:
+    return torch.empty(shape, dtype=x.dtype, memory_format=torch_private.suggest_memory_format(x))
+
+
+def _resized(x: Tensor, size: Sequence[Any], *_: Any) -> Tensor:
+    if x.dim() != len(size) + 2 or not all(it > 0 for it in (*size, *x.shape[1:])):
+        raise RuntimeError(f"cannot interpolate {list(x.shape)} to {list(size)}")
+    return _in_format_of(x, (*x.shape[:2], *size))
+
+
+def _resize_by_size_or_factors(op: Any) -> Callable[..., Tensor]:
+    def call(x: Tensor, size: Any, *rest: Any) -> Tensor:
+        *corners, factors = rest
+        if size is None:
+            pairs = zip(x.shape[2:], factors, strict=True)
+            size = [
+                n * int(factor) if factor == int(factor) else torch.sym_int(n * factor) for n, factor in pairs
+            ]
+        return op(x, size, *corners, *(factors or ()))
+
+    return call
+
+
+for _name in RESIZES:
+    _op = getattr(aten, _name)
+    COMPOSITES.update({_op.default: None, _op.vec: _resize_by_size_or_factors(_op.default)})
+    FAKES[_op.default] = _resized
+    FAKES[getattr(aten, f"{_name}_backward").default] = lambda grad, _, shape, *rest: _in_format_of(
+        grad, shape
+    )
+
+
+@_fake(aten._ctc_loss.default, aten._ctc_loss.Tensor)
+def _ctc_loss(scores: Tensor, targets: Tensor, _: Any, lengths: Any, *__: Any) -> Any:
+    longest = targets.shape[-1] if isinstance(lengths, Tensor) else max(lengths)
+    steps, batch, _ = scores.shape
+    return scores.new_empty(batch), scores.new_empty(batch, steps, 2 * longest + 1)
+
+
+@_fake(aten._ctc_loss_backward.default, aten._ctc_loss_backward.Tensor)
+def _ctc_loss_backward(_: Tensor, scores: Tensor, *__: Any) -> Tensor:
+    return scores.new_empty(scores.shape)
+
+
+@_fake(aten.histc.default)
+def _histc(x: Tensor, bins: int = 100, *_: Any) -> Tensor:
+    if not x.is_floating_point():
+        raise RuntimeError("histc needs floating-point input on the CPU")
+    return x.new_empty(bins)
+
+
+@_fake(aten.histogram.bin_ct, aten.histogram.bins_tensor)
+def _histogram(x: Tensor, bins: Any = 100, **_: Any) -> Any:
+    count = bins.shape[0] - 1 if isinstance(bins, Tensor) else bins
+    return x.new_empty(count), x.new_empty(count + 1)
+
+
+@_fake(aten._histogramdd_bin_edges.default)
+def _histogram_edges(x: Tensor, bins: Sequence[int], **_: Any) -> Any:
+    return [x.new_empty(count + 1) for count in bins]
+
+
+@_fake(aten._histogramdd_from_bin_cts.default, aten._histogramdd_from_bin_tensors.default)
+def _histogram_counts(x: Tensor, bins: Sequence[Any], **_: Any) -> Tensor:
+    return x.new_empty([it.shape[0] - 1 if isinstance(it, Tensor) else it for it in bins])
+
+
+@_fake(aten._weight_norm_interface_backward.default)
+def _weight_norm_backward(_: Tensor, direction: Tensor, length: Tensor, *__: Any) -> Any:
+    return direction.new_empty(direction.shape), length.new_empty(length.shape)
+
+
+@_fake(aten.fractional_max_pool3d_backward.default)
+def _pool_backward(_: Tensor, x: Tensor, *__: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+class _RunningProduct(torch.autograd.Function):
+    """Eager's gradient without its branches on data. PyTorch's own form for tracing loops over the axis."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dim: int) -> Tensor:
+        result, ctx.dim = x.cumprod(dim), dim
+        ctx.save_for_backward(x, result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (x, result), dim = ctx.saved_tensors, ctx.dim
+        zeros = (x == 0).cumsum(dim)
+        first_zero = (x == 0) & (zeros == 1)
+        usual, without_zero = (
+            (grad * it).flip(dim).cumsum(dim).flip(dim)
+            for it in (result, x.masked_fill(first_zero, 1).cumprod(dim))
+        )
+        at_zeros = torch.where(first_zero, without_zero, 0)
+        return torch.where(zeros == 0, usual / x.masked_fill(x == 0, 1), at_zeros), None
+
+
+def _cumprod(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
+    length = x.shape[dim] if x.dim() else 1
+    is_short = isinstance(length, int) and length <= LONGEST_UNROLLED
+    if is_short or not (x.requires_grad and torch.is_grad_enabled()) or x.is_complex():
+        return torch_private.call_autograd_kernel(aten.cumprod.default, x, dim, dtype=dtype)
+    return _RunningProduct.apply(x.to(dtype or x.dtype), dim)
+
+
+def _index_fill(x: Tensor, dim: int, indices: Tensor, fill: Tensor) -> Tensor:
+    """PyTorch's gradient for the fill value takes the unique indices, whose number depends on the data."""
+    if not fill.requires_grad or fill.dim():
+        return torch_private.call_autograd_kernel(aten.index_fill.int_Tensor, x, dim, indices, fill)
+    return torch.where(
+        torch.zeros_like(x, dtype=torch.bool).index_fill(dim, indices, True), fill.to(x.dtype), x
+    )
+
+
+COMPOSITES.update({aten.cumprod.default: _cumprod, aten.index_fill.int_Tensor: _index_fill})
+
+
+@_fake(aten.masked_select.default)
+def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
+    # PyTorch's own bound on the size forgets that the mask may be the larger one.
+    return torch.masked_select(*torch.broadcast_tensors(x, mask))
+
+
+@_fake(aten.unique_consecutive.default)
+def _unique_consecutive(
+    x: Tensor, inverse: bool = False, counts: bool = False, dim: int | None = None
+) -> Any:
+    # PyTorch's own gives a wrong shape for an axis that is counted from the end.
+    return aten.unique_consecutive.default(x, inverse, counts, dim and dim % max(x.dim(), 1))
+
+
+FAKES[aten.linalg_lstsq.default] = least_squares
+FAKES[ZEROS] = torch.empty
+
+
+@_fake(aten.geqrf.default)
+def _geqrf(a: Tensor) -> Any:
+    return a.new_empty(a.mT.shape).mT, a.new_empty(*a.shape[:-2], torch.sym_min(*a.shape[-2:]))
+
+
+@_fake(aten._grouped_mm.default)
+def _grouped_mm(
+    left: Tensor, right: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
+) -> Tensor:
+    groups = () if left.dim() != right.dim() else left.shape[:-2] or offs.shape
+    return left.new_empty(*groups, left.shape[-2], right.shape[-1], dtype=out_dtype)
+
+
+def _conv_tbc(x: Tensor, weight: Tensor, bias: Tensor, pad: int = 0) -> Tensor:
+    result = torch.conv1d(x.permute(1, 2, 0), weight.permute(2, 1, 0), bias, padding=pad)
+    return result.permute(2, 0, 1).contiguous()
+
+
+COMPOSITES[aten.conv_tbc.default] = _conv_tbc
+
+
+@_fake(aten.grid_sampler_2d.default)
+def _grid_sample(x: Tensor, grid: Tensor, *_: Any) -> Tensor:
+    if x.dtype != grid.dtype or grid.dim() != 4 or (grid.shape[0], grid.shape[3]) != (x.shape[0], 2):
+        raise RuntimeError("grid_sample needs a grid of pairs, with the input's batch size and dtype")
+    return x.new_empty(*x.shape[:2], *grid.shape[1:3])

@@ -1,0 +1,125 @@
+"""What is traced for a forward export and for gradients."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from exporter._support.progress import announce
+from exporter.errors import UsageError
+from exporter.frontend import structure
+
+from .captured import Captured
+from .exported_program import dynamic_shapes_of
+from .origins import in_full_precision
+from .session import Call, Session
+from .tracing import capture
+
+
+def make_call(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> Call:
+    """Accepts the forms that the public functions do."""
+    if isinstance(args, Mapping) and kwargs is None:
+        args, kwargs = (), args
+    args = tuple(args) if type(args) in (tuple, list) else (args,)
+    if isinstance(model, torch.export.ExportedProgram):
+        program, model = model, model.module()
+        if dynamic_shapes is None:
+            dynamic_shapes = dynamic_shapes_of(
+                program, list(structure.flatten_arguments(model, args, kwargs)[0])
+            )
+    if isinstance(model, type) or not callable(model):
+        found = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
+        raise UsageError(f"the model must be a module or a function, not {found}")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise UsageError("a TorchScript module cannot be exported; pass the module that it was made from")
+    if hasattr(dynamic_shapes, "dynamic_shapes"):  # A ShapesCollection or AdditionalInputs.
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
+    return Call(model, args, dict(kwargs or {}), dynamic_shapes)
+
+
+def capture_forward(
+    model: Any, args: Any, kwargs: Mapping[str, Any] | None = None, dynamic_shapes: Any = None
+) -> Captured:
+    announce("tracing the model")
+    grad_enabled = torch.is_grad_enabled()
+
+    def body(session: Session) -> structure.Tree:
+        with torch.set_grad_enabled(grad_enabled):
+            return session.add_results(session.run_model())[1]
+
+    return capture("forward", make_call(model, args, kwargs, dynamic_shapes), body)
+
+
+def capture_gradients(
+    model: Any,
+    args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    loss_scale: float = 1.0,
+) -> Captured:
+    announce("tracing the model and its gradients")
+    return capture(
+        "gradients",
+        make_call(model, args, kwargs, dynamic_shapes),
+        functools.partial(_gradients, checked_scale(loss_scale)),
+    )
+
+
+def differentiate(
+    outputs: list[Tensor], leaves: list[Tensor], cotangents: list[Tensor]
+) -> Sequence[Tensor | None]:
+    """The gradient of each leaf, or None where nothing flows. Part of the graph may be the user's own."""
+    if not (outputs and leaves):
+        return [None] * len(leaves)
+    try:
+        return torch.autograd.grad(outputs, leaves, cotangents, allow_unused=True, retain_graph=True)
+    except RuntimeError as error:
+        if "use_reentrant" not in str(error):
+            raise
+    # That kind of activation checkpointing works only with a whole backward pass.
+    for leaf in leaves:
+        leaf.grad = None
+    torch.autograd.backward(outputs, cotangents, retain_graph=True)
+    return [leaf.grad for leaf in leaves]
+
+
+def checked_scale(loss_scale: float) -> float:
+    if not isinstance(loss_scale, (int, float)) or not 0 < loss_scale < math.inf:
+        raise UsageError(f"the loss scale must be a positive number, not {loss_scale!r}")
+    return loss_scale
+
+
+def rescaled(tensor: Tensor, factor: float) -> Tensor:
+    with in_full_precision():
+        return tensor if factor == 1 else tensor * factor
+
+
+def _gradients(loss_scale: float, session: Session) -> structure.Tree:
+    trainable = [name for name, it in session.inputs.items() if it.role == "parameter"]
+    trainable += [name for name, it in session.inputs.items() if it.role == "input"]
+    trainable = [name for name in trainable if session.traced[name].requires_grad]
+    with torch.enable_grad():
+        results, tree = session.add_results(session.run_model())
+    flowing, cotangents = [], []
+    for name, result in results.items():
+        if isinstance(result, torch.Tensor) and (result.is_floating_point() or result.is_complex()):
+            cotangent = session.add_input(f"cotangent.{name}", "cotangent", result, of=name)
+            if result.requires_grad:
+                flowing.append(result)
+                cotangents.append(rescaled(cotangent, loss_scale))
+    leaves = [session.traced[name] for name in trainable]
+    for name, leaf, gradient in zip(
+        trainable, leaves, differentiate(flowing, leaves, cotangents), strict=True
+    ):
+        gradient = torch.zeros_like(leaf) if gradient is None else rescaled(gradient, 1 / loss_scale)
+        session.add_output(f"grad.{name}", "gradient", gradient, of=name)
+    if any(
+        it.role == "constant" and isinstance(it.value, torch.nn.Parameter) for it in session.inputs.values()
+    ):
+        session.notices.append("parameters that are not in model.named_parameters() get no gradient")
+    return tree

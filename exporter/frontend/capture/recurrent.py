@@ -1,0 +1,109 @@
+"""Keeps recurrent layers whole where PyTorch would unroll them over a long or dynamic sequence."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from exporter import ir
+from exporter.frontend import torch_private
+
+aten: Any = torch.ops.aten
+
+LONGEST_UNROLLED = 32
+
+_LIBRARY = torch.library.Library("export_mlir", "FRAGMENT")
+
+
+def _define(name: str, results: int, builder: Callable[..., Any], shapes: Callable[..., Any]) -> Any:
+    def compute(operands: Sequence[Tensor], kind: str) -> tuple[Tensor, ...]:
+        arrays = [it.detach().double().numpy() for it in operands]
+        types = [ir.TensorType(it.shape, ir.DType.F64) for it in arrays]
+        found = ir.interpret(ir.build(functools.partial(builder, kind=kind), types), arrays)
+        return tuple(torch.tensor(it, dtype=operands[0].dtype) for it in found)
+
+    def fake(operands: Sequence[Tensor], _: str) -> tuple[Tensor, ...]:
+        return tuple(operands[0].new_empty(shape) for shape in shapes(*(it.shape for it in operands)))
+
+    _LIBRARY.define(f"{name}(Tensor[] operands, str kind) -> ({', '.join(['Tensor'] * results)})")
+    _LIBRARY.impl(name, compute, "CPU")
+    op = getattr(torch.ops.export_mlir, name).default
+    torch.library.register_fake(op, fake, lib=_LIBRARY)
+    return op
+
+
+RECURRENCE = _define("recurrence", 2, ir.recurrence, lambda x, hidden, *_: [(x[0], *hidden), hidden])
+RECURRENCE_BACKWARD = _define(
+    "recurrence_backward", 4, ir.recurrence_backward, lambda _, cell, gates, *rest: [gates, gates, cell, cell]
+)
+
+
+def _save(ctx: Any, inputs: Any, output: Any) -> None:
+    operands, ctx.kind = inputs
+    ctx.save_for_backward(*operands, output[0])
+
+
+def _backward(ctx: Any, grad: Tensor, cell_grad: Tensor) -> Any:
+    if torch.is_grad_enabled():
+        raise ir.Inexpressible("a long or dynamic recurrent layer has no second derivative")
+    x, hidden, cell, input_weight, hidden_weight, input_bias, hidden_bias, states = ctx.saved_tensors
+    before = torch.cat([hidden[None], states]).narrow(0, 0, states.shape[0])
+    fed, recalled = linear(x, input_weight, input_bias), linear(before, hidden_weight, hidden_bias)
+    operands = [grad, cell_grad, fed, recalled, before, states, cell, hidden_weight]
+    for_fed, for_recalled, *for_start = RECURRENCE_BACKWARD(operands, ctx.kind)
+    pairs = ((for_fed, x), (for_recalled, before))
+    for_weights = [gates.flatten(0, 1).t() @ source.flatten(0, 1) for gates, source in pairs]
+    return [
+        for_fed @ input_weight,
+        *for_start,
+        *for_weights,
+        for_fed.sum((0, 1)),
+        for_recalled.sum((0, 1)),
+    ], None
+
+
+torch.library.register_autograd(RECURRENCE, _backward, setup_context=_save, lib=_LIBRARY)
+
+
+def _layers(kind: str, op: Any) -> Callable[..., Any]:
+    unrolled = torch_private.library_decomposition(op)
+    assert unrolled is not None
+
+    def run(x: Tensor, start: Any, weights: Sequence[Tensor], *options: Any) -> Any:
+        has_bias, depth, dropout, training, bidirectional, batch_first = options
+        hidden, cell = start if kind == "lstm" else (start, start)
+        length, each = x.shape[int(batch_first)], 4 if has_bias else 2
+        projects = len(weights) != each * hidden.shape[0]
+        if (
+            projects
+            or torch.is_autocast_enabled("cpu")
+            or (isinstance(length, int) and length <= LONGEST_UNROLLED)
+        ):
+            return unrolled(x, start, weights, *options)
+        x = x.transpose(0, 1) if batch_first else x
+        hiddens: list[Tensor] = []
+        cells: list[Tensor] = []
+        for layer in range(depth):
+            x, sides = torch.dropout(x, dropout, training) if layer else x, []
+            for backwards in range(1 + bidirectional):
+                at = len(hiddens)
+                own = [*weights[at * each : (at + 1) * each]]
+                own += [] if has_bias else [x.new_zeros(own[0].shape[0])] * 2
+                states, last = RECURRENCE([x.flip(0) if backwards else x, hidden[at], cell[at], *own], kind)
+                sides.append(states.flip(0) if backwards else states)
+                hiddens.append(states[-1])
+                cells.append(last)
+            x = torch.cat(sides, 2)
+        finals = [hiddens, cells] if kind == "lstm" else [hiddens]
+        return x.transpose(0, 1) if batch_first else x, *map(torch.stack, finals)
+
+    return run
+
+
+_OPERATORS = {"tanh": aten.rnn_tanh, "relu": aten.rnn_relu, "gru": aten.gru, "lstm": aten.lstm}
+LAYERS = {op.input: _layers(kind, op.input) for kind, op in _OPERATORS.items()}

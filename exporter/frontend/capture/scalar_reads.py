@@ -1,0 +1,63 @@
+"""Stand-ins for the methods that would ask a traced scalar for its value. These keep it symbolic."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from exporter.frontend import torch_private
+
+_MASKS = (torch.bool, torch.uint8)
+_LONGEST_LIST = 1024
+
+
+def _as_number(item: Any) -> Any:
+    if isinstance(item, slice):
+        return slice(*map(_as_number, (item.start, item.stop, item.step)))
+    is_scalar = isinstance(item, Tensor) and torch_private.is_functional(item) and not item.dim()
+    is_integer = is_scalar and not (item.dtype in _MASKS or item.is_floating_point() or item.is_complex())
+    return item.item() if is_integer else item
+
+
+def _axes_taken(item: Any) -> int:
+    if isinstance(item, (list, tuple)):
+        item = torch.as_tensor(item)
+    if isinstance(item, Tensor):
+        return item.dim() if item.dtype in _MASKS else 1
+    if hasattr(item, "__array__") and item.dtype in ("bool", "uint8"):
+        return item.ndim
+    return 0 if item is None or item is Ellipsis or isinstance(item, bool) else 1
+
+
+def _select_by_data(x: Tensor, key: Any) -> tuple[Tensor, Any]:
+    """Applies the integers of a key that depend on data, and gives the rest of the key."""
+    rest = [*map(_as_number, key if isinstance(key, tuple) else [key])]
+    for place, item in reversed(list(enumerate(rest))):
+        if isinstance(item, torch.SymInt) and item.node.hint is None:
+            if any(it is Ellipsis for it in rest[:place]):
+                x = x.select(-sum(map(_axes_taken, rest[place:])), item)
+            else:
+                x = x.select(sum(map(_axes_taken, rest[:place])), item)
+            del rest[place]
+    return x, tuple(rest) if isinstance(key, tuple) or not rest else rest[0]
+
+
+def _set_item(x: Tensor, key: Any, value: Any) -> None:
+    part, key = _select_by_data(x, key)
+    part[key] = value
+
+
+def _to_list(x: Tensor) -> Any:
+    if x.numel() > _LONGEST_LIST:
+        return x.tolist()
+    return [_to_list(it) for it in x.unbind()] if x.dim() else x.item()
+
+
+SCALAR_READS: dict[Any, Callable[..., Any]] = {
+    Tensor.__getitem__: lambda x, key: Tensor.__getitem__(*_select_by_data(x, key)),
+    Tensor.__setitem__: _set_item,
+    Tensor.tolist: _to_list,
+}

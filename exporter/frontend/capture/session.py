@@ -1,0 +1,287 @@
+"""One trace of a model: its inputs, its state, and what it returns and updates."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import fx
+
+from exporter.artifact.manifest import INPUT_ROLES
+from exporter.errors import UsageError
+from exporter.frontend import structure, torch_private
+from exporter.frontend.extensions import user_composites
+from exporter.frontend.tensors import share_memory, storage_key
+from exporter.ir import Inexpressible
+
+from .captured import Captured, Slot
+from .control_flow import ControlFlow
+from .draws import SEED_NAME, SeededDraws, next_seed, numbered_streams, seed_tensor
+from .dynamic_sizes import DynamicSizes
+from .kernels import COMPOSITES
+from .module_state import OUTER, ModuleState, Place
+from .origins import OriginTracker
+from .recorder import Recorder
+from .regions import Region
+from .torch_calls import TorchCalls
+
+# Begins the name of a tensor that the model reaches by itself, as through a closure.
+STRAY_PREFIX = "unnamed."
+_NUMBER_DTYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
+
+
+@dataclass
+class Call:
+    """What is to be traced."""
+
+    model: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    dynamic_shapes: Any
+    # For a training step with a loss function: one item, which follows the positional arguments.
+    labels: tuple[Any, ...] = ()
+    loss_fn: Any = None
+
+
+class Session:
+    """Inside `tracing()`, the model's own tensors and its arguments are traced stand-ins."""
+
+    def __init__(self, call: Call, pinned: Mapping[str, int], outermost: FrameType) -> None:
+        self.call = call
+        self.state = ModuleState(call.model)
+        self.fake_mode = torch_private.new_fake_mode()
+        self.origins = OriginTracker(outermost, self.state.paths)
+        self.recorder = Recorder(self.fake_mode, self.origins.current)
+        self.sizes = DynamicSizes(self.fake_mode.shape_env, pinned)
+        self.inputs: dict[str, Slot] = {}
+        self.outputs: dict[str, Slot] = {}
+        self.traced: dict[str, torch.Tensor] = {}  # The stand-in of each input.
+        self.rebound: dict[str, torch.Tensor] = {}  # Inputs whose final value is another tensor.
+        self.notices: list[str] = []
+        self._user_seed = torch.initial_seed()
+        self._names: dict[int, str] = {}  # The input for each real tensor of the model.
+        outer = [
+            it for it in self.state.places() if it.role == OUTER and isinstance(it.original, torch.Tensor)
+        ]
+        self._outer_names = {id(place.original): place.name for place in reversed(outer)}
+        examples, self.arguments = structure.flatten_arguments(
+            call.model, call.args, call.kwargs, call.labels
+        )
+        shapes = self.sizes.shapes(examples, self.arguments, call.dynamic_shapes)
+        self.sizes.watch(self.origins.current)
+        self.calls = TorchCalls(self._adopt_stray, self.origins.current if shapes else None)
+        for name, example in examples.items():
+            self.add_input(name, "input", example, shapes.get(name))
+        self.args, self.kwargs = structure.unflatten_arguments(self.arguments, self.traced)
+
+    def add_input(
+        self,
+        name: str,
+        role: str,
+        like: torch.Tensor,
+        shape: Sequence[Any] | None = None,
+        of: str | None = None,
+    ) -> torch.Tensor:
+        """A new argument of the graph. `like` is its real value, or a traced tensor of its type."""
+        name = structure.unique_name(name, self.inputs)
+        with torch_private.outside_the_trace():
+            real = None if torch_private.is_traced(like) else like
+            if like.layout is not torch.strided or like.is_nested or like.is_quantized:
+                raise Inexpressible(
+                    f"{name} is sparse, nested or quantized; only dense tensors can be exported"
+                )
+            if isinstance(like, torch.nn.parameter.UninitializedTensorMixin):
+                raise UsageError(f"{name} belongs to a lazy module; run the model once before exporting it")
+            layout = (like.shape, like.stride(), like.storage_offset())
+            with self.fake_mode, torch.no_grad():
+                if real is None or shape is not None:
+                    fake = torch.empty(like.shape if shape is None else shape, dtype=like.dtype, device="cpu")
+                else:
+                    fake = _strided_like(*layout, like.dtype)
+            traced = torch_private.to_functional(fake).requires_grad_(real is not None and real.requires_grad)
+        self.inputs[name] = Slot(name, role, self.recorder.add_input(fake), real, of)
+        self.traced[name] = traced
+        return traced
+
+    def add_output(
+        self, name: str, role: str, value: Any, of: str | None = None, rebinds: bool = False
+    ) -> str:
+        name = structure.unique_name(name, ChainMap(self.inputs, self.outputs))
+        self.outputs[name] = Slot(name, role, self.node_of(value), of=of, rebinds=rebinds)
+        return name
+
+    def node_of(self, value: Any) -> fx.Node:
+        if not isinstance(value, torch.Tensor):
+            value = torch.scalar_tensor(value, dtype=_NUMBER_DTYPES[type(value)])
+        elif not torch_private.is_traced(value):
+            value = self._adopt_stray(value)
+        if value.layout is not torch.strided:
+            raise Inexpressible("a result is a sparse tensor; only dense tensors can be exported")
+        return self.recorder.node_of(torch_private.from_functional(value.resolve_conj().resolve_neg()))
+
+    def adopt(self, tensor: torch.Tensor, name: str, role: str) -> torch.Tensor:
+        """The stand-in of a real tensor, which gets the name and the role if it is new."""
+        if id(tensor) not in self._names:
+            self.add_input(name, role, tensor)
+            self._names[id(tensor)] = next(reversed(self.inputs))
+        return self.traced[self._names[id(tensor)]]
+
+    def _adopt_stray(self, tensor: torch.Tensor) -> torch.Tensor:
+        name = self._outer_names.get(id(tensor), f"{STRAY_PREFIX}{len(self._names)}")
+        return self.adopt(tensor, name, "constant")
+
+    def _adopt_place(self, place: Place) -> torch.Tensor:
+        owned = isinstance(self.call.model, torch.nn.Module) or place.role != "parameter"
+        traced = self.adopt(place.original, place.name, place.role if owned else "constant")
+        slot = self.inputs[self._names[id(place.original)]]
+        if place.role != "constant" and place.name != slot.name:
+            slot.aliases += (place.name,)
+        return traced
+
+    def name_of(self, tensor: torch.Tensor) -> str | None:
+        """The input that stands for one of the model's real tensors."""
+        return self._names.get(id(tensor))
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        try:
+            self.state.substitute(self._adopt_place)
+            self.calls.name_tensors(self.traced.values())
+            with (
+                numbered_streams(),
+                self.fake_mode,
+                torch_private.tracing_context(),
+                torch_private.python_composites(COMPOSITES | user_composites()),
+                self.recorder,
+                SeededDraws(self._seed),
+                torch_private.functionalization(),
+                self.calls,
+                torch_private.uncompiled_control_flow(),
+                ControlFlow(self.recorder, self._draws_numbers),
+                torch.nn.modules.module.register_module_buffer_registration_hook(self._refuse_unknown_module),
+            ):
+                yield
+        finally:
+            self.state.restore()
+
+    def _draws_numbers(self, region: Region) -> bool:
+        return SEED_NAME in self.inputs and self.inputs[SEED_NAME].node in region.outer_nodes()
+
+    def _refuse_unknown_module(self, module: torch.nn.Module, name: str, _: Any) -> None:
+        old = module._buffers.get(name)
+        if id(module) not in self.state.paths and old is not None and not torch_private.is_traced(old):
+            raise Inexpressible(
+                f"it rebinds the buffer {name} of a module that is not a submodule of the model"
+            )
+
+    def run_model(self) -> Any:
+        return self.call.model(*self.args[: len(self.call.args)], **self.kwargs)
+
+    @property
+    def labels(self) -> Any:
+        return self.args[-1] if self.call.labels else None
+
+    def _seed(self) -> torch.Tensor:
+        """Asked for by the first random operator, below functionalization."""
+        if SEED_NAME not in self.inputs:
+            with torch_private.outside_the_trace():
+                seed = seed_tensor(self._user_seed)
+            self.add_input(SEED_NAME, "state", seed)
+        return self.inputs[SEED_NAME].fake
+
+    def add_results(self, result: Any, prefix: str = "output") -> tuple[dict[str, Any], structure.Tree]:
+        """Make each tensor of the model's result an output."""
+        taken = ChainMap(self.inputs, self.outputs)
+        tensors, tree = structure.flatten(result, prefix, lambda name: structure.unique_name(name, taken))
+        self.calls.note("return", list(tensors.values()))
+        for name, tensor in tensors.items():
+            self.add_output(name, "output", tensor)
+        return tensors, tree
+
+    def add_updates(self) -> None:
+        """Make an output of each input that was written to or replaced."""
+        rebound = self.rebound | self._rebound_state() | self._rebound_arguments()
+        if SEED_NAME in self.inputs:
+            rebound[SEED_NAME] = next_seed(self.traced[SEED_NAME])
+        by_storage: dict[Any, list[Slot]] = {}
+        with torch_private.outside_the_trace():
+            for slot in self.inputs.values():
+                by_storage.setdefault(storage_key(slot.value), []).append(slot)
+        for name, slot in list(self.inputs.items()):
+            final = rebound.get(name, self.traced[name])
+            if self.node_of(final) is slot.node or (slot.role == "constant" and not slot.node.users):
+                continue
+            rebinds = slot.role == "input" and name in rebound
+            if rebinds and self.node_of(self.traced[name]) is not slot.node:
+                raise Inexpressible(f"{name} is both written to and replaced in its container")
+            if not rebinds and (final.dtype != slot.fake.dtype or final.shape != slot.fake.shape):
+                old, new = (f"{it.dtype}{list(it.shape)}" for it in (slot.fake, final))
+                raise Inexpressible(
+                    f"{name} changes from {old} to {new}, so it cannot carry over to the next call"
+                )
+            self._refuse_shared_memory(slot, by_storage)
+            slot.role = "buffer" if slot.role == "constant" else slot.role
+            self.add_output(f"{name}.updated", "update", final, of=name, rebinds=rebinds)
+
+    def _rebound_state(self) -> dict[str, torch.Tensor]:
+        finals: dict[str, torch.Tensor] = {}
+        for place in self.state.places():
+            if isinstance(place.original, torch.Tensor) and id(place.original) in self._names:
+                name, now = self._names[id(place.original)], place.get()
+                if now is place.original:
+                    continue
+                if not isinstance(now, torch.Tensor):
+                    if self.inputs[name].node.users:
+                        raise Inexpressible(f"{place.name} stops being a tensor during the call")
+                elif finals.setdefault(name, now) is not now and place.role != "constant":
+                    raise Inexpressible(
+                        f"{place.name} and {name} are one tensor before the call, but not after it"
+                    )
+        return {name: final for name, final in finals.items() if final is not self.traced[name]}
+
+    def _rebound_arguments(self) -> dict[str, torch.Tensor]:
+        named = structure.name_arguments(self.arguments, self.args, self.kwargs)
+        rebound = {}
+        for key, tree in self.arguments["items"]:
+            try:
+                found = list(structure.match(tree, named[key], key))
+            except UsageError:
+                self.notices.append(f"the model changes the layout of its argument {key}; a call will not")
+                continue
+            rebound.update({name: tensor for name, tensor, _ in found if tensor is not self.traced[name]})
+        return rebound
+
+    def _refuse_shared_memory(self, updated: Slot, by_storage: Mapping[Any, list[Slot]]) -> None:
+        """The caller's own inputs are checked at each call instead."""
+        with torch_private.outside_the_trace():
+            for other in by_storage.get(storage_key(updated.value), ()):
+                ours = other is not updated and "input" not in (other.role, updated.role)
+                if ours and other.node.users and share_memory(updated.value, other.value):
+                    raise Inexpressible(f"{updated.name} is updated, and shares its memory with {other.name}")
+
+    def finish(self, kind: str, results: structure.Tree) -> Captured:
+        outputs = list(self.outputs.values())
+        graph = self.recorder.graph
+        graph.output([slot.node for slot in outputs])
+        inputs = [slot for slot in self.inputs.values() if slot.role != "constant" or slot.node.users]
+        inputs.sort(key=lambda slot: INPUT_ROLES.index(slot.role))
+        self.sizes.settle()
+        return Captured(
+            kind, graph, inputs, outputs, self.arguments, results, self.sizes, self.fake_mode, self.calls.log,
+            notices=self.notices,
+        )  # fmt: skip
+
+
+def _strided_like(
+    shape: Sequence[int], strides: Sequence[int], offset: int, dtype: torch.dtype
+) -> torch.Tensor:
+    """The example's layout decides whether `reshape` and `contiguous` copy, and what `as_strided` reads."""
+    if offset == 0 or 0 in shape:
+        return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return torch.empty(offset + extent, dtype=dtype, device="cpu").as_strided(shape, strides, offset).detach()

@@ -1,0 +1,138 @@
+"""What is traced for a training step: forward, loss, backward and the optimizer's update."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from exporter._support.progress import announce
+from exporter.errors import UsageError
+from exporter.frontend import structure, torch_private
+from exporter.frontend.tensors import dtype_name
+
+from .captured import Captured
+from .modes import checked_scale, make_call, rescaled
+from .optimizer import TracedOptimizer, parameter_names
+from .origins import in_full_precision
+from .session import Session
+from .tracing import capture
+
+LOSS_NAME = "loss"
+
+
+@dataclass(frozen=True)
+class StepSettings:
+    """What shapes a step besides the model, the loss and the optimizer. The manifest keeps it."""
+
+    clip_grad_norm: float | None = None
+    clip_grad_value: float | None = None
+    autocast: str | None = None  # The name of a dtype.
+    gradients: bool = False
+    loss_scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        checked_scale(self.loss_scale)
+        for name in ("clip_grad_norm", "clip_grad_value"):
+            limit = getattr(self, name)
+            if limit is not None and not (isinstance(limit, (int, float)) and 0 < limit < float("inf")):
+                raise UsageError(f"{name} must be a positive number, not {limit!r}")
+        if self.autocast not in (None, "bfloat16", "float16"):
+            raise UsageError(f"autocast takes torch.bfloat16 or torch.float16, not {self.autocast}")
+
+
+def ambient_autocast() -> str | None:
+    return dtype_name(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else None
+
+
+def compute_gradients(
+    run_model: Callable[[], Any],
+    loss_fn: Callable[..., Any] | None,
+    labels: Any,
+    parameters: Sequence[Tensor],
+    settings: StepSettings,
+) -> tuple[Tensor, Any]:
+    """All of a step but the update, for traced and for real tensors. Gives the loss and the predictions."""
+    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        precision = settings.autocast and getattr(torch, settings.autocast)
+        with torch.autocast("cpu", precision, cache_enabled=False) if precision else contextlib.nullcontext():
+            predictions = run_model()
+            loss = _own_loss(predictions) if loss_fn is None else loss_fn(predictions, labels)
+        if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.is_floating_point():
+            found = f"{dtype_name(loss.dtype)}{list(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
+            hint = "without a loss_fn, the model must return its loss or an object with .loss"
+            raise UsageError(
+                f"the loss must be a tensor of one float, not {found:.80}" + f"; {hint}" * (not loss_fn)
+            )
+        if loss.requires_grad:
+            with in_full_precision():
+                seed = torch.full_like(loss, settings.loss_scale)
+            loss.backward(seed)
+    if all(parameter.grad is None for parameter in parameters):
+        raise UsageError("no parameter of the optimizer gets a gradient; was it made for this model?")
+    with in_full_precision():
+        for parameter in parameters:
+            if (gradient := parameter.grad) is not None:
+                # Autograd's own zeros, as from `sgn`, cannot be clipped in place.
+                (gradient,) = torch_private.with_real_zeros([gradient])
+                parameter.grad = rescaled(gradient, 1 / settings.loss_scale)
+        if settings.clip_grad_value is not None:
+            torch.nn.utils.clip_grad_value_(parameters, settings.clip_grad_value, foreach=False)
+        if settings.clip_grad_norm is not None:
+            torch.nn.utils.clip_grad_norm_(parameters, settings.clip_grad_norm, foreach=False)
+    return loss, None if predictions is loss else predictions
+
+
+def _own_loss(result: Any) -> Any:
+    return result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", result)
+
+
+def capture_train_step(
+    model: Any,
+    loss_fn: Callable[..., Any] | None,
+    optimizer: torch.optim.Optimizer,
+    args: Any,
+    labels: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    settings: StepSettings = StepSettings(),
+) -> Captured:
+    announce("tracing the training step")
+    names = parameter_names(model, optimizer)
+    if loss_fn is None and labels is not None:
+        raise UsageError(
+            "with loss_fn=None there are no labels; pass them to the model as one of its arguments"
+        )
+    if loss_fn is not None and not callable(loss_fn):
+        raise UsageError(
+            f"loss_fn must be a function of the output and the labels, not {type(loss_fn).__name__}"
+        )
+    call = make_call(model, args, kwargs, dynamic_shapes)
+    call = dataclasses.replace(call, labels=() if loss_fn is None else (labels,), loss_fn=loss_fn)
+
+    def body(session: Session) -> structure.Tree:
+        traced = TracedOptimizer(session, optimizer, names)
+        parameters = list(traced.parameters.values())
+        loss, predictions = compute_gradients(
+            session.run_model, loss_fn, session.labels, parameters, settings
+        )
+        results = {
+            LOSS_NAME: session.add_results(loss, LOSS_NAME)[1],
+            "output": session.add_results(predictions)[1],
+        }
+        for real, parameter in traced.parameters.items() if settings.gradients else ():
+            if parameter.grad is not None:
+                name = session.name_of(real)
+                session.add_output(f"grad.{name}", "gradient", parameter.grad, of=name)
+        with torch.autocast("cpu", enabled=False), in_full_precision():
+            traced.step()
+        return {"kind": "dict", "items": [list(item) for item in results.items()]}
+
+    captured = capture("train_step", call, body)
+    captured.training = {"optimizer": type(optimizer).__name__, **dataclasses.asdict(settings)}
+    return captured

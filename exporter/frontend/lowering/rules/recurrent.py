@@ -1,0 +1,10 @@
+"""The recurrent layers that capture keeps whole."""
+
+from __future__ import annotations
+
+from exporter import ir
+from exporter.frontend.capture.recurrent import RECURRENCE, RECURRENCE_BACKWARD
+from exporter.frontend.lowering.registry import widened
+
+widened(RECURRENCE)(lambda operands, kind: ir.recurrence(*operands, kind=kind))
+widened(RECURRENCE_BACKWARD)(lambda operands, kind: ir.recurrence_backward(*operands, kind=kind))
