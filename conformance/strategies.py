@@ -10,11 +10,11 @@ import hypothesis
 from exporter.runtimes import get_runtime
 from exporter.targets import get_target
 
-from . import oracle
-from .fuzz.judging import as_refusal, prepare
 from .generator import Case
 from .generator.strategies import cases
+from .harness import oracle
 from .results import Verdict
+from .suites.fuzz.judging import as_refusal, prepare
 
 __all__ = ["Case", "assert_conforms", "cases"]
 

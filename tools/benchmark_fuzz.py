@@ -18,10 +18,10 @@ import warnings
 
 import torch
 
-from conformance.fuzz import suite
 from conformance.generator import numbered_case
+from conformance.harness.work import Context, Item, Job
 from conformance.results import Verdict
-from conformance.work import Context, Item, Job
+from conformance.suites.fuzz import suite
 from exporter.runtimes import BUILT_IN, get_runtime
 
 _WARM_UP = range(10**6, 10**6 + 20)

@@ -20,9 +20,9 @@ from pathlib import Path
 import psutil
 
 from conformance.expectations import load_expectations
+from conformance.harness.run import Observer, Settings, run
+from conformance.harness.work import Job
 from conformance.results import Result, Verdict
-from conformance.running.run import Observer, Settings, run
-from conformance.work import Job
 
 
 class _Watch(Observer):

@@ -15,9 +15,9 @@ from pathlib import Path
 
 import click
 
-from conformance.opinfo.exclusions import EXCLUDED
 from conformance.reports.report import Ending, Report, read_report
 from conformance.results import Result, Verdict
+from conformance.suites.ops.exclusions import EXCLUDED
 from exporter.errors import ExportError
 
 _MAIN = "float32"

@@ -21,14 +21,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from conformance import oracle
+from conformance._support.stored import read_json, write_whole
 from conformance.expectations import load_expectations
-from conformance.fuzz import suite
-from conformance.fuzz.examination import Examination
-from conformance.fuzz.judging import judge, prepare
 from conformance.generator import numbered_case
-from conformance.stored import read_json, write_whole
-from conformance.work import Context, Job
+from conformance.harness import oracle
+from conformance.harness.work import Context, Job
+from conformance.suites.fuzz import suite
+from conformance.suites.fuzz.examination import Examination
+from conformance.suites.fuzz.judging import judge, prepare
 from exporter.compiler.stages import Stages, collector_paused
 
 from .faults import FAULTS

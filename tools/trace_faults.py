@@ -17,11 +17,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from conformance._support.stored import read_json
 from conformance.expectations import load_expectations
-from conformance.fuzz import suite
 from conformance.generator import numbered_case
-from conformance.stored import read_json
-from conformance.work import Context, Job
+from conformance.harness.work import Context, Job
+from conformance.suites.fuzz import suite
 from exporter import ir
 from exporter.cli import main as export_mlir
 

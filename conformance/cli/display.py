@@ -11,13 +11,13 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from conformance.harness.run import Observer
+from conformance.harness.schedule import Schedule
 from conformance.reports.failures import Failure, title
 from conformance.reports.files import HTML_FILE
 from conformance.reports.findings import Findings, Section, count, describe
 from conformance.reports.text import printable, shortened
 from conformance.results import Result, Verdict
-from conformance.running.run import Observer
-from conformance.running.schedule import Schedule
 
 _STYLES = {"bad": "bold red", "good": "bold green", "note": "bold yellow"}
 _MOST_LINES, _MOST_FAILURES, _MOST_DETAIL_LINES = 15, 20, 6

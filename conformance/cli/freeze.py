@@ -8,16 +8,16 @@ from typing import Any
 
 import click
 
-from conformance import units
-from conformance.corpus.writer import RUN_FOLDER, SCRIPT_FILE, CorpusWriter
+from conformance._support import units
 from conformance.expectations import load_expectations
+from conformance.harness.journal import JOURNAL_FILE
+from conformance.harness.run import Settings, run
+from conformance.harness.work import GENERATING_SUITES
 from conformance.reports.files import write_reports
 from conformance.reports.findings import EXIT_INTERRUPTED, Findings, count
 from conformance.reports.report import Ending
 from conformance.results import Result
-from conformance.running.journal import JOURNAL_FILE
-from conformance.running.run import Settings, run
-from conformance.work import GENERATING_SUITES
+from conformance.suites.corpus.writer import RUN_FOLDER, SCRIPT_FILE, CorpusWriter
 from exporter.errors import UsageError
 
 from .display import Progress, show_summary

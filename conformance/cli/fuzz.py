@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from conformance.fuzz import DEFAULT_EXAMPLES
-from conformance.fuzz.replay import earlier_failures
+from conformance.suites.fuzz import DEFAULT_EXAMPLES
+from conformance.suites.fuzz.replay import earlier_failures
 from exporter.targets import get_target
 
 from .shared import comma_separated, run_suite, suite_options

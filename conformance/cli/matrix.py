@@ -10,9 +10,9 @@ from typing import Any
 
 import click
 
-from conformance.matrix import NO_SEED, read_matrix
-from conformance.running.journal import earlier_run
-from conformance.work import Job
+from conformance.harness.journal import earlier_run
+from conformance.harness.matrix import NO_SEED, read_matrix
+from conformance.harness.work import Job
 from exporter.errors import UsageError
 
 from .shared import comma_separated, expectations_for, run_jobs, run_options

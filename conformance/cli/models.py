@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from conformance.models.architectures import ARCHITECTURES
+from conformance.suites.models.architectures import ARCHITECTURES
 
 from .shared import run_suite, suite_options
 

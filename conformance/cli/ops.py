@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from conformance.opinfo.exclusions import EXCLUDED
 from conformance.results import Verdict
+from conformance.suites.ops.exclusions import EXCLUDED
 from exporter.targets import get_target
 
 from .shared import comma_separated, run_suite, suite_options

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from conformance.corpus.replayer import CannotReplay, read_index
+from conformance.suites.corpus.replayer import CannotReplay, read_index
 from exporter.errors import UsageError
 
 from .shared import comma_separated, run_options, run_suite, runtime_options

@@ -11,13 +11,13 @@ from typing import Any, NoReturn, TypeVar
 
 import click
 
-from conformance import units
+from conformance._support import units
 from conformance.expectations import Expectations, load_expectations
+from conformance.harness.run import Settings, run
+from conformance.harness.work import MODES, Job, check_job
 from conformance.reports.files import write_reports
 from conformance.reports.findings import Findings
 from conformance.reports.report import Report, read_report
-from conformance.running.run import Settings, run
-from conformance.work import MODES, Job, check_job
 from exporter.errors import UsageError
 
 from .display import Progress, show_summary

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
+from conformance._support.stored import through_json
 from conformance.results import Result
-from conformance.stored import through_json
 
 SCOPE = ("suite", "target", "runtime")
 # Known only once a case has failed, so they play no part in steering, or in noticing that it now passes.

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from conformance._support.stored import check_keys, read_toml
 from conformance.results import Verdict
-from conformance.stored import check_keys, read_toml
 from exporter.errors import UsageError
 
 from .entries import Expectation, Expectations

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from conformance._support.stored import inside
 from conformance.results import Reproducer, Result
-from conformance.stored import inside
 
 from .report import Row
 

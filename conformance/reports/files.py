@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from conformance.stored import write_whole
+from conformance._support.stored import write_whole
 from exporter.errors import UsageError
 
 from .findings import Findings

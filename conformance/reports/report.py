@@ -15,10 +15,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from conformance._support.stored import read_json
 from conformance.expectations import Expectation, Expectations
+from conformance.harness.work import Job
 from conformance.results import Result
-from conformance.stored import read_json
-from conformance.work import Job
 from exporter.errors import UsageError
 
 FORMAT_VERSION = 1

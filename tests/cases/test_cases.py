@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from conformance import oracle
+from conformance.harness import oracle
 from conformance.results import Verdict
 
 

@@ -1,9 +1,9 @@
 import pytest
 
-from conformance import oracle
-from conformance.models.build import build
+from conformance.harness import oracle
+from conformance.harness.work import Job, run_here
 from conformance.results import Verdict
-from conformance.work import Job, run_here
+from conformance.suites.models.build import build
 from exporter.errors import UsageError
 from exporter.runtimes import get_runtime
 

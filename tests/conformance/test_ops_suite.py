@@ -6,15 +6,15 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from conformance import oracle
+from conformance._support.stored import write_whole
 from conformance.cli import ops as ops_command
-from conformance.opinfo import database, suite
-from conformance.opinfo.exclusions import EXCLUDED
-from conformance.opinfo.specified import SPECIFIED
+from conformance.harness import oracle
+from conformance.harness.work import Job, run_here
 from conformance.reports.report import Report
 from conformance.results import Result, Verdict
-from conformance.stored import write_whole
-from conformance.work import Job, run_here
+from conformance.suites.ops import database, suite
+from conformance.suites.ops.exclusions import EXCLUDED
+from conformance.suites.ops.specified import SPECIFIED
 from exporter.errors import RuntimeCrash, UsageError
 from exporter.runtimes import get_runtime
 from exporter.runtimes.base import Executable, Runtime

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 
 import exporter
-from conformance import oracle
-from conformance.fuzz.judging import as_refusal
+from conformance.harness import oracle
 from conformance.results import Verdict
+from conformance.suites.fuzz.judging import as_refusal
 from exporter.errors import UsageError
 
 FINDINGS = {

@@ -11,13 +11,13 @@ from click.testing import CliRunner
 import exporter
 from conformance.cli import cli
 from conformance.expectations import Expectation, Expectations, load_expectations
-from conformance.fuzz.replay import parse_recipe
-from conformance.fuzz.shrink import Shrinker
-from conformance.fuzz.suite import space_of
 from conformance.generator import Space, numbered_case
+from conformance.harness.work import Job, run_here
 from conformance.results import Verdict
 from conformance.strategies import assert_conforms, cases
-from conformance.work import Job, run_here
+from conformance.suites.fuzz.replay import parse_recipe
+from conformance.suites.fuzz.shrink import Shrinker
+from conformance.suites.fuzz.suite import space_of
 from exporter.artifact.folder import read
 from exporter.cli.dispatch import main as export_mlir
 from exporter.errors import UsageError

@@ -5,8 +5,8 @@ import os
 import time
 from pathlib import Path
 
+from conformance.harness.work import Item
 from conformance.results import Reproducer, Verdict
-from conformance.work import Item
 
 
 class Runtime:

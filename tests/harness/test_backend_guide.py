@@ -16,13 +16,13 @@ import pytest
 from click.testing import CliRunner
 
 from conformance.cli import cli
-from conformance.corpus import replayer
-from conformance.corpus.writer import replayer_script
-from conformance.matrix import read_matrix
-from conformance.running import run
-from conformance.running.cluster import with_files
-from conformance.running.server import Server
-from conformance.work import Item
+from conformance.harness import run
+from conformance.harness.cluster import with_files
+from conformance.harness.matrix import read_matrix
+from conformance.harness.server import Server
+from conformance.harness.work import Item
+from conformance.suites.corpus import replayer
+from conformance.suites.corpus.writer import replayer_script
 from exporter.checking.compare import Expectation
 
 DOCS = Path(__file__).parents[2] / "docs"

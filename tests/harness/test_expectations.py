@@ -4,10 +4,10 @@ import pytest
 
 from conformance.expectations import load_expectations
 from conformance.expectations.entries import holds
+from conformance.harness.work import Context, Job
 from conformance.reports.findings import Findings
 from conformance.reports.report import Report
 from conformance.results import Result, Verdict
-from conformance.work import Context, Job
 from exporter.errors import UsageError
 
 FILE = """

@@ -1,6 +1,6 @@
 import pytest
 
-from conformance.matrix import read_matrix
+from conformance.harness.matrix import read_matrix
 from exporter.errors import UsageError
 
 

@@ -8,13 +8,13 @@ from xml.etree import ElementTree
 import pytest
 
 from conformance.expectations import Expectation, Expectations
+from conformance.harness.work import Job
 from conformance.reports.baseline import compare
 from conformance.reports.failures import FailureFolders
 from conformance.reports.files import write_reports
 from conformance.reports.findings import Findings
 from conformance.reports.report import Report, read_report
 from conformance.results import Reproducer, Result, Verdict
-from conformance.work import Job
 from exporter.errors import UsageError
 
 MARKUP = '</pre></script><img src=x onerror="document.title=1"> & ]]> | \x00\x1b[31m\udc80'

@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from conformance.cli import matrix as matrix_command
-from conformance.running import schedule, slot
-from conformance.running.journal import Journal
+from conformance.harness import schedule, slot
+from conformance.harness.journal import Journal
 
 
 def test_whatever_becomes_of_a_worker_is_its_cases_verdict(harness, monkeypatch):

@@ -3,8 +3,8 @@ from concurrent.futures import Future
 
 import pytest
 
-from conformance.running import schedule
-from conformance.work import Item, Job
+from conformance.harness import schedule
+from conformance.harness.work import Item, Job
 
 
 class TickingWorkers:

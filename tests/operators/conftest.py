@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from conformance import oracle
+from conformance.harness import oracle
 from conformance.results import Verdict
 
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from conformance.results import Verdict
 from exporter.checking.calls import Key, narrows_float64
 from exporter.checking.check import Baseline
 from exporter.checking.compare import Expectation
@@ -25,8 +26,6 @@ from exporter.frontend import structure
 from exporter.frontend.capture import Captured, capture_forward, capture_gradients
 from exporter.frontend.capture.training import StepSettings, capture_train_step
 from exporter.frontend.sandbox import sandbox
-
-from .results import Verdict
 
 if TYPE_CHECKING:
     from .work import Context

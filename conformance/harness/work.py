@@ -17,6 +17,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol, cast
 
+from conformance._support.stored import through_json
+from conformance.expectations import Expectations
+from conformance.results import Result, Verdict
 from exporter.errors import ExportError, UsageError
 from exporter.runtimes import runtimes_for
 from exporter.runtimes.base import Runtime
@@ -24,15 +27,11 @@ from exporter.runtimes.command import CommandRuntime
 from exporter.runtimes.isolated import IsolatedRuntime
 from exporter.targets import format_of
 
-from .expectations import Expectations
-from .results import Result, Verdict
-from .stored import through_json
-
 SUITES = {
-    "fuzz": "conformance.fuzz.suite",
-    "ops": "conformance.opinfo.suite",
-    "models": "conformance.models.suite",
-    "replay": "conformance.corpus.suite",
+    "fuzz": "conformance.suites.fuzz.suite",
+    "ops": "conformance.suites.ops.suite",
+    "models": "conformance.suites.models.suite",
+    "replay": "conformance.suites.corpus.suite",
 }
 GENERATING_SUITES = ("fuzz", "ops", "models")  # Those that export models, and so need PyTorch.
 MODES = ("forward", "gradients", "train")

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from conformance import oracle
+from conformance.harness import oracle
+from conformance.harness.work import Context
 from conformance.results import Verdict
-from conformance.work import Context
 from exporter.compiler.stages import Stages
 from exporter.debugging.stage_runtimes import stage_runtime
 from exporter.runtimes import runtimes_for

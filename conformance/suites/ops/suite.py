@@ -18,9 +18,9 @@ from typing import Any
 
 import torch
 
-from conformance import oracle
+from conformance.harness import oracle
+from conformance.harness.work import Context, Item, Job
 from conformance.results import Reproducer, Result, Verdict
-from conformance.work import Context, Item, Job
 from exporter.errors import UsageError
 
 from . import database
@@ -37,7 +37,7 @@ _WORST_FIRST = (
 _SOURCE = """\
 # Sample {index} of PyTorch's own tests of this operator:
 # {call}
-from conformance.opinfo.suite import load_sample
+from conformance.suites.ops.suite import load_sample
 
 model, example_inputs = load_sample({arguments})
 """

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from conformance.stored import read_json, write_whole
+from conformance._support.stored import read_json, write_whole
 from exporter.errors import UsageError
 
 if TYPE_CHECKING:

@@ -12,9 +12,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
+from conformance._support.stored import inside
+from conformance.harness.work import Item, Job
 from conformance.results import Result
-from conformance.stored import inside
-from conformance.work import Item, Job
 from exporter.errors import UsageError
 
 from .pool import Pool

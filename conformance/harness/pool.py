@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol
 
+from conformance.harness.work import Item, Job, JobError
 from conformance.results import Result
-from conformance.work import Item, Job, JobError
 
 from .slot import Slot
 

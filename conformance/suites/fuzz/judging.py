@@ -9,10 +9,10 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-from conformance import oracle
 from conformance.generator import Case
+from conformance.harness import oracle
+from conformance.harness.work import Context
 from conformance.results import Verdict
-from conformance.work import Context
 from exporter.artifact.manifest import Manifest
 from exporter.artifact.sizes import check_call
 from exporter.errors import UsageError

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from conformance._support.stored import check_version
 from conformance.results import Result
-from conformance.stored import check_version
 from exporter.errors import UsageError
 
 FORMAT_VERSION = 1

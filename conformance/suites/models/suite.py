@@ -9,9 +9,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from conformance import oracle
+from conformance.harness import oracle
+from conformance.harness.work import Context, Item, Job
 from conformance.results import Reproducer, Result, Verdict
-from conformance.work import Context, Item, Job
 from exporter.errors import ExportError, UsageError
 from exporter.frontend.modelfile import load_model_file
 
@@ -22,7 +22,7 @@ _DTYPES = ("float32", "float64", "float16", "bfloat16")
 # Tells a model file from the modules beside it that it imports.
 _GIVES_INPUTS = re.compile(rb"\b(example_inputs|get_inputs)\b")
 _SOURCE = """\
-from conformance.models.build import build
+from conformance.suites.models.build import build
 
 model, example_inputs = build({name!r}, {dtype!r}, seed={seed})
 """

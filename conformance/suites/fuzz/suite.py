@@ -12,11 +12,11 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from conformance import oracle
 from conformance.generator import Case, Space, numbered_case, rebuild
 from conformance.generator.case import DTYPES
+from conformance.harness import oracle
+from conformance.harness.work import Context, Item, Job
 from conformance.results import Result, Verdict
-from conformance.work import Context, Item, Job
 from exporter.targets import get_target
 
 from . import DEFAULT_EXAMPLES

@@ -9,9 +9,9 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from conformance._support.stored import through_json
+from conformance.harness.work import GENERATING_SUITES, Context, Item, Job, JobError, get_suite
 from conformance.results import Result, Verdict
-from conformance.stored import through_json
-from conformance.work import GENERATING_SUITES, Context, Item, Job, JobError, get_suite
 from exporter.errors import ExportError, RuntimeFailure
 from exporter.runtimes.isolated import IsolatedRuntime
 
@@ -47,7 +47,7 @@ class Server:
     def run(self, item: Item) -> None:
         context = self._context
         assert context
-        suite = get_suite("conformance.corpus.freezing" if context.job.freeze else context.job.suite)
+        suite = get_suite("conformance.suites.corpus.freezing" if context.job.freeze else context.job.suite)
         started = time.perf_counter()
         try:
             for result in suite.run(item, context):

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from conformance import oracle
+from conformance.harness import oracle
+from conformance.harness.work import Context, Item, get_suite
 from conformance.results import Reproducer, Result, Verdict
-from conformance.work import Context, Item, get_suite
 from exporter.artifact.contents import Artifact
 from exporter.artifact.folder import as_folder
 from exporter.artifact.manifest import TensorSpec

@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
+from conformance.harness.work import GENERATING_SUITES, SUITES, Item, Job, JobError
 from conformance.results import Result, Verdict
-from conformance.work import GENERATING_SUITES, SUITES, Item, Job, JobError
 from exporter.errors import RuntimeFailure
 from exporter.runtimes.worker import START_TIMEOUT, Worker
 
@@ -31,7 +31,7 @@ _ENVIRONMENT = {
 class Slot:
     def __init__(self, suites: Iterable[str]) -> None:
         ours = [SUITES[suite] for suite in suites if suite in GENERATING_SUITES]
-        preload = [Server.__module__, *(["conformance.oracle", *ours] if ours else [])]
+        preload = [Server.__module__, *(["conformance.harness.oracle", *ours] if ours else [])]
         self.worker = Worker("the worker", Server, preload, _ENVIRONMENT)
         self._open: Job | None = None
         self._probed: Job | None = None

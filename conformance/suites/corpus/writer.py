@@ -10,9 +10,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from conformance._support.stored import inside, write_whole
 from conformance.reports.report import Report
 from conformance.results import Result, Verdict
-from conformance.stored import inside, write_whole
 from exporter.checking import compare
 from exporter.errors import UsageError
 

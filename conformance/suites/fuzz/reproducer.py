@@ -9,10 +9,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from conformance import oracle
 from conformance.generator import Case
+from conformance.harness import oracle
+from conformance.harness.work import Context, Job
 from conformance.results import Reproducer
-from conformance.work import Context, Job
 from exporter.artifact.folder import as_folder
 from exporter.artifact.npz import write_npz
 from exporter.artifact.padding import check_and_pad

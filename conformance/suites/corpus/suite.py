@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from conformance.harness.work import Context, Item, Job, JobError
 from conformance.results import Reproducer, Result, Verdict
-from conformance.work import Context, Item, Job, JobError
 from exporter.artifact.folder import read
 from exporter.artifact.npz import typed
 from exporter.errors import ArtifactError, ExportError, RuntimeUnavailable, UsageError

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from conformance import oracle
 from conformance.generator import Avoid, Case
+from conformance.harness import oracle
+from conformance.harness.work import Context
 from conformance.results import Result, Verdict
-from conformance.work import Context
 
 from .blame import blame
 from .judging import judge, prepare, same_failure

@@ -1,0 +1,1 @@
+"""The suites. Each plans items and runs them, as `conformance.harness.work` describes."""
