@@ -19,7 +19,7 @@ toolchains: $(VENV)/.installed-dev
 	$(BIN)/export-mlir toolchain install $(TOOLCHAINS)
 
 test-toolchains: toolchains
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m toolchain tests/toolchains $(PYTEST_ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m toolchain tests/exporter/runtimes/toolchains $(PYTEST_ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
