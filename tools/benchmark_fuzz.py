@@ -19,7 +19,8 @@ import warnings
 import torch
 
 from conformance.generator import numbered_case
-from conformance.harness.work import Context, Item, Job
+from conformance.harness.work import Context
+from conformance.jobs import Item, Job
 from conformance.results import Verdict
 from conformance.suites.fuzz import suite
 from exporter.runtimes import BUILT_IN, get_runtime

@@ -21,7 +21,7 @@ import psutil
 
 from conformance.expectations import load_expectations
 from conformance.harness.run import Observer, Settings, run
-from conformance.harness.work import Job
+from conformance.jobs import Job
 from conformance.results import Result, Verdict
 
 

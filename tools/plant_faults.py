@@ -25,10 +25,12 @@ from conformance._support.stored import read_json, write_whole
 from conformance.expectations import load_expectations
 from conformance.generator import numbered_case
 from conformance.harness import oracle
-from conformance.harness.work import Context, Job
+from conformance.harness.work import Context
+from conformance.jobs import Job
 from conformance.suites.fuzz import suite
 from conformance.suites.fuzz.examination import Examination
 from conformance.suites.fuzz.judging import judge, prepare
+from exporter.compiler.options import ExportOptions
 from exporter.compiler.stages import Stages, collector_paused
 
 from .faults import FAULTS
@@ -42,8 +44,8 @@ def _text(case: oracle.Case, target: str) -> bytes | str:
     """The exported module, or the error."""
     try:
         with collector_paused(), warnings.catch_warnings(action="ignore"):
-            stages = Stages(case.captured, target)
-            return stages.program.artifact.read(stages.target.module_file)
+            stages = Stages(case.captured, ExportOptions(target))
+            return stages.artifact.read(stages.target.module_file)
     except Exception as error:
         return repr(error)
 

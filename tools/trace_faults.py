@@ -20,7 +20,8 @@ from typing import Any
 from conformance._support.stored import read_json
 from conformance.expectations import load_expectations
 from conformance.generator import numbered_case
-from conformance.harness.work import Context, Job
+from conformance.harness.work import Context
+from conformance.jobs import Job
 from conformance.suites.fuzz import suite
 from exporter import ir
 from exporter.cli import main as export_mlir

@@ -12,7 +12,7 @@ from conformance._support import units
 from conformance.expectations import load_expectations
 from conformance.harness.journal import JOURNAL_FILE
 from conformance.harness.run import Settings, run
-from conformance.harness.work import GENERATING_SUITES
+from conformance.jobs import GENERATING_SUITES
 from conformance.reports.files import write_reports
 from conformance.reports.findings import EXIT_INTERRUPTED, Findings, count
 from conformance.reports.report import Ending

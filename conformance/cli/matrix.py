@@ -12,7 +12,7 @@ import click
 
 from conformance.harness.journal import earlier_run
 from conformance.harness.matrix import NO_SEED, read_matrix
-from conformance.harness.work import Job
+from conformance.jobs import Job
 from exporter.errors import UsageError
 
 from .shared import comma_separated, expectations_for, run_jobs, run_options

@@ -14,7 +14,7 @@ import click
 from conformance._support import units
 from conformance.expectations import Expectations, load_expectations
 from conformance.harness.run import Settings, run
-from conformance.harness.work import MODES, Job, check_job
+from conformance.jobs import MODES, Job, check_job
 from conformance.reports.files import write_reports
 from conformance.reports.findings import Findings
 from conformance.reports.report import Report, read_report

@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from conformance._support.stored import inside
-from conformance.harness.work import Item, Job
+from conformance.jobs import Item, Job
 from conformance.results import Result
 from exporter.errors import UsageError
 

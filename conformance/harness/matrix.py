@@ -11,7 +11,7 @@ from typing import Any
 
 from conformance._support import units
 from conformance._support.stored import check_keys, read_toml
-from conformance.harness.work import DEFAULT_MEMORY_LIMIT, DEFAULT_TIMEOUT, GENERATING_SUITES, Job, check_job
+from conformance.jobs import DEFAULT_MEMORY_LIMIT, DEFAULT_TIMEOUT, GENERATING_SUITES, Job, check_job
 from exporter.errors import UsageError
 from exporter.runtimes import BUILT_IN
 from exporter.targets import format_of

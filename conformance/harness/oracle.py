@@ -19,6 +19,7 @@ from exporter.checking.check import Baseline
 from exporter.checking.compare import Expectation
 from exporter.checking.report import Report
 from exporter.checking.training import Training, check_training
+from exporter.compiler.options import ExportOptions
 from exporter.compiler.stages import Stages, collector_paused
 from exporter.errors import ExportError, UnsupportedError
 from exporter.execution.program import Program
@@ -60,7 +61,9 @@ class Case:
         return _CAPTURES[self.mode](self.model, tuple(self.args), dict(self.kwargs), self.dynamic_shapes)
 
     def stages_for(self, target: str) -> Stages:
-        self._stages = self._stages.for_target(target) if self._stages else Stages(self.captured, target)
+        self._stages = (
+            self._stages.for_target(target) if self._stages else Stages(self.captured, ExportOptions(target))
+        )
         return self._stages
 
     def check(self, program: Program, runtime: Any, options: Mapping[str, str] | None) -> Report:
@@ -156,7 +159,7 @@ def judge_on(
     with warnings.catch_warnings(action="ignore"), collector_paused():
         try:
             stages = case.stages_for(target)
-            program = stages.program
+            program = Program.of(stages)
             report = case.check(program, runtime, options)
         except Exception as error:
             if case.baseline is None and case.eager_failure:

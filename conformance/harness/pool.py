@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol
 
-from conformance.harness.work import Item, Job, JobError
+from conformance.jobs import Item, Job, JobError
 from conformance.results import Result
 
 from .slot import Slot

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from conformance.harness.work import Job
+from conformance.jobs import Job
 from conformance.reports.failures import FailureFolders
 from conformance.reports.report import Ending, Report
 from conformance.results import Result

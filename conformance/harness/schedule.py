@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from conformance.harness.work import Item, Job, JobError
+from conformance.jobs import Item, Job, JobError
 
 from .journal import Record
 from .pool import Workers

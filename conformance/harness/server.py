@@ -10,7 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 from conformance._support.stored import through_json
-from conformance.harness.work import GENERATING_SUITES, Context, Item, Job, JobError, get_suite
+from conformance.harness.work import Context, get_suite
+from conformance.jobs import GENERATING_SUITES, Item, Job, JobError
 from conformance.results import Result, Verdict
 from exporter.errors import ExportError, RuntimeFailure
 from exporter.runtimes.isolated import IsolatedRuntime

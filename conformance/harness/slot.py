@@ -6,7 +6,8 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
-from conformance.harness.work import GENERATING_SUITES, SUITES, Item, Job, JobError
+from conformance.harness.work import SUITES
+from conformance.jobs import GENERATING_SUITES, Item, Job, JobError
 from conformance.results import Result, Verdict
 from exporter.errors import RuntimeFailure
 from exporter.runtimes.worker import START_TIMEOUT, Worker

@@ -17,7 +17,7 @@ from typing import Any
 
 from conformance._support.stored import read_json
 from conformance.expectations import Expectation, Expectations
-from conformance.harness.work import Job
+from conformance.jobs import Job
 from conformance.results import Result
 from exporter.errors import UsageError
 

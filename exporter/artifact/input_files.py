@@ -11,7 +11,7 @@ import numpy as np
 from exporter.errors import UsageError
 
 from .contents import Artifact
-from .manifest import CALLER_ROLES, Manifest, TensorSpec
+from .manifest import CALLER_ROLES, Manifest, Role, TensorSpec
 from .npz import read_npy, read_npz, typed
 from .padding import check_and_pad, cut_results
 from .sizes import describe_shape
@@ -30,7 +30,7 @@ def arguments_from_files(artifact: Artifact, files: Sequence[str]) -> tuple[list
     manifest, notices = artifact.manifest, list[str]()
     stored = _by_name(manifest, files)
     given = {it.name: _converted(it, stored[it.name], notices) for it in manifest.inputs if it.name in stored}
-    if missing := [spec for spec in manifest.inputs if spec.role == "input" and spec.name not in given]:
+    if missing := [spec for spec in manifest.inputs if spec.role == Role.INPUT and spec.name not in given]:
         problem = (
             f"no value for {', '.join(spec.name for spec in missing)}" if files else "--inputs is needed"
         )
@@ -42,7 +42,7 @@ def arguments_from_files(artifact: Artifact, files: Sequence[str]) -> tuple[list
 
 
 def _expected(manifest: Manifest) -> str:
-    specs = [spec for spec in manifest.inputs if spec.role == "input"]
+    specs = [spec for spec in manifest.inputs if spec.role == Role.INPUT]
     listing = ", ".join(f"{it.name}: {it.dtype}{describe_shape(it.shape)}" for it in specs)
     return f"the program takes {listing or 'no inputs'}"
 

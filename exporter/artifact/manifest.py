@@ -2,15 +2,33 @@
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 FORMAT_VERSION = 1
-CALLER_ROLES = ("input", "cotangent")
-INPUT_ROLES = (*CALLER_ROLES, "parameter", "buffer", "constant", "state")
-OUTPUT_ROLES = ("output", "gradient", "update", "size")
+
+
+class Role(enum.StrEnum):
+    """What an argument or a result of the entry function is."""
+
+    INPUT = "input"
+    COTANGENT = "cotangent"
+    PARAMETER = "parameter"
+    BUFFER = "buffer"
+    CONSTANT = "constant"
+    STATE = "state"
+    OUTPUT = "output"
+    GRADIENT = "gradient"
+    UPDATE = "update"
+    SIZE = "size"
+
+
+CALLER_ROLES = (Role.INPUT, Role.COTANGENT)
+INPUT_ROLES = (*CALLER_ROLES, Role.PARAMETER, Role.BUFFER, Role.CONSTANT, Role.STATE)
+OUTPUT_ROLES = (Role.OUTPUT, Role.GRADIENT, Role.UPDATE, Role.SIZE)
 
 
 def dtype_named(name: str) -> np.dtype[Any]:
@@ -24,7 +42,7 @@ class TensorSpec:
     """One argument or result of the entry function. Sizes are JSON expressions."""
 
     name: str
-    role: str
+    role: Role
     dtype: str
     shape: tuple[Any, ...]
     # For a gradient or an update, its input. For a cotangent, its output. For a size, its symbol.
@@ -75,6 +93,8 @@ class Manifest:
     training: dict[str, Any] | None = None
     # The half type that the float32 parts are computed in, if one was asked for.
     precision: str | None = None
+    # The export options. An artifact of the first release has none.
+    options: dict[str, Any] | None = None
     versions: dict[str, str] = field(default_factory=dict)
     # One-line remarks for the user, such as that the model was in training mode.
     notices: tuple[str, ...] = ()

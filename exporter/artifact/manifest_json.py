@@ -10,7 +10,7 @@ from typing import Any
 
 from exporter.errors import ArtifactError
 
-from .manifest import FORMAT_VERSION, INPUT_ROLES, OUTPUT_ROLES, Manifest, SymbolSpec, TensorSpec
+from .manifest import FORMAT_VERSION, INPUT_ROLES, OUTPUT_ROLES, Manifest, Role, SymbolSpec, TensorSpec
 from .sizes import OPERATORS, symbols_in
 from .weights import STORED_DTYPES
 
@@ -125,15 +125,15 @@ def _check_tensor(spec: TensorSpec, roles: tuple[str, ...], others: set[str], sy
         raise Damage(f"{spec.name!r} has the unknown dtype {spec.logical_dtype!r}")
     if not all(isinstance(alias, str) for alias in spec.aliases):
         raise Damage(f"an alias of {spec.name!r} is not a name")
-    if spec.role in ("gradient", "update") and spec.of is None:
+    if spec.role in (Role.GRADIENT, Role.UPDATE) and spec.of is None:
         raise Damage(f"the {spec.role} {spec.name!r} does not say what it is of")
-    if spec.role == "update" and spec.of not in others:
+    if spec.role == Role.UPDATE and spec.of not in others:
         raise Damage(f"{spec.name!r} updates {spec.of!r}, which is not an input")
     for size in spec.shape:
         if isinstance(size, (bool, float)) or (isinstance(size, int) and size < 0):
             raise Damage(f"{spec.name!r} has the size {size}")
         _check_expression(size, symbols, f"the shape of {spec.name!r}")
-    if spec.role == "size" and (spec.of not in symbols or spec.shape not in ((), (1,))):
+    if spec.role == Role.SIZE and (spec.of not in symbols or spec.shape not in ((), (1,))):
         raise Damage(f"the size {spec.name!r} is not a scalar that is of a symbol")
     if spec.logical_shape is not None and len(spec.logical_shape) != len(spec.shape):
         raise Damage(f"the logical_shape of {spec.name!r} has another rank than its shape")

@@ -9,7 +9,7 @@ import numpy as np
 from exporter.errors import RuntimeFailure, UsageError
 
 from . import sizes as expressions
-from .manifest import Manifest, TensorSpec
+from .manifest import Manifest, Role, TensorSpec
 from .storage import in_model_shape, to_stored
 
 
@@ -34,7 +34,7 @@ def check_and_pad(
 ) -> tuple[dict[str, np.ndarray], dict[str, int]]:
     """The caller's arrays as they are stored, with ones for absent cotangents, and each symbol's value."""
     given = {spec.name: to_stored(spec, given[spec.name]) for spec in manifest.inputs if spec.name in given}
-    cotangents = {spec.name: spec for spec in manifest.inputs if spec.role == "cotangent"}
+    cotangents = {spec.name: spec for spec in manifest.inputs if spec.role == Role.COTANGENT}
     padded = [name for name in given if name in cotangents and cotangents[name].logical_shape is not None]
     sizes = expressions.check_call(manifest, {name: it for name, it in given.items() if name not in padded})
     arrays = {**given, **{name: pad(cotangents[name], given[name], sizes) for name in padded}}
@@ -62,7 +62,7 @@ def cut_results(
 ) -> dict[str, np.ndarray]:
     """The results at their real shapes. Raises unless the program is valid for the sizes that it found."""
     results = {it.name: in_model_shape(it, results[it.name]) for it in manifest.outputs if it.name in results}
-    found = {it.of or "": int(results[it.name]) for it in manifest.outputs if it.role == "size"}
+    found = {it.of or "": int(results[it.name]) for it in manifest.outputs if it.role == Role.SIZE}
     sizes = {**sizes, **found}
     for guard in manifest.guards if found else ():
         expressions.check_guard(guard, sizes, " (the size depends on the data in the inputs)")
@@ -76,7 +76,7 @@ def cut_results(
                     f"the runtime gave {spec.name} the shape {shape}, which is past its bound"
                 )
     for spec in manifest.inputs:
-        if spec.role == "cotangent" and spec.name in given and spec.of in cut:
+        if spec.role == Role.COTANGENT and spec.name in given and spec.of in cut:
             shapes = [list(it.shape) for it in (given[spec.name], cut[spec.of])]
             if shapes[0] != shapes[1]:
                 raise UsageError(f"{spec.name} has shape {shapes[0]}, but {spec.of} has shape {shapes[1]}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 import sys
 from collections.abc import Sequence
@@ -148,10 +149,10 @@ class ExportedGraph:
         with torch.no_grad(), collector_paused():
             captured = capture_forward(variant, (), tensors, variant.dynamic_shapes)
             # An entry may be meant for another graph of the same model.
-            precision = Precision.parse(options.precision, options.keep_f32)
+            precision = Precision.of(options.export)
             kept = precision.used_by(aten_origins(captured)) if precision else ()
-            stages = Stages(captured, options.target, precision=options.precision, keep_f32=kept)
-            program = stages.program
+            stages = Stages(captured, dataclasses.replace(options.export, keep_f32=kept))
+            program = Program.of(stages)
         if options.trace:
             self._trace(Probe(stages, tensors, options.runtime, options.runtime_options))
         return variant, program

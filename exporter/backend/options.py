@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from exporter.compiler.precision import Precision
+from exporter.compiler.options import ExportOptions
 from exporter.errors import UsageError
 from exporter.runtimes import get_runtime
-from exporter.targets import get_target
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,9 @@ class Options:
         options = cls(**given)
         if options.fallback not in (False, True, "measured"):
             raise UsageError(f'fallback must be True, False or "measured", not {options.fallback!r}')
-        get_runtime(options.runtime, get_target(options.target).format)
-        Precision.parse(options.precision, options.keep_f32)
+        get_runtime(options.runtime, options.export.resolved_target.format)
         return options
+
+    @functools.cached_property
+    def export(self) -> ExportOptions:
+        return ExportOptions(self.target, precision=self.precision, keep_f32=self.keep_f32)

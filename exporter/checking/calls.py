@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from exporter.artifact.manifest import Manifest, TensorSpec
+from exporter.artifact.manifest import Manifest, Role, TensorSpec
 from exporter.errors import UsageError
 from exporter.frontend import structure
 from exporter.frontend.capture.draws import SEED_NAME, SeededDraws, next_seed, numbered_streams
@@ -34,7 +34,7 @@ class Key(NamedTuple):
     """One compared tensor. A gradient and an update go by the name of their input."""
 
     call: int
-    role: str
+    role: Role
     name: str
 
 
@@ -113,8 +113,8 @@ class Calls:
         # By output name. They are drawn in the first run, when the outputs' shapes are known.
         self.cotangents: list[Tensors] = [{} for _ in calls]
         self._generator = torch.Generator().manual_seed(seed % 2**63)
-        self._updated = {spec.of for spec in manifest.outputs if spec.role == "update"}
-        self._differentiated = {spec.of for spec in manifest.outputs if spec.role == "gradient"}
+        self._updated = {spec.of for spec in manifest.outputs if spec.role == Role.UPDATE}
+        self._differentiated = {spec.of for spec in manifest.outputs if spec.role == Role.GRADIENT}
 
     def _name_inputs(self, args: Any, kwargs: Mapping[str, Any]) -> Tensors:
         tree = self.manifest.arguments
@@ -195,7 +195,7 @@ class Calls:
         observed = Observed(difference=_difference(self.manifest.results, tree, "output", numbers))
         if self._key is not None:
             updates = {**updates, SEED_NAME: next_seed(self._key, index + 1)}
-        roles = {"output": outputs | numbers, "update": updates, "gradient": gradients}
+        roles = {Role.OUTPUT: outputs | numbers, Role.UPDATE: updates, Role.GRADIENT: gradients}
         for role, tensors in roles.items():
             observed.tensors |= {Key(index, role, name): tensor.detach() for name, tensor in tensors.items()}
         return observed
@@ -240,7 +240,7 @@ class Calls:
         """The caller's arguments of the entry function, by manifest name."""
         tensors = {name: tensor.detach() for name, tensor in self.inputs[index].items()}
         for spec in self.manifest.inputs:
-            if spec.role == "cotangent":
+            if spec.role == Role.COTANGENT:
                 if spec.of not in self.cotangents[index]:
                     raise UsageError(f"the program takes a cotangent for {spec.of}, which the model lacks")
                 tensors[spec.name] = self.cotangents[index][spec.of]
@@ -250,12 +250,12 @@ class Calls:
         for index in range(len(self.inputs)):
             results = compiled.run_named(self.program_inputs(index))
             # Eager has no name for a tensor in a closure. Its update shows in the outputs of later calls.
-            named = [it for it in manifest.outputs if it.role != "size" and not _is_stray_update(it)]
+            named = [it for it in manifest.outputs if it.role != Role.SIZE and not _is_stray_update(it)]
             yield {Key(index, spec.role, spec.of or spec.name): results[spec.name] for spec in named}
 
 
 def _is_stray_update(spec: TensorSpec) -> bool:
-    return spec.role == "update" and str(spec.of).startswith(STRAY_PREFIX)
+    return spec.role == Role.UPDATE and str(spec.of).startswith(STRAY_PREFIX)
 
 
 def _changed(before: torch.Tensor, after: torch.Tensor) -> bool:

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from exporter._support.progress import announce
+from exporter.artifact.manifest import Role
 from exporter.errors import ExportError, ModelError
 from exporter.frontend.tensors import dtype_name
 
@@ -140,9 +141,9 @@ class Baseline:
         is_last = len(self._differences) == len(self.calls.inputs)
         for key, tensor in observed.tensors.items():
             self._dtypes[key] = dtype_name(tensor.dtype)
-            array = as_array(tensor if is_last or key.role == "gradient" else tensor.clone())
+            array = as_array(tensor if is_last or key.role == Role.GRADIENT else tensor.clone())
             # State stays float32, so that a limit of a half rounding cannot hide a whole update.
-            computed_in = None if key.role == "update" else self.calls.computed_in
+            computed_in = None if key.role == Role.UPDATE else self.calls.computed_in
             self.evidence[key] = Evidence(array, self.calls.precision_of(tensor), computed_in)
 
     def check(
@@ -155,7 +156,7 @@ class Baseline:
     ) -> Report:
         """With `lazy`, the float64 run is left out when the results are within rounding of eager's."""
         rows = [
-            Row("output", "output", (), "", np.inf, 0.0, "wrong", call, difference)
+            Row("output", Role.OUTPUT, (), "", np.inf, 0.0, "wrong", call, difference)
             for call, difference in enumerate(self._differences)
             if difference
         ]

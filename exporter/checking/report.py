@@ -7,10 +7,12 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from exporter.artifact.manifest import Role
+
 from .compare import INCONCLUSIVE, PASS, WRONG, worst_verdict
 
 REPORT_VERSION = 1
-_SHOWN = {"output": 8, "update": 3, "gradient": 3}
+_SHOWN = {Role.OUTPUT: 8, Role.UPDATE: 3, Role.GRADIENT: 3}
 _MOST_FAILURES = 8
 _RANK = {WRONG: 0, INCONCLUSIVE: 1, PASS: 2}
 
@@ -20,7 +22,7 @@ class Row:
     """One tensor of one call. `error` and `limit` are those of its worst element."""
 
     name: str
-    role: str  # "output", "update" or "gradient"
+    role: Role
     shape: tuple[int, ...]
     dtype: str
     error: float
@@ -31,7 +33,7 @@ class Row:
 
     @property
     def label(self) -> str:
-        name = self.name if self.role == "output" else f"{self.role} of {self.name}"
+        name = self.name if self.role == Role.OUTPUT else f"{self.role} of {self.name}"
         return f"{name} (call {self.call + 1})" if self.call else name
 
 
@@ -64,13 +66,13 @@ class Report:
         shown = []
         for role, most in _SHOWN.items():
             rows = [row for row in self.rows if row.role == role]
-            if role != "output" or len(rows) > most:
+            if role != Role.OUTPUT or len(rows) > most:
                 rows.sort(key=_badness)
             count = max(most, min(sum(row.verdict != PASS for row in rows), _MOST_FAILURES))
             if len(rest := rows[count:]) > 1:
                 # The worst of the rest stands for them all.
                 name = f"{len(rest)} more {role}s"
-                rest = [Row(name, "output", (), "", rest[0].error, rest[0].limit, rest[0].verdict)]
+                rest = [Row(name, Role.OUTPUT, (), "", rest[0].error, rest[0].limit, rest[0].verdict)]
             shown += rows[:count] + rest
         return shown
 

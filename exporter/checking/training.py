@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from exporter._support.progress import announce
-from exporter.artifact.manifest import Manifest
+from exporter.artifact.manifest import Manifest, Role
 from exporter.errors import UsageError
 from exporter.execution.program import Program
 from exporter.execution.train_step import model_tensors, write_state
@@ -203,7 +203,7 @@ def _free_losses(calls: TrainingCalls) -> list[float]:
     losses: list[float] = []
 
     def keep(observed: Observed) -> None:
-        losses.append(float(observed.tensors[Key(len(losses), "output", LOSS_NAME)]))
+        losses.append(float(observed.tensors[Key(len(losses), Role.OUTPUT, LOSS_NAME)]))
 
     announce("training in eager PyTorch")
     with blaming_the_model(lambda: f"step {len(losses) + 1}"):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from exporter._support.progress import announce
+from exporter.compiler.options import ExportOptions
 from exporter.errors import ExportError, UnsupportedError, UsageError
 from exporter.runtimes import BUILT_IN, runtimes_for
 from exporter.targets import TARGET_NAMES, format_of
@@ -122,7 +123,7 @@ class _Bench:
     def run(self, target: str, choices: list[RuntimeChoice]) -> list[dict[str, Any]]:
         start = time.perf_counter()
         try:
-            program = self._mode.export(self._file, target=target)
+            program = self._mode.export(self._file, ExportOptions(target))
         except UnsupportedError as error:
             return [{"runtime": None, "target": target, **self._failed(target, error)}]
         shared = {"target": target, "export": time.perf_counter() - start}

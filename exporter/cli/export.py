@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 import click
 from rich.text import Text
 
+from exporter.compiler.options import ExportOptions
 from exporter.errors import ExportError, RuntimeUnavailable, UsageError
-from exporter.targets import format_of, get_target
+from exporter.targets import format_of
 
 from .dispatch import COMMANDS
 from .failures import show_error
@@ -20,13 +21,12 @@ from .options import (
     Mode,
     RuntimeChoice,
     Source,
-    Translation,
+    export_flags,
     mode_options,
     runtime_options,
     source_options,
     spelled_options,
     subcommand,
-    translation_options,
 )
 from .terminal import Terminal, byte_size, printable
 
@@ -62,7 +62,7 @@ _EPILOG = "\n".join([
     "-o", "--output", metavar="DIR",
     help="The artifact folder, or - to print the text.  [default: out/MODEL-TARGET]",
 )  # fmt: skip
-@translation_options
+@export_flags
 @mode_options
 @source_options
 @runtime_options
@@ -76,7 +76,7 @@ def command(
     terminal: Terminal,
     source: Source,
     mode: Mode,
-    translation: Translation,
+    export_options: ExportOptions,
     choice: RuntimeChoice,
     output: str | None,
     no_check: bool,
@@ -89,12 +89,12 @@ def command(
     """
     if steps is not None and (no_check or not mode.train):
         raise click.BadParameter("it goes with --train, and with the check", param_hint="--steps")
-    folder = _destination(output, source, mode, translation)
+    folder = _destination(output, source, mode, export_options)
     if folder is None:
         terminal.reserve_stdout()
-    runtime = None if no_check else choice.resolve_or_defer(format_of(translation.target))
+    runtime = None if no_check else choice.resolve_or_defer(format_of(export_options.target))
     file = source.load()
-    program = mode.export(file, **translation.keywords)
+    program = mode.export(file, export_options)
     notices = [*file.notices, *program.manifest.notices]
     terminal.notices(notices)
     result = {"model": source.model, **_deliver(terminal, program, folder), "notices": notices}
@@ -112,20 +112,22 @@ def command(
     return result["exit_code"]
 
 
-def default_folder(source: Source, mode: Mode, translation: Translation) -> Path:
+def default_folder(source: Source, mode: Mode, export_options: ExportOptions) -> Path:
     name = re.sub(r"\.(py|pt2)(?=:|$)", "", Path(source.model).name).replace(":", "-")
-    parts = [name, get_target(translation.target).name, *[mode.kind] * (mode.kind != "forward")]
+    parts = [name, export_options.resolved_target.name, *[mode.kind] * (mode.kind != "forward")]
     return Path("out", "-".join(parts))
 
 
-def _destination(output: str | None, source: Source, mode: Mode, translation: Translation) -> Path | None:
+def _destination(
+    output: str | None, source: Source, mode: Mode, export_options: ExportOptions
+) -> Path | None:
     from exporter.artifact.folder import check_destination
 
     if output == "-":
         return None
     if output == "":
         raise click.BadParameter("it is empty", param_hint="--output")
-    folder = default_folder(source, mode, translation) if output is None else Path(output).expanduser()
+    folder = default_folder(source, mode, export_options) if output is None else Path(output).expanduser()
     check_destination(folder)
     return folder
 

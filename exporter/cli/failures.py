@@ -11,12 +11,12 @@ from typing import Any
 
 import click
 
+from exporter._support.package import PACKAGE_FOLDER
 from exporter.errors import ExportError, ModelError, RuntimeFailure, RuntimeUnavailable
 
 from .terminal import Terminal
 
 INTERNAL_ERROR, INTERRUPTED, BROKEN_PIPE = 70, 130, 141
-_OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 
 
 def report_failure(terminal: Terminal, error: BaseException) -> int:
@@ -63,7 +63,7 @@ def users_traceback(error: BaseException, *, libraries: bool = True) -> str:
 
     Without `libraries`, those of all installed packages are left out too.
     """
-    hidden = [_OURS, "<frozen", "<eval_with_key"]
+    hidden = [PACKAGE_FOLDER, "<frozen", "<eval_with_key"]
     if torch := sys.modules.get("torch"):
         hidden += [os.path.join(folder, "") for folder in torch.__path__]
     standard = os.path.join(sysconfig.get_path("stdlib"), "")

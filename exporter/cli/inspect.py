@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from exporter.compiler.options import ExportOptions
 from exporter.errors import UnsupportedError
 from exporter.targets import TARGET_NAMES
 
@@ -14,11 +15,10 @@ from . import inspect_tables
 from .options import (
     Mode,
     Source,
-    Translation,
+    export_flags,
     mode_options,
     source_options,
     subcommand,
-    translation_options,
 )
 from .output_file import output_file, write_whole
 from .terminal import Terminal
@@ -35,14 +35,14 @@ STAGES = ("aten", "decomposed", "ir", "optimized", "legal", "text")
 @click.option("--depth", type=click.IntRange(0), metavar="N", help="List modules down to this depth.")
 @click.option("--all", "whole", is_flag=True, help="Do not shorten the tables.")
 @click.option("-o", "--html", metavar="FILE", help="Write a picture of the graph, as one HTML page.")
-@translation_options
+@export_flags
 @mode_options
 @source_options
 def command(
     terminal: Terminal,
     source: Source,
     mode: Mode,
-    translation: Translation,
+    export_options: ExportOptions,
     listed: tuple[str, ...],
     nodes: bool,
     depth: int | None,
@@ -60,14 +60,14 @@ def command(
 
     result: dict[str, Any] = {"model": source.model}
     with collector_paused():
-        stages = Stages(mode.capture(file), **translation.keywords)
+        stages = Stages(mode.capture(file), export_options)
         terminal.notices([*file.notices, *dict.fromkeys(stages.captured.notices)])
         for stage in STAGES if "all" in listed else listed:
             text = result.setdefault("listings", {})[stage] = listing(stages, stage)
             terminal.say(f"// {stage}\n{text}\n" if len(listed) > 1 or "all" in listed else text)
         if page or terminal.json or not listed:
             is_default = click.get_current_context().get_parameter_source("target").name == "DEFAULT"  # type: ignore[union-attr]
-            result |= survey(stages, TARGET_NAMES if is_default else [translation.target])
+            result |= survey(stages, TARGET_NAMES if is_default else [str(export_options.target)])
     if not listed:
         inspect_tables.show(terminal, result, nodes=nodes, depth=depth, whole=whole)
     if page:

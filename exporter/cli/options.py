@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from exporter.compiler.options import ExportOptions
 from exporter.errors import RuntimeUnavailable, UsageError
 from exporter.runtimes import BUILT_IN, get_runtime
 from exporter.targets import TARGET_NAMES, format_of
@@ -159,11 +160,12 @@ class Mode:
             return capture_gradients(file.model, file.args, file.kwargs, file.dynamic_shapes, self.loss_scale)
         return capture_forward(file.model, file.args, file.kwargs, file.dynamic_shapes)
 
-    def export(self, file: ModelFile, **keywords: Any) -> Program:
+    def export(self, file: ModelFile, options: ExportOptions) -> Program:
         from exporter.compiler.stages import Stages, collector_paused
+        from exporter.execution.program import Program
 
         with collector_paused():
-            return Stages(self.capture(file), **keywords).program
+            return Program.of(Stages(self.capture(file), options))
 
     def _require_trust(self, file: ModelFile) -> None:
         import torch
@@ -209,25 +211,9 @@ def _names(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> tu
     return tuple(name.strip() for value in values for name in value.split(",") if name.strip())
 
 
-@dataclass(frozen=True)
-class Translation:
-    """How the text is made. The fields are keywords of `exporter.export`."""
-
-    target: str
-    embed_weights: bool
-    keep: tuple[str, ...]
-    expand: tuple[str, ...]
-    precision: str | None
-    keep_f32: tuple[str, ...]
-
-    @property
-    def keywords(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
-
-
-translation_options = _group(
-    "translation",
-    Translation,
+export_flags = _group(
+    "export_options",
+    ExportOptions,
     click.option(
         "-t", "--target", type=target_spec, metavar="TARGET", default=TARGET_NAMES[0], show_default=True,
         help=f"{', '.join(TARGET_NAMES)}, a profile's .toml, or a vendor's target.",

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from exporter.compiler.options import ExportOptions
 from exporter.targets import format_of
 
 from .export import OUTCOMES, default_folder, show_report
@@ -16,13 +17,12 @@ from .options import (
     Mode,
     RuntimeChoice,
     Source,
-    Translation,
+    export_flags,
     mode_options,
     runtime_options,
     source_options,
     spelled_options,
     subcommand,
-    translation_options,
 )
 from .terminal import Terminal
 
@@ -39,7 +39,7 @@ _ADVICE_ROUNDS = 4
 @click.option(
     "-o", "--output", metavar="DIR", help="For the reproducer.  [default: out/MODEL-TARGET-reproducer]"
 )
-@translation_options
+@export_flags
 @mode_options
 @source_options
 @runtime_options
@@ -47,7 +47,7 @@ def command(
     terminal: Terminal,
     source: Source,
     mode: Mode,
-    translation: Translation,
+    export_options: ExportOptions,
     choice: RuntimeChoice,
     output: str | None,
 ) -> int:
@@ -55,14 +55,14 @@ def command(
 
     With --precision, also show what overflows or is flushed to zero, and propose a cure.
     """
-    runtime = choice.resolve(format_of(translation.target))
+    runtime = choice.resolve(format_of(export_options.target))
     file = source.load()
     from exporter.debugging.trace.table import header_and_cells
 
-    attempt = _Attempt(file, mode, translation, runtime, choice.options, source.seed)
-    terminal.notices([*file.notices, *attempt.stages.program.manifest.notices])
+    attempt = _Attempt(file, mode, export_options, runtime, choice.options, source.seed)
+    terminal.notices([*file.notices, *attempt.stages.artifact.manifest.notices])
     found = attempt.trace()
-    terminal.table(*header_and_cells(found.rows, translation.precision is not None))
+    terminal.table(*header_and_cells(found.rows, export_options.precision is not None))
     terminal.say()
     show_report(terminal, attempt.report)
     code, colour, sentence = OUTCOMES[attempt.report.verdict]
@@ -71,11 +71,11 @@ def command(
         "nodes": [row.to_json() for row in found.rows],
         "check": attempt.report.to_json(),
     }
-    folder = Path(output or f"{default_folder(source, mode, translation)}-reproducer").expanduser()
+    folder = Path(output or f"{default_folder(source, mode, export_options)}-reproducer").expanduser()
     result["divergence"] = _show_divergence(terminal, found, folder)
-    if translation.precision and not attempt.report.passed:
+    if export_options.precision and not attempt.report.passed:
         result["proposal"] = _propose(terminal, attempt, found)
-    code = 1 if found.divergence and not translation.precision else code
+    code = 1 if found.divergence and not export_options.precision else code
     terminal.result(result | {"exit_code": code})
     return code
 
@@ -86,7 +86,7 @@ class _Attempt:
 
     file: ModelFile
     mode: Mode
-    translation: Translation
+    export_options: ExportOptions
     runtime: Any
     options: dict[str, str]
     seed: int
@@ -95,16 +95,17 @@ class _Attempt:
         from exporter.compiler.stages import Stages, collector_paused
 
         with collector_paused():
-            self.stages: Stages = Stages(self.mode.capture(self.file), **self.translation.keywords)
+            self.stages: Stages = Stages(self.mode.capture(self.file), self.export_options)
         self.report = self._check(self.runtime, self.file.other_inputs)
 
     def _check(self, runtime: Any, other_inputs: Any) -> Report:
         from exporter.checking.check import check
+        from exporter.execution.program import Program
 
         file = self.file
         return check(
-            self.stages.program, file.model, file.args, file.kwargs, runtime=runtime, options=self.options,
-            other_inputs=other_inputs, seed=self.seed, **self.mode.training(file),
+            Program.of(self.stages), file.model, file.args, file.kwargs, runtime=runtime,
+            options=self.options, other_inputs=other_inputs, seed=self.seed, **self.mode.training(file),
         )  # fmt: skip
 
     def trace(self) -> Trace:
@@ -156,14 +157,14 @@ def _propose(terminal: Terminal, attempt: _Attempt, found: Trace) -> dict[str, A
         rows = [row for row in found.rows if scale == mode.loss_scale or not row.is_gradient]
         keep = tuple(propose_keep_f32(rows, precision, diverging=turn > 0))
         if (scale, keep) != (mode.loss_scale, precision.keep_f32):
-            translation = dataclasses.replace(attempt.translation, keep_f32=keep)
+            export_options = dataclasses.replace(attempt.export_options, keep_f32=keep)
             attempt = dataclasses.replace(
-                attempt, mode=dataclasses.replace(mode, loss_scale=scale), translation=translation
+                attempt, mode=dataclasses.replace(mode, loss_scale=scale), export_options=export_options
             )
             if attempt.report.passed:
                 break
             found = attempt.trace()
-    keep, scale = attempt.translation.keep_f32, attempt.mode.loss_scale
+    keep, scale = tuple(attempt.export_options.keep_f32), attempt.mode.loss_scale
     flags = [
         *(["--keep-f32", ",".join(keep)] if keep else []),
         *(["--loss-scale", f"{scale:.17g}"] if scale != 1 else []),

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from exporter import ir
-from exporter.artifact.manifest import SymbolSpec, TensorSpec
+from exporter.artifact.manifest import Role, SymbolSpec, TensorSpec
 from exporter.errors import UnsupportedError
 from exporter.frontend.capture import Slot
 from exporter.frontend.structure import unique_name
@@ -45,7 +45,7 @@ def tensor_specs(
             logical_dtype=None if (logical := dtype_name(slot.fake.dtype)) == value.dtype.value else logical,
             logical_shape=tuple(map(to_json, real.shape)) if _is_padded(value, real) else None,
             reshaped_from=_reshaped_from(slot.name, value, real),
-            value_range=ranges.get(slot.name) if slot.role == "input" and real.numel != 0 else None,
+            value_range=ranges.get(slot.name) if slot.role == Role.INPUT and real.numel != 0 else None,
             rebinds=slot.rebinds,
             aliases=slot.aliases,
         )
@@ -71,7 +71,7 @@ def narrowing_notices(target: Target, graph: ir.Graph, specs: Sequence[TensorSpe
     notices = []
     for wide, narrow in target.limits.narrowed.items():
         logical = (wide.value, "complex128" if wide.is_float else "")
-        names = [it.name for it in specs if it.logical_dtype in logical and it.role != "update"]
+        names = [it.name for it in specs if it.logical_dtype in logical and it.role != Role.UPDATE]
         listed = ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
         effect = "precision is lost" if wide.is_float else "results past its range wrap"
         if wide in used:
@@ -95,7 +95,7 @@ def size_specs(
     return tuple(
         TensorSpec(
             unique_name(f"size.{name}", taken),
-            "size",
+            Role.SIZE,
             value.dtype.value,
             value.shape,
             of=name,

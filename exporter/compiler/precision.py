@@ -7,11 +7,12 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from exporter import ir
+from exporter.artifact.manifest import Role
 from exporter.errors import UsageError
 from exporter.frontend.capture import Captured
 from exporter.passes.precision import to_precision
 
-_HALF_TYPES = {name: it for it in (ir.DType.F16, ir.DType.BF16) for name in (str(it), it.value)}
+from .options import ExportOptions
 
 
 def operator_name(aten: str) -> str:
@@ -37,15 +38,8 @@ class Precision:
     keep_f32: tuple[str, ...] = ()
 
     @classmethod
-    def parse(cls, name: object, keep_f32: Collection[str]) -> Precision | None:
-        entries = (keep_f32,) if isinstance(keep_f32, str) else tuple(keep_f32)
-        if name is None:
-            if entries:
-                raise UsageError("keep_f32 goes with a precision")
-            return None
-        if (dtype := _HALF_TYPES.get(str(name).removeprefix("torch."))) is None:
-            raise UsageError(f"the precision must be f16 or bf16, not {name!r}")
-        return cls(dtype, entries)
+    def of(cls, options: ExportOptions) -> Precision | None:
+        return cls(ir.DType(options.half_dtype), tuple(options.keep_f32)) if options.half_dtype else None
 
     def exempts(self, origin: ir.Origin) -> bool:
         return origin.full_precision or any(_matches(entry, origin) for entry in self.keep_f32)
@@ -60,8 +54,8 @@ class Precision:
                 f"keep_f32 names {min(unused)!r}, which is no module or operator that the model runs"
             )
         verdicts = {origin: self.exempts(origin) for origin in {node.origin for node in graph.nodes}}
-        statistics = {slot.name for slot in captured.inputs if slot.role == "buffer"}
-        updated = statistics & {slot.of for slot in captured.outputs if slot.role == "update"}
+        statistics = {slot.name for slot in captured.inputs if slot.role == Role.BUFFER}
+        updated = statistics & {slot.of for slot in captured.outputs if slot.role == Role.UPDATE}
         return to_precision(graph, self.dtype, verdicts.__getitem__, updated)
 
 

@@ -17,7 +17,7 @@ import torch
 from exporter import ir, passes
 from exporter._support.progress import announce
 from exporter.artifact import sizes as expressions
-from exporter.artifact.manifest import SymbolSpec
+from exporter.artifact.manifest import Role, SymbolSpec
 from exporter.errors import ExportError
 from exporter.frontend import lowering
 from exporter.frontend.capture import Captured, Slot
@@ -154,7 +154,7 @@ def _compare_results(
     for slot, actual, expected in zip(captured.outputs, ours, theirs, strict=True):
         dtype = ir.DType.of(expected.dtype)
         epsilon = float(dtype.finfo.eps) if dtype.is_float else 0.0
-        limit = epsilon**0.5 * _magnitude(expected) + 8 * epsilon * overall * (slot.role == "gradient")
+        limit = epsilon**0.5 * _magnitude(expected) + 8 * epsilon * overall * (slot.role == Role.GRADIENT)
         wide = dtype.accumulator.numpy
         if actual.shape != expected.shape or not (
             np.array_equal(actual, expected)

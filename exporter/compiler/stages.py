@@ -1,30 +1,31 @@
-"""The stages from a captured graph to a program. Each is computed when first asked for."""
+"""The stages from a captured graph to an artifact. Each is computed when first asked for."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import gc
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
 from exporter import ir, passes
 from exporter._support.progress import announce
 from exporter.artifact.contents import Artifact
-from exporter.artifact.manifest import CALLER_ROLES, Manifest, SymbolSpec
+from exporter.artifact.manifest import CALLER_ROLES, Manifest, Role, SymbolSpec
 from exporter.artifact.storage import to_stored
 from exporter.compiler import describe
 from exporter.compiler.precision import Precision
 from exporter.compiler.small_sizes import admit_small_sizes
 from exporter.compiler.weights import Weights
 from exporter.errors import UsageError
-from exporter.execution.program import Program
 from exporter.frontend import lowering
 from exporter.frontend.capture import Captured
-from exporter.targets import get_target
-from exporter.targets.base import Entry, Target
+from exporter.targets import TargetSpec
+from exporter.targets.base import Entry
 from exporter.targets.translate import legalize_for
+
+from .options import ExportOptions
 
 # MLIR holds embedded weights as hexadecimal text, in several copies while it is printed and parsed.
 LARGEST_EMBEDDING_BYTES = 512 << 20
@@ -43,36 +44,14 @@ def collector_paused() -> Iterator[None]:
 
 
 class Stages:
-    def __init__(
-        self,
-        captured: Captured,
-        target: str | Target,
-        *,
-        embed_weights: bool = False,
-        keep: Collection[str] = (),
-        expand: Collection[str] = (),
-        precision: Any = None,
-        keep_f32: Collection[str] = (),
-    ) -> None:
-        self.captured = captured
-        self.target = get_target(target)
-        self.keep, self.expand = _composites(keep), _composites(expand)
-        if both := self.keep & self.expand:
-            raise UsageError(f"{min(both)} cannot be both kept and expanded")
-        self.embed_weights = embed_weights
-        self.precision = Precision.parse(precision, keep_f32)
+    def __init__(self, captured: Captured, options: ExportOptions) -> None:
+        self.captured, self.options = captured, options
+        self.target = options.resolved_target
+        self.precision = Precision.of(options)
 
-    @property
-    def options(self) -> dict[str, Any]:
-        """The keywords that make stages like these."""
-        half = (
-            {"precision": self.precision.dtype, "keep_f32": self.precision.keep_f32} if self.precision else {}
-        )
-        return {"embed_weights": self.embed_weights, "keep": self.keep, "expand": self.expand, **half}
-
-    def for_target(self, target: str | Target) -> Stages:
+    def for_target(self, target: TargetSpec) -> Stages:
         """The same model for another target, sharing the stages that do not depend on one."""
-        other = Stages(self.captured, target, **self.options)
+        other = Stages(self.captured, dataclasses.replace(self.options, target=target))
         for name in ("lowering", "optimized", "size_ranges", "weights"):
             setattr(other, name, getattr(self, name))
         return other
@@ -100,7 +79,7 @@ class Stages:
     def legal(self) -> ir.Graph:
         """Only what the target can say."""
         graph = passes.report_sizes(self.optimized, self.reported_sizes)
-        graph = legalize_for(self.target, graph, self.keep, self.expand)
+        graph = legalize_for(self.target, graph, self.options.keep, self.options.expand)
         ir.verify(graph)
         return graph
 
@@ -118,13 +97,13 @@ class Stages:
     def embedded(self) -> dict[str, Any]:
         """The read-only weights that go into the module."""
         by_default = self.target.embeds_weights and self.captured.kind == "forward" and self.weights.complete
-        if not (by_default or self.embed_weights):
+        if not (by_default or self.options.embed_weights):
             return {}
         if not self.weights.complete:
             raise UsageError("weights on the meta device have no values to embed")
         # A gradient or an update names its input, which must then be an argument.
         named = {slot.of for slot in self.captured.outputs}
-        fixed = [slot.name for slot in self.captured.inputs if slot.role not in (*CALLER_ROLES, "state")]
+        fixed = [slot.name for slot in self.captured.inputs if slot.role not in (*CALLER_ROLES, Role.STATE)]
         chosen = {name: self.weights.arrays[name] for name in fixed if name not in named}
         total = sum(array.nbytes for array in chosen.values())
         if total > LARGEST_EMBEDDING_BYTES and not self.target.embeds_weights:
@@ -164,18 +143,19 @@ class Stages:
             guards=(*graph.scope.guards, *guards),
             training=captured.training,
             precision=self.precision.dtype.value if self.precision else None,
+            options=self.options.to_json(),
             versions=describe.versions(),
             notices=(*dict.fromkeys(captured.notices), *notes),
         )
 
     @cached_property
-    def program(self) -> Program:
+    def artifact(self) -> Artifact:
         with collector_paused():
             embedded, outputs = self.embedded, self.captured.outputs
             updates = {
                 index: slot.of
                 for index, slot in enumerate(outputs)
-                if slot.role == "update" and slot.of in self.weights.arrays
+                if slot.role == Role.UPDATE and slot.of in self.weights.arrays
             }
             manifest = self.manifest_of(self.legal)
             stored = {
@@ -184,23 +164,19 @@ class Stages:
                 if it.name in self.weights.arrays
             }
             embedded = {name: stored[name] for name in embedded}
-            entry = Entry(self.legal, [spec.name for spec in manifest.outputs], embedded, updates, self.keep)
+            entry = Entry(
+                self.legal,
+                [spec.name for spec in manifest.outputs],
+                embedded,
+                updates,
+                frozenset(self.options.keep),
+            )
             announce(f"writing {self.target.name}")
             files = self.target.emit(entry)
             # Emitting may have added guards.
             manifest = self.manifest_of(self.legal) if self.legal.scope.symbols else manifest
         inputs = tuple(spec for spec in manifest.inputs if spec.name not in embedded)
         arrays = {it.name: stored[it.name] for it in inputs if it.name in stored}
-        artifact = Artifact(
+        return Artifact(
             dataclasses.replace(manifest, inputs=inputs), files, arrays if self.weights.complete else {}
         )
-        return Program(artifact, self.weights.require_unchanged)
-
-
-def _composites(names: Collection[str]) -> frozenset[str]:
-    names = [names] if isinstance(names, str) else names
-    known = sorted(name for name, op in ir.OPS.items() if op.composite)
-    for name in names:
-        if name not in known:
-            raise UsageError(f"{name!r} is not a composite; the composites are {', '.join(known)}")
-    return frozenset(names)

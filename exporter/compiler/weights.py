@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from exporter.artifact.manifest import CALLER_ROLES
+from exporter.artifact.manifest import CALLER_ROLES, Role
 from exporter.errors import UsageError
 from exporter.frontend import torch_private
 from exporter.frontend.capture import Slot
@@ -26,9 +26,9 @@ class Weights:
         real = [(slot, tensor) for slot, tensor in owned if not tensor.is_meta]
         room = _LARGEST_COPY_BYTES
         # Buffers come first, since an eager call may update them, and then the smallest.
-        for slot, tensor in sorted(real, key=lambda it: (it[0].role != "buffer", it[1].nbytes)):
+        for slot, tensor in sorted(real, key=lambda it: (it[0].role != Role.BUFFER, it[1].nbytes)):
             room -= tensor.nbytes
-            if room >= 0 or slot.role == "buffer":
+            if room >= 0 or slot.role == Role.BUFFER:
                 self.arrays[slot.name] = np.array(to_array(tensor), order="C")
             else:
                 self.arrays[slot.name] = to_array(tensor)

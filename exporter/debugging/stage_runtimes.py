@@ -31,7 +31,7 @@ class _Stage(Runtime, Executable):
         return self
 
     def run(self, arguments: Sequence[Any]) -> list[Any]:
-        stages, manifest = self._stages, self._stages.program.manifest
+        stages, manifest = self._stages, self._stages.artifact.manifest
         arrays = {it.name: array for it, array in zip(manifest.inputs, arguments, strict=True)}
         given = {it.name: arrays[it.name] for it in manifest.inputs if it.role in CALLER_ROLES}
         sizes = expressions.check_call(manifest, given)
@@ -67,5 +67,5 @@ class _Stage(Runtime, Executable):
 
 
 def stage_runtime(stages: Stages, name: str) -> Runtime:
-    """For `stages.program`. The name is one of STAGES."""
+    """For `stages.artifact`. The name is one of STAGES."""
     return _Stage(stages, name)

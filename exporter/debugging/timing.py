@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from exporter.artifact.contents import Artifact
+from exporter.artifact.manifest import Role
 from exporter.checking.calls import Calls
 from exporter.checking.training import Training, TrainingCalls
 from exporter.execution.program import Program
@@ -79,7 +80,7 @@ def example_call(
 def time_eager(calls: Calls, plan: Plan) -> dict[str, Any]:
     """The call as a user would make it, on a copy of the model's state. Cotangents are ones."""
     model, manifest = calls.model, calls.manifest
-    written = {spec.of for spec in manifest.outputs if spec.role == "update"}
+    written = {spec.of for spec in manifest.outputs if spec.role == Role.UPDATE}
     has_fast_path = torch.backends.mha.get_fastpath_enabled()
     with sandbox(*calls.roots()), torch.set_grad_enabled(manifest.kind != "forward"):
         torch.backends.mha.set_fastpath_enabled(has_fast_path)

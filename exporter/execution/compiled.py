@@ -11,7 +11,7 @@ import torch
 from exporter.artifact import padding, storage
 from exporter.artifact import sizes as expressions
 from exporter.artifact.contents import Artifact
-from exporter.artifact.manifest import CALLER_ROLES, TensorSpec
+from exporter.artifact.manifest import CALLER_ROLES, Role, TensorSpec
 from exporter.errors import RuntimeFailure, UsageError
 from exporter.frontend import structure
 from exporter.frontend.capture.draws import SEED_NAME, seed_tensor
@@ -96,7 +96,7 @@ class CompiledProgram:
         }
 
     def _gradients_in(self, results: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        return {it.of or "": results[it.name] for it in self.manifest.outputs if it.role == "gradient"}
+        return {it.of or "": results[it.name] for it in self.manifest.outputs if it.role == Role.GRADIENT}
 
     def _call(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], extra: Mapping[str, Any]
@@ -105,7 +105,7 @@ class CompiledProgram:
         named = structure.name_arguments(arguments, args, kwargs)
         found = [it for key, tree in arguments["items"] for it in structure.match(tree, named[key], key)]
         tensors = {name: tensor for name, tensor, _ in found}
-        written = [spec for spec in self.manifest.outputs if spec.role == "update" and spec.of in tensors]
+        written = [spec for spec in self.manifest.outputs if spec.role == Role.UPDATE and spec.of in tensors]
         for spec in written:
             for name, other in tensors.items():
                 if not spec.rebinds and name != spec.of and share_memory(tensors[spec.of or ""], other):
@@ -123,7 +123,7 @@ class CompiledProgram:
     def _run(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """The results that leave the runtime. A cotangent that is left out is all ones."""
         specs = [spec for spec in self.manifest.inputs if spec.role in CALLER_ROLES]
-        if missing := [spec.name for spec in specs if spec.name not in tensors and spec.role == "input"]:
+        if missing := [spec.name for spec in specs if spec.name not in tensors and spec.role == Role.INPUT]:
             raise UsageError(f"the call lacks {', '.join(missing)}")
         given = {spec.name: _stored(spec, tensors[spec.name]) for spec in specs if spec.name in tensors}
         arrays, sizes = padding.check_and_pad(self.manifest, given)
@@ -136,7 +136,7 @@ class CompiledProgram:
         )
         results = {}
         for spec, handle in zip(self.manifest.outputs, outputs, strict=True):
-            if spec.role == "update" and spec.of in handles:
+            if spec.role == Role.UPDATE and spec.of in handles:
                 handles[spec.of] = handle
             else:
                 results[spec.name] = _own(spec, executable.get(handle), sizes)
@@ -169,7 +169,7 @@ class CompiledGradients(CompiledProgram):
     """A call gives the outputs, and the gradients by the name of their parameter or input."""
 
     def __call__(self, *args: Any, cotangents: Sequence[torch.Tensor] | None = None, **kwargs: Any) -> Any:
-        names = [spec.name for spec in self.manifest.inputs if spec.role == "cotangent"]
+        names = [spec.name for spec in self.manifest.inputs if spec.role == Role.COTANGENT]
         given = [cotangents] if isinstance(cotangents, torch.Tensor) else cotangents
         if given is not None and len(given) != len(names):
             raise UsageError(

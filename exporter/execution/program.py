@@ -5,13 +5,16 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from exporter._support.progress import announce
 from exporter.artifact import folder as folders
 from exporter.artifact.contents import Artifact
 from exporter.artifact.manifest import Manifest
 from exporter.runtimes import get_runtime
+
+if TYPE_CHECKING:
+    from exporter.compiler.stages import Stages
 
 
 class Program:
@@ -20,6 +23,10 @@ class Program:
     def __init__(self, artifact: Artifact, require_current: Callable[[], None] = lambda: None) -> None:
         self._artifact = artifact
         self._require_current = require_current
+
+    @classmethod
+    def of(cls, stages: Stages) -> Program:
+        return cls(stages.artifact, stages.weights.require_unchanged)
 
     @property
     def artifact(self) -> Artifact:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.metadata
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeAlias
 
 from exporter._support.imports import import_object
 from exporter.errors import UsageError
@@ -13,18 +13,19 @@ from exporter.errors import UsageError
 if TYPE_CHECKING:
     from .base import Target
 
+TargetSpec: TypeAlias = "str | os.PathLike[str] | Target"
 # Each is a sub-package that defines TARGET.
 TARGET_NAMES = ("stablehlo", "onnx", "linalg", "tosa", "tpu-top")
 ENTRY_POINT_GROUP = "export_mlir.targets"
 
 
-def get_target(spec: Any) -> Target:
+def get_target(spec: TargetSpec) -> Target:
     """The target for a built-in name, a profile's path, an entry point or "package.module:object"."""
     from .base import Target
 
     if isinstance(spec, Target):
         return spec
-    if spec in TARGET_NAMES:
+    if isinstance(spec, str) and spec in TARGET_NAMES:
         return importlib.import_module(f"{__name__}.{spec.replace('-', '_')}").TARGET
     if _is_profile(spec):
         from .profiles.file import read_profile
@@ -48,10 +49,10 @@ def get_target(spec: Any) -> Target:
     return found
 
 
-def format_of(spec: Any) -> str:
+def format_of(spec: TargetSpec) -> str:
     """What the manifest will call the target. Runtimes go by that. A built-in target is not imported."""
-    return spec if spec in TARGET_NAMES else get_target(spec).format
+    return spec if isinstance(spec, str) and spec in TARGET_NAMES else get_target(spec).format
 
 
-def _is_profile(spec: Any) -> bool:
+def _is_profile(spec: object) -> bool:
     return isinstance(spec, (str, os.PathLike)) and os.fspath(spec).lower().endswith(".toml")

@@ -5,7 +5,7 @@ import os
 import time
 from pathlib import Path
 
-from conformance.harness.work import Item
+from conformance.jobs import Item
 from conformance.results import Reproducer, Verdict
 
 

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from conformance.harness import oracle
-from conformance.harness.work import Context, Item, get_suite
+from conformance.harness.work import Context, get_suite
+from conformance.jobs import Item
 from conformance.results import Reproducer, Result, Verdict
 from exporter.artifact.contents import Artifact
 from exporter.artifact.folder import as_folder
-from exporter.artifact.manifest import TensorSpec
+from exporter.artifact.manifest import Role, TensorSpec
 from exporter.artifact.npz import write_npz
 from exporter.checking.calls import Key
 from exporter.checking.compare import PASS, Expectation, computable
@@ -87,7 +88,7 @@ def _files(case: oracle.Case, outcome: oracle.Outcome, recorder: _Recorder) -> d
         expected = []
         for spec, result in zip(outputs, results, strict=True):
             key = Key(call, spec.role, spec.of or spec.name)
-            if spec.role == "size":  # The check has held it to the shapes of eager's results.
+            if spec.role == Role.SIZE:  # The check has held it to the shapes of eager's results.
                 expected.append(Expectation(np.array(result)))
             elif key in expectations:
                 expected.append(_as_stored(spec, expectations[key]))

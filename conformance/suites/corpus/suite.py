@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from conformance.harness.work import Context, Item, Job, JobError
+from conformance.harness.work import Context
+from conformance.jobs import Item, Job, JobError
 from conformance.results import Reproducer, Result, Verdict
 from exporter.artifact.folder import read
 from exporter.artifact.npz import typed

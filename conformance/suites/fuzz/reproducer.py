@@ -11,7 +11,8 @@ import numpy as np
 
 from conformance.generator import Case
 from conformance.harness import oracle
-from conformance.harness.work import Context, Job
+from conformance.harness.work import Context
+from conformance.jobs import Job
 from conformance.results import Reproducer
 from exporter.artifact.folder import as_folder
 from exporter.artifact.npz import write_npz

@@ -15,7 +15,8 @@ from typing import Any
 from conformance.generator import Case, Space, numbered_case, rebuild
 from conformance.generator.case import DTYPES
 from conformance.harness import oracle
-from conformance.harness.work import Context, Item, Job
+from conformance.harness.work import Context
+from conformance.jobs import Item, Job
 from conformance.results import Result, Verdict
 from exporter.targets import get_target
 

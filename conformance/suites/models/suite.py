@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from conformance.harness import oracle
-from conformance.harness.work import Context, Item, Job
+from conformance.harness.work import Context
+from conformance.jobs import Item, Job
 from conformance.results import Reproducer, Result, Verdict
 from exporter.errors import ExportError, UsageError
 from exporter.frontend.modelfile import load_model_file

@@ -19,7 +19,8 @@ from typing import Any
 import torch
 
 from conformance.harness import oracle
-from conformance.harness.work import Context, Item, Job
+from conformance.harness.work import Context
+from conformance.jobs import Item, Job
 from conformance.results import Reproducer, Result, Verdict
 from exporter.errors import UsageError
 

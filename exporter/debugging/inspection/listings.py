@@ -14,6 +14,7 @@ from torch import fx
 
 from exporter import ir
 from exporter.compiler.stages import Stages
+from exporter.execution.program import Program
 from exporter.frontend.capture import Captured
 from exporter.frontend.lowering import decompose
 from exporter.frontend.lowering.registry import RULES
@@ -26,7 +27,7 @@ def listing(stages: Stages, stage: str) -> str:
     if stage in ("aten", "decomposed"):
         return AtenListing(stages.captured, decomposed=stage == "decomposed").text
     if stage == "text":
-        return stages.program.text
+        return Program.of(stages).text
     return ir.format_graph(getattr(stages, "lowered" if stage == "ir" else stage), origins=True)
 
 

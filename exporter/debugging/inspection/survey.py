@@ -9,7 +9,7 @@ from typing import Any
 
 from exporter import ir, passes
 from exporter._support.progress import announce
-from exporter.artifact.manifest import CALLER_ROLES
+from exporter.artifact.manifest import CALLER_ROLES, Role
 from exporter.compiler.stages import Stages
 from exporter.errors import ExportError, UnsupportedError
 from exporter.passes.folding import fold
@@ -59,7 +59,7 @@ def _verdict(stages: Stages, target: str) -> dict[str, Any]:
     """A target accepts the model if the whole export succeeds."""
     try:
         other = stages.for_target(target)
-        _ = other.program
+        _ = other.artifact
     except ExportError as error:
         return _refused(target, error)
     before, after = _operator_counts(stages.optimized), _operator_counts(other.legal)
@@ -85,7 +85,7 @@ def _measure(stages: Stages, meter: Meter) -> dict[str, Any]:
     peak = max(nodes, key=lambda node: node["live_bytes"], default={"live_bytes": 0, "name": None})
     totals = {
         **_sums(nodes),
-        "parameters": sum(it["elements"] for it in inputs if it["role"] == "parameter"),
+        "parameters": sum(it["elements"] for it in inputs if it["role"] == Role.PARAMETER),
         "weight_bytes": sum(map(meter.bytes, stored)),
         "input_bytes": sum(it["bytes"] for it in inputs if it["role"] in CALLER_ROLES),
         "constant_bytes": sum(
@@ -160,7 +160,9 @@ def _modules(nodes: Iterable[dict[str, Any]], inputs: Iterable[dict[str, Any]]) 
             members[path].append(node)
     for weight in inputs:
         if weight["role"] not in CALLER_ROLES:
-            owner = weight["name"].rpartition(".")[0] if weight["role"] in ("parameter", "buffer") else ""
+            owner = (
+                weight["name"].rpartition(".")[0] if weight["role"] in (Role.PARAMETER, Role.BUFFER) else ""
+            )
             for path in _lineage(owner):
                 weights[path] += weight["bytes"]
                 members.setdefault(path, [])

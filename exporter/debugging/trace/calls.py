@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from exporter.artifact.manifest import Role
 from exporter.checking.calls import Calls, Tensors
 from exporter.checking.check import calls_of
 from exporter.checking.compare import WRONG
 from exporter.checking.report import Report
 from exporter.checking.training import batches_of
 from exporter.compiler.stages import Stages
+from exporter.execution.program import Program
 
 from .findings import Divergence, Trace, origin_of
 from .probe import Probe
@@ -30,7 +32,7 @@ def failing_call(
     options: Mapping[str, str],
 ) -> tuple[Tensors, Tensors]:
     """The inputs of the first call that did not pass, or else of the first, and the state before it."""
-    program = stages.program
+    program = Program.of(stages)
     index = min((row.call for row in report.failures), default=0)
     if program.manifest.kind == "train_step":
         first = ((*args, labels) if "labels" in program.manifest.arguments else args, kwargs)
@@ -39,7 +41,7 @@ def failing_call(
         calls = calls_of(program, model, args, kwargs, other_inputs, seed)
         if program.manifest.kind == "gradients":
             calls.run_eager(lambda _: None)  # Draws the check's cotangents.
-    updated = [spec.of or "" for spec in program.manifest.outputs if spec.role == "update"]
+    updated = [spec.of or "" for spec in program.manifest.outputs if spec.role == Role.UPDATE]
     if not (index and updated):
         return calls.program_inputs(index), {}
     compiled = program.compile(runtime, options)

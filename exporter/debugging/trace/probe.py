@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from exporter.artifact.manifest import CALLER_ROLES
+from exporter.artifact.manifest import CALLER_ROLES, Role
 from exporter.artifact.sizes import check_call
 from exporter.checking.arithmetic import Perturbed, in_float64
 from exporter.checking.calls import as_array
@@ -19,6 +19,7 @@ from exporter.checking.tolerance import Evidence, typical_and_scale
 from exporter.compiler.precision import operator_name
 from exporter.compiler.stages import Stages, collector_paused
 from exporter.execution.compiled import CompiledProgram
+from exporter.execution.program import Program
 from exporter.frontend.capture import Slot
 from exporter.frontend.capture.regions import live_nodes
 from exporter.frontend.capture.replay import Replay
@@ -44,7 +45,7 @@ class Probe:
         self.precision = stages.precision.dtype.value if stages.precision else None
         self._given = {name: tensor.detach() for name, tensor in given.items()}
         self._state = dict(state or {})
-        arrays = {it.name: to_array(given[it.name]) for it in self.captured.inputs if it.role == "input"}
+        arrays = {it.name: to_array(given[it.name]) for it in self.captured.inputs if it.role == Role.INPUT}
         self._sizes = check_call(stages.manifest_of(stages.lowered), arrays)
 
     def tensor_nodes(self) -> list[fx.Node]:
@@ -56,7 +57,7 @@ class Probe:
 
     def gradient_nodes(self) -> set[fx.Node]:
         """What grows with the loss scale. The backward pass also moves and recomputes forward values."""
-        found = {slot.node for slot in self.captured.inputs if slot.role == "cotangent"}
+        found = {slot.node for slot in self.captured.inputs if slot.role == Role.COTANGENT}
         for node in self.captured.graph.nodes:
             origin = origin_of(node)
             is_seed = origin.full_precision and operator_name(origin.aten) == "full_like"
@@ -80,14 +81,12 @@ class Probe:
 
     def on_runtime(self, nodes: Sequence[fx.Node]) -> Iterator[tuple[fx.Node, Tensor]]:
         """Exports the graph with just these nodes as its results, and runs that."""
-        outputs = [Slot(f"node/{node.name}", "output", node) for node in nodes]
-        stages = Stages(
-            dataclasses.replace(self.captured, outputs=outputs), self.stages.target, **self.stages.options
-        )
+        outputs = [Slot(f"node/{node.name}", Role.OUTPUT, node) for node in nodes]
+        stages = Stages(dataclasses.replace(self.captured, outputs=outputs), self.stages.options)
         stages.weights, stages.size_ranges = self.stages.weights, self.stages.size_ranges
         stages.embedded = self.stages.embedded
         with collector_paused():
-            artifact = stages.program.artifact
+            artifact = Program.of(stages).artifact
         compiled = CompiledProgram(artifact, self.runtime.load(artifact, self.options))
         compiled.state.update(self._state)
         results = compiled.run_named(self._given)

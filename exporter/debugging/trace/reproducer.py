@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import operator
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from exporter.checking.check import check
 from exporter.checking.compare import WRONG
 from exporter.compiler.stages import Stages
 from exporter.errors import ExportError, UsageError
+from exporter.execution.program import Program
 from exporter.frontend import torch_private
 from exporter.frontend.capture import capture_forward
 
@@ -86,11 +88,9 @@ class Reproducer:
         """Whether an ordinary export and check of it, on the same runtime, is wrong."""
         names: dict[str, Any] = {"torch": torch}
         exec(self.function, names)
-        options: dict[str, Any] = probe.stages.options | {"keep_f32": ()}
+        options = dataclasses.replace(probe.stages.options, keep_f32=())
         try:
-            program = Stages(
-                capture_forward(names["model"], (), self.inputs), probe.stages.target, **options
-            ).program
+            program = Program.of(Stages(capture_forward(names["model"], (), self.inputs), options))
             report = check(
                 program, names["model"], (), self.inputs, runtime=probe.runtime, options=probe.options
             )

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from exporter.artifact.manifest import Role
 from exporter.frontend.structure import Tree
 from exporter.ir import Origin
 
@@ -20,7 +21,7 @@ class Slot:
     """An argument or a result of the graph, with its role in the manifest."""
 
     name: str
-    role: str
+    role: Role
     node: fx.Node
     # The real tensor behind an argument. A cotangent has none.
     value: torch.Tensor | None = None

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from exporter._support.progress import announce
+from exporter.artifact.manifest import Role
 from exporter.errors import UsageError
 from exporter.frontend import structure
 
@@ -100,15 +101,15 @@ def rescaled(tensor: Tensor, factor: float) -> Tensor:
 
 
 def _gradients(loss_scale: float, session: Session) -> structure.Tree:
-    trainable = [name for name, it in session.inputs.items() if it.role == "parameter"]
-    trainable += [name for name, it in session.inputs.items() if it.role == "input"]
+    trainable = [name for name, it in session.inputs.items() if it.role == Role.PARAMETER]
+    trainable += [name for name, it in session.inputs.items() if it.role == Role.INPUT]
     trainable = [name for name in trainable if session.traced[name].requires_grad]
     with torch.enable_grad():
         results, tree = session.add_results(session.run_model())
     flowing, cotangents = [], []
     for name, result in results.items():
         if isinstance(result, torch.Tensor) and (result.is_floating_point() or result.is_complex()):
-            cotangent = session.add_input(f"cotangent.{name}", "cotangent", result, of=name)
+            cotangent = session.add_input(f"cotangent.{name}", Role.COTANGENT, result, of=name)
             if result.requires_grad:
                 flowing.append(result)
                 cotangents.append(rescaled(cotangent, loss_scale))
@@ -117,9 +118,10 @@ def _gradients(loss_scale: float, session: Session) -> structure.Tree:
         trainable, leaves, differentiate(flowing, leaves, cotangents), strict=True
     ):
         gradient = torch.zeros_like(leaf) if gradient is None else rescaled(gradient, 1 / loss_scale)
-        session.add_output(f"grad.{name}", "gradient", gradient, of=name)
+        session.add_output(f"grad.{name}", Role.GRADIENT, gradient, of=name)
     if any(
-        it.role == "constant" and isinstance(it.value, torch.nn.Parameter) for it in session.inputs.values()
+        it.role == Role.CONSTANT and isinstance(it.value, torch.nn.Parameter)
+        for it in session.inputs.values()
     ):
         session.notices.append("parameters that are not in model.named_parameters() get no gradient")
     return tree

@@ -13,13 +13,14 @@ from typing import Any
 
 import torch
 
+from exporter.artifact.manifest import Role
 from exporter.frontend.sandbox import is_library, names_used
 
 from .origins import is_users_file
 
 _MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-_TABLES = {"_parameters": "parameter", "_buffers": "buffer"}
+_TABLES = {"_parameters": Role.PARAMETER, "_buffers": Role.BUFFER}
 ABSENT = object()
 # The role of what the model's code reaches that is no attribute of a module, such as a global or a closure.
 OUTER = "outer"
@@ -100,12 +101,12 @@ class ModuleState:
             for table, role in _TABLES.items():
                 self._remember(prefix, role, getattr(module, table))
         for path, module in self.modules.items():
-            self._remember(f"{path}." if path else "", "constant", vars(module))
+            self._remember(f"{path}." if path else "", Role.CONSTANT, vars(module))
             for field in _MODULE_FIELDS:  # Submodules and hooks, which are only put back.
                 self._remember("", "", vars(module).get(field))
         self._opened: dict[int, Any] = {}
         is_module = isinstance(model, torch.nn.Module)
-        attributes = [(it.name, it.original) for it in self.places() if it.role == "constant"]
+        attributes = [(it.name, it.original) for it in self.places() if it.role == Role.CONSTANT]
         methods = [("globals", it) for it in dict.fromkeys(type(it).forward for it in self.modules.values())]
         for name, thing in (*attributes, *methods, *([] if is_module else [("", model)])):
             self._open(f"{name}." if name else "", thing)
@@ -114,7 +115,7 @@ class ModuleState:
         if id(container) in self._containers or not isinstance(container, (list, dict, set)):
             return
         self._containers[id(container)] = prefix, role, container, container.copy()
-        if role in ("constant", OUTER) and not isinstance(container, set):
+        if role in (Role.CONSTANT, OUTER) and not isinstance(container, set):
             for key, item in _items(container):
                 if role == OUTER:
                     self._open(f"{prefix}{key}.", item)

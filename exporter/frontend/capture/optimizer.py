@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from exporter.artifact.manifest import Role
 from exporter.errors import UsageError
 from exporter.frontend import torch_private
 from exporter.ir import Inexpressible
@@ -65,7 +66,7 @@ class _State(dict[str, Any]):
                 initial = torch.tensor(initial, dtype=torch.float64 if isinstance(initial, float) else None)
             initial = initial.detach()
         self.names[key] = state_name(self._parameter, key)
-        traced = self._session.add_input(self.names[key], "state", initial)
+        traced = self._session.add_input(self.names[key], Role.STATE, initial)
         # Eager reads the count into a Python float, and computes the bias corrections from that.
         super().__setitem__(key, traced.double() if key == "step" else traced)
 
@@ -73,7 +74,7 @@ class _State(dict[str, Any]):
         if node.op == "get_attr":
             return node.meta["constant"]
         slot = next((it for it in self._session.inputs.values() if it.node is node), None)
-        if slot and slot.role not in ("input", "cotangent") and slot.value is not None:
+        if slot and slot.role not in (Role.INPUT, Role.COTANGENT) and slot.value is not None:
             return slot.value.detach()
         if slot or not depth:
             raise Inexpressible(f"the optimizer makes its state {key!r} from a gradient; take one step first")
@@ -101,7 +102,9 @@ class TracedOptimizer:
         closure = inspect.signature(type(optimizer).step).parameters.get("closure")
         if closure and closure.default is closure.empty:
             raise Inexpressible(f"{type(optimizer).__name__} runs the model several times in a step")
-        self.parameters = {real: session.adopt(real, name, "parameter") for real, name in self._names.items()}
+        self.parameters = {
+            real: session.adopt(real, name, Role.PARAMETER) for real, name in self._names.items()
+        }
 
     def step(self) -> None:
         """Call this once the gradients are in the traced parameters."""
@@ -127,7 +130,7 @@ class TracedOptimizer:
             wide = any(it.dtype in (torch.float64, torch.complex128) for it in group["params"])
             with torch_private.outside_the_trace():
                 rate = torch.tensor(float(real["lr"]), dtype=torch.float64 if wide else torch.float32)
-            group["lr"] = self._session.add_input(rate_name(index), "state", rate).double()
+            group["lr"] = self._session.add_input(rate_name(index), Role.STATE, rate).double()
         for parameter, traced in zip(real["params"], group["params"], strict=True):
             state = table[traced] = _State(self._session, self._names[parameter])
             known = self._real.state.get(parameter, {})

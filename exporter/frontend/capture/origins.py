@@ -15,13 +15,12 @@ from typing import Any
 import sympy
 import torch
 
-import exporter
+from exporter._support.package import PACKAGE_FOLDER
 from exporter.frontend import torch_private
 from exporter.ir import Origin
 
-_OURS = os.path.dirname(exporter.__file__) + os.sep
 _LIBRARIES = (
-    _OURS,
+    PACKAGE_FOLDER,
     *(os.path.dirname(it.__file__) + os.sep for it in (torch, sympy)),
     "<frozen",
     "<eval_with_key",
@@ -87,7 +86,7 @@ class OriginTracker:
     def _frames(self) -> Iterator[tuple[FrameType, int]]:
         frame: FrameType | None = sys._getframe(2)
         while frame is not None and id(frame) != self._outermost:
-            yield frame, frame.f_lineno if not frame.f_code.co_filename.startswith(_OURS) else 0
+            yield frame, frame.f_lineno if not frame.f_code.co_filename.startswith(PACKAGE_FOLDER) else 0
             frame = frame.f_back
 
     def current(self) -> Origin:

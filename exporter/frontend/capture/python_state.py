@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import fx
 
+from exporter.artifact.manifest import Role
+
 from .module_state import Place
 from .session import Session
 
@@ -40,7 +42,7 @@ def _tensors_in(item: Any) -> list[torch.Tensor]:
 
 
 def _depends_on_arguments(session: Session, node: fx.Node) -> bool:
-    arguments = {slot.node for slot in session.inputs.values() if slot.role == "input"}
+    arguments = {slot.node for slot in session.inputs.values() if slot.role == Role.INPUT}
     seen, pending = {node}, [node]
     while pending:
         fresh = set(pending.pop().all_input_nodes) - seen
@@ -55,7 +57,7 @@ def apply_changes(session: Session, changes: Changes) -> None:
     def carried(item: Any) -> Any:
         if not isinstance(item, torch.Tensor):
             return item
-        return session.add_input("carried", "constant", item, [int(_hint(size)) for size in item.shape])
+        return session.add_input("carried", Role.CONSTANT, item, [int(_hint(size)) for size in item.shape])
 
     for place, value in changes:
         value = fx.node.map_aggregate(value, carried)

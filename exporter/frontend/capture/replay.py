@@ -12,6 +12,7 @@ import sympy
 import torch
 from torch import fx
 
+from exporter.artifact.manifest import Role
 from exporter.frontend.tensors import SYMBOLIC
 
 from .captured import Captured
@@ -31,7 +32,7 @@ class Replay:
     def __iter__(self) -> Iterator[fx.Node]:
         *nodes, output = (node for node in self._captured.graph.nodes if node.op != "placeholder")
         last_use = {used: node for node in (*nodes, output) for used in (node, *node.all_input_nodes)}
-        unfitted = {it.node for it in self._captured.inputs if it.role == "cotangent"}
+        unfitted = {it.node for it in self._captured.inputs if it.role == Role.COTANGENT}
         values = self.values
         for node in nodes:
             for used in unfitted.intersection(node.all_input_nodes):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from exporter.artifact.manifest import INPUT_ROLES
+from exporter.artifact.manifest import INPUT_ROLES, Role
 from exporter.errors import UsageError
 from exporter.frontend import structure, torch_private
 from exporter.frontend.extensions import user_composites
@@ -76,13 +76,13 @@ class Session:
         self.sizes.watch(self.origins.current)
         self.calls = TorchCalls(self._adopt_stray, self.origins.current if shapes else None)
         for name, example in examples.items():
-            self.add_input(name, "input", example, shapes.get(name))
+            self.add_input(name, Role.INPUT, example, shapes.get(name))
         self.args, self.kwargs = structure.unflatten_arguments(self.arguments, self.traced)
 
     def add_input(
         self,
         name: str,
-        role: str,
+        role: Role,
         like: torch.Tensor,
         shape: Sequence[Any] | None = None,
         of: str | None = None,
@@ -109,7 +109,7 @@ class Session:
         return traced
 
     def add_output(
-        self, name: str, role: str, value: Any, of: str | None = None, rebinds: bool = False
+        self, name: str, role: Role, value: Any, of: str | None = None, rebinds: bool = False
     ) -> str:
         name = structure.unique_name(name, ChainMap(self.inputs, self.outputs))
         self.outputs[name] = Slot(name, role, self.node_of(value), of=of, rebinds=rebinds)
@@ -124,7 +124,7 @@ class Session:
             raise Inexpressible("a result is a sparse tensor; only dense tensors can be exported")
         return self.recorder.node_of(torch_private.from_functional(value.resolve_conj().resolve_neg()))
 
-    def adopt(self, tensor: torch.Tensor, name: str, role: str) -> torch.Tensor:
+    def adopt(self, tensor: torch.Tensor, name: str, role: Role) -> torch.Tensor:
         """The stand-in of a real tensor, which gets the name and the role if it is new."""
         if id(tensor) not in self._names:
             self.add_input(name, role, tensor)
@@ -133,13 +133,13 @@ class Session:
 
     def _adopt_stray(self, tensor: torch.Tensor) -> torch.Tensor:
         name = self._outer_names.get(id(tensor), f"{STRAY_PREFIX}{len(self._names)}")
-        return self.adopt(tensor, name, "constant")
+        return self.adopt(tensor, name, Role.CONSTANT)
 
     def _adopt_place(self, place: Place) -> torch.Tensor:
-        owned = isinstance(self.call.model, torch.nn.Module) or place.role != "parameter"
-        traced = self.adopt(place.original, place.name, place.role if owned else "constant")
+        owned = isinstance(self.call.model, torch.nn.Module) or place.role != Role.PARAMETER
+        traced = self.adopt(place.original, place.name, Role(place.role) if owned else Role.CONSTANT)
         slot = self.inputs[self._names[id(place.original)]]
-        if place.role != "constant" and place.name != slot.name:
+        if place.role != Role.CONSTANT and place.name != slot.name:
             slot.aliases += (place.name,)
         return traced
 
@@ -191,7 +191,7 @@ class Session:
         if SEED_NAME not in self.inputs:
             with torch_private.outside_the_trace():
                 seed = seed_tensor(self._user_seed)
-            self.add_input(SEED_NAME, "state", seed)
+            self.add_input(SEED_NAME, Role.STATE, seed)
         return self.inputs[SEED_NAME].fake
 
     def add_results(self, result: Any, prefix: str = "output") -> tuple[dict[str, Any], structure.Tree]:
@@ -200,7 +200,7 @@ class Session:
         tensors, tree = structure.flatten(result, prefix, lambda name: structure.unique_name(name, taken))
         self.calls.note("return", list(tensors.values()))
         for name, tensor in tensors.items():
-            self.add_output(name, "output", tensor)
+            self.add_output(name, Role.OUTPUT, tensor)
         return tensors, tree
 
     def add_updates(self) -> None:
@@ -214,9 +214,9 @@ class Session:
                 by_storage.setdefault(storage_key(slot.value), []).append(slot)
         for name, slot in list(self.inputs.items()):
             final = rebound.get(name, self.traced[name])
-            if self.node_of(final) is slot.node or (slot.role == "constant" and not slot.node.users):
+            if self.node_of(final) is slot.node or (slot.role == Role.CONSTANT and not slot.node.users):
                 continue
-            rebinds = slot.role == "input" and name in rebound
+            rebinds = slot.role == Role.INPUT and name in rebound
             if rebinds and self.node_of(self.traced[name]) is not slot.node:
                 raise Inexpressible(f"{name} is both written to and replaced in its container")
             if not rebinds and (final.dtype != slot.fake.dtype or final.shape != slot.fake.shape):
@@ -225,8 +225,8 @@ class Session:
                     f"{name} changes from {old} to {new}, so it cannot carry over to the next call"
                 )
             self._refuse_shared_memory(slot, by_storage)
-            slot.role = "buffer" if slot.role == "constant" else slot.role
-            self.add_output(f"{name}.updated", "update", final, of=name, rebinds=rebinds)
+            slot.role = Role.BUFFER if slot.role == Role.CONSTANT else slot.role
+            self.add_output(f"{name}.updated", Role.UPDATE, final, of=name, rebinds=rebinds)
 
     def _rebound_state(self) -> dict[str, torch.Tensor]:
         finals: dict[str, torch.Tensor] = {}
@@ -238,7 +238,7 @@ class Session:
                 if not isinstance(now, torch.Tensor):
                     if self.inputs[name].node.users:
                         raise Inexpressible(f"{place.name} stops being a tensor during the call")
-                elif finals.setdefault(name, now) is not now and place.role != "constant":
+                elif finals.setdefault(name, now) is not now and place.role != Role.CONSTANT:
                     raise Inexpressible(
                         f"{place.name} and {name} are one tensor before the call, but not after it"
                     )
@@ -260,7 +260,7 @@ class Session:
         """The caller's own inputs are checked at each call instead."""
         with torch_private.outside_the_trace():
             for other in by_storage.get(storage_key(updated.value), ()):
-                ours = other is not updated and "input" not in (other.role, updated.role)
+                ours = other is not updated and Role.INPUT not in (other.role, updated.role)
                 if ours and other.node.users and share_memory(updated.value, other.value):
                     raise Inexpressible(f"{updated.name} is updated, and shares its memory with {other.name}")
 
@@ -268,7 +268,7 @@ class Session:
         outputs = list(self.outputs.values())
         graph = self.recorder.graph
         graph.output([slot.node for slot in outputs])
-        inputs = [slot for slot in self.inputs.values() if slot.role != "constant" or slot.node.users]
+        inputs = [slot for slot in self.inputs.values() if slot.role != Role.CONSTANT or slot.node.users]
         inputs.sort(key=lambda slot: INPUT_ROLES.index(slot.role))
         self.sizes.settle()
         return Captured(

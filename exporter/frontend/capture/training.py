@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from exporter._support.progress import announce
+from exporter.artifact.manifest import Role
 from exporter.errors import UsageError
 from exporter.frontend import structure, torch_private
 from exporter.frontend.tensors import dtype_name
@@ -128,7 +129,7 @@ def capture_train_step(
         for real, parameter in traced.parameters.items() if settings.gradients else ():
             if parameter.grad is not None:
                 name = session.name_of(real)
-                session.add_output(f"grad.{name}", "gradient", parameter.grad, of=name)
+                session.add_output(f"grad.{name}", Role.GRADIENT, parameter.grad, of=name)
         with torch.autocast("cpu", enabled=False), in_full_precision():
             traced.step()
         return {"kind": "dict", "items": [list(item) for item in results.items()]}

@@ -20,7 +20,7 @@ from conformance.harness import run
 from conformance.harness.cluster import with_files
 from conformance.harness.matrix import read_matrix
 from conformance.harness.server import Server
-from conformance.harness.work import Item
+from conformance.jobs import Item
 from conformance.suites.corpus import replayer
 from conformance.suites.corpus.writer import replayer_script
 from exporter.checking.compare import Expectation

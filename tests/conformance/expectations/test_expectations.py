@@ -4,7 +4,8 @@ import pytest
 
 from conformance.expectations import load_expectations
 from conformance.expectations.entries import holds
-from conformance.harness.work import Context, Job
+from conformance.harness.work import Context
+from conformance.jobs import Job
 from conformance.reports.findings import Findings
 from conformance.reports.report import Report
 from conformance.results import Result, Verdict

@@ -4,7 +4,7 @@ from concurrent.futures import Future
 import pytest
 
 from conformance.harness import schedule
-from conformance.harness.work import Item, Job
+from conformance.jobs import Item, Job
 
 
 class TickingWorkers:

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 from conformance.expectations import Expectation, Expectations
-from conformance.harness.work import Job
+from conformance.jobs import Job
 from conformance.reports.baseline import compare
 from conformance.reports.failures import FailureFolders
 from conformance.reports.files import write_reports

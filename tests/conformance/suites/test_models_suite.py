@@ -1,7 +1,8 @@
 import pytest
 
 from conformance.harness import oracle
-from conformance.harness.work import Job, run_here
+from conformance.harness.work import run_here
+from conformance.jobs import Job
 from conformance.results import Verdict
 from conformance.suites.models.build import build
 from exporter.errors import UsageError

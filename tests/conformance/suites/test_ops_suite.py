@@ -9,7 +9,8 @@ from click.testing import CliRunner
 from conformance._support.stored import write_whole
 from conformance.cli import ops as ops_command
 from conformance.harness import oracle
-from conformance.harness.work import Job, run_here
+from conformance.harness.work import run_here
+from conformance.jobs import Job
 from conformance.reports.report import Report
 from conformance.results import Result, Verdict
 from conformance.suites.ops import database, suite

@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from exporter import ir
+from exporter.compiler.options import ExportOptions
 from exporter.compiler.stages import Stages
 from exporter.debugging.inspection import listing, render_page, survey
 from exporter.debugging.inspection.costs import Meter
@@ -21,7 +22,7 @@ from exporter.frontend.capture import capture_forward, capture_gradients
 
 
 def stages_of(model, *args, capture=capture_forward, dynamic=None):
-    return Stages(capture(model, args, None, dynamic), "stablehlo")
+    return Stages(capture(model, args, None, dynamic), ExportOptions("stablehlo"))
 
 
 def graph_of(*args, **options):

@@ -2,7 +2,8 @@
 
 `CASES` maps a group's name to its cases. `check(target, runtime, cases)` puts all the cases into one module,
 so that a group costs one compilation, and compares each result with the IR's interpreter.
-`python -m tests.targets.ir_cases TARGET RUNTIME [GROUP...]` runs them all, where that is too slow for a test.
+`python -m tests.exporter.targets.ir_cases TARGET RUNTIME [GROUP...]` runs them all, where that is
+too slow for a test.
 """
 
 import functools

@@ -1,6 +1,6 @@
 """The IR-level cases for targets with limits, whose arguments and results are stored in other types.
 
-`python -m tests.targets.narrow_cases TARGET RUNTIME [GROUP...]` runs all that fit in 32 bits.
+`python -m tests.exporter.targets.narrow_cases TARGET RUNTIME [GROUP...]` runs all that fit in 32 bits.
 """
 
 import dataclasses

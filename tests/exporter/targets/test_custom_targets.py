@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import exporter
-from conformance.harness.work import Job, check_job
+from conformance.jobs import Job, check_job
 from exporter.errors import RuntimeUnavailable, UnsupportedError, UsageError
 from exporter.targets import get_target
 from tests.paths import ROOT

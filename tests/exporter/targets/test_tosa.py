@@ -7,9 +7,11 @@ import torch
 import exporter
 from conformance.results import Verdict
 from exporter.artifact.input_files import arguments_from_files
+from exporter.compiler.options import ExportOptions
 from exporter.compiler.stages import Stages
 from exporter.debugging.stage_runtimes import STAGES, stage_runtime
 from exporter.errors import RuntimeUnavailable, UnsupportedError, UsageError
+from exporter.execution.program import Program
 from exporter.frontend.capture import capture_gradients
 from exporter.runtimes import get_runtime
 from exporter.targets import get_target
@@ -95,8 +97,8 @@ def test_empty_tensors_and_high_ranks_cross_the_entry_reshaped(tmp_path):
         return nothing * 2, deep.transpose(0, 6) + nothing.sum()
 
     args = torch.zeros(3, 0, requires_grad=True), torch.randn(2, 1, 2, 1, 2, 1, 3, requires_grad=True)
-    stages = Stages(capture_gradients(model, args, {}, None), "tosa")
-    stages.program.save(tmp_path / "out")
+    stages = Stages(capture_gradients(model, args, {}, None), ExportOptions("tosa"))
+    Program.of(stages).save(tmp_path / "out")
     program = exporter.load(tmp_path / "out")
     stored = [(it.shape, it.reshaped_from) for it in program.manifest.inputs if it.role == "input"]
     assert stored == [((1,), (3, 0)), ((24,), (2, 1, 2, 1, 2, 1, 3))]

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from exporter import ir
+from exporter.artifact.manifest import Role
 from exporter.frontend.lowering.driver import Site
 from exporter.frontend.lowering.registry import aten, prims, rule, widened
 from exporter.ir import DType, Size, TensorType, Value
@@ -116,7 +117,7 @@ def _storage(x: Value, layout: _Layout, length: Size) -> Value:
 def _refuse_moved_storage(site: Site) -> None:
     """The new value of an updated input is laid out afresh, so addresses no longer mean what they did."""
     captured = site.lowering.captured
-    updated = {slot.of for slot in captured.outputs if slot.role == "update"}
+    updated = {slot.of for slot in captured.outputs if slot.role == Role.UPDATE}
     if any(it.name in updated and not _Layout.of(it.node, site).is_dense for it in captured.inputs):
         raise ir.Inexpressible("it addresses storage, and the model updates an input that is a partial view")
 

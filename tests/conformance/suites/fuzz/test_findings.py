@@ -12,6 +12,7 @@ from conformance.harness import oracle
 from conformance.results import Verdict
 from conformance.suites.fuzz.judging import as_refusal
 from exporter.errors import UsageError
+from exporter.execution.program import Program
 
 FINDINGS = {
     "hardsigmoid's slope in float64": (F.hardsigmoid, [torch.tensor([-3.0, 0.5, 3.0]).double()], "gradients"),
@@ -188,7 +189,7 @@ def test_a_case_has_the_same_dropout_in_every_process():
     masks = []
     for process_seed, seed in enumerate((0, 0, 1)):
         torch.manual_seed(process_seed)
-        program = oracle.Case(torch.nn.Dropout(), [torch.ones(64)], seed=seed).stages_for("onnx").program
+        program = Program.of(oracle.Case(torch.nn.Dropout(), [torch.ones(64)], seed=seed).stages_for("onnx"))
         masks.append(program.compile()(torch.ones(64)).tolist())
     assert masks[0] == masks[1] != masks[2]
 

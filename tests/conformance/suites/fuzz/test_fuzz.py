@@ -12,7 +12,8 @@ import exporter
 from conformance.cli import cli
 from conformance.expectations import Expectation, Expectations, load_expectations
 from conformance.generator import Space, numbered_case
-from conformance.harness.work import Job, run_here
+from conformance.harness.work import run_here
+from conformance.jobs import Job
 from conformance.results import Verdict
 from conformance.strategies import assert_conforms, cases
 from conformance.suites.fuzz.replay import parse_recipe

@@ -3,7 +3,9 @@
 import torch
 
 import exporter
+from exporter.compiler.options import ExportOptions
 from exporter.compiler.stages import Stages
+from exporter.execution.program import Program
 from exporter.frontend.capture import capture_forward, capture_gradients
 
 TARGETS = ("onnx", "stablehlo")
@@ -17,7 +19,8 @@ def randn(*shape, seed=0, dtype=torch.float32):
 
 def stages_of(model, args, gradients=True, dynamic_shapes=None):
     return Stages(
-        (capture_gradients if gradients else capture_forward)(model, args, None, dynamic_shapes), "onnx"
+        (capture_gradients if gradients else capture_forward)(model, args, None, dynamic_shapes),
+        ExportOptions("onnx"),
     )
 
 
@@ -26,6 +29,6 @@ def agree(model, args, *others, gradients=True, dynamic_shapes=None, targets=TAR
     stages = stages_of(model, args, gradients, dynamic_shapes)
     for target in targets:
         stages = stages.for_target(target)
-        report = exporter.check(stages.program, reference or model, args, other_inputs=others)
+        report = exporter.check(Program.of(stages), reference or model, args, other_inputs=others)
         assert report.passed, f"{target}: {report}"
     return stages

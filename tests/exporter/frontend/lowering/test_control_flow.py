@@ -11,6 +11,7 @@ from torch._higher_order_ops.map import map as map_rows
 import exporter
 from exporter import ir, passes
 from exporter.debugging.stage_runtimes import stage_runtime
+from exporter.execution.program import Program
 from tests.exporter.frontend.lowering.agreement import AT_LEAST_TWO, agree, randn
 
 
@@ -53,7 +54,7 @@ X = randn(4, 3).abs().detach().requires_grad_()
 def agree_with_python(function, *others, **options):
     reference = Model(function, PLAIN)
     stages = agree(Model(function, TRACED), (X,), *others, reference=reference, **options)
-    assert exporter.check(stages.program, reference, (X,), runtime=stage_runtime(stages, "fx")).passed
+    assert exporter.check(Program.of(stages), reference, (X,), runtime=stage_runtime(stages, "fx")).passed
     return stages
 
 
@@ -83,7 +84,7 @@ def test_cond_with_parameters_closures_and_a_nested_branch():
         return x["y"] * later, x["count"]
 
     stages = agree_with_python(function, like_x(-X), like_x(-9 * X))
-    assert "stablehlo.if" in stages.program.text
+    assert "stablehlo.if" in Program.of(stages).text
 
 
 @pytest.mark.filterwarnings("ignore:Pred is a Python constant")

@@ -5,6 +5,7 @@ import torch
 
 import exporter
 from exporter.debugging.stage_runtimes import STAGES, stage_runtime
+from exporter.execution.program import Program
 from tests.exporter.frontend.lowering.agreement import AT_LEAST_TWO, TARGETS, agree, randn
 
 X = randn(5, 3)
@@ -130,14 +131,14 @@ def test_two_masks_must_select_as_many():
 def test_cotangents_and_the_manifest(target, tmp_path):
     x = torch.tensor([1.0, -2, 3], requires_grad=True)
     stages = agree(lambda x: x[x > 0] ** 2, (x,), targets=[target])
-    stages.program.save(tmp_path / "saved")
+    Program.of(stages).save(tmp_path / "saved")
     program = exporter.load(tmp_path / "saved")
     output, *_, last = program.manifest.outputs
     if target == "stablehlo":
         assert (output.shape, output.logical_shape, last.role) == ((3,), (last.of,), "size")
     else:
         assert "NonZero" in program.text and last.role == "gradient"
-    for run in (program.compile(), *(stages.program.compile(stage_runtime(stages, it)) for it in STAGES)):
+    for run in (program.compile(), *(Program.of(stages).compile(stage_runtime(stages, it)) for it in STAGES)):
         result, gradients = run(x)
         assert (result.tolist(), gradients["x"].tolist()) == ([1, 9], [2, 0, 6])
     with pytest.raises(exporter.UsageError, match=r"has shape \[1\]"):

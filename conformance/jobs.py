@@ -1,0 +1,103 @@
+"""Work as plain data, so that the same items can be sharded, resumed or sent to another machine."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from conformance._support.stored import through_json
+from conformance.expectations import Expectations
+from exporter.errors import ExportError, UsageError
+from exporter.runtimes import runtimes_for
+from exporter.runtimes.command import CommandRuntime
+from exporter.targets import format_of
+
+GENERATING_SUITES = ("fuzz", "ops", "models")  # Those that export models, and so need PyTorch.
+MODES = ("forward", "gradients", "train")
+DEFAULT_TIMEOUT = 60.0
+DEFAULT_MEMORY_LIMIT = 4 << 30
+
+
+class JobError(ExportError):
+    """A job cannot go on: it cannot be planned, or its runtime cannot start."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """One suite on one target and runtime."""
+
+    suite: str  # A key of SUITES, or the name of a module.
+    target: str = "stablehlo"
+    runtime: str | None = None  # None: the target's default.
+    runtime_command: str | None = None
+    runtime_options: Mapping[str, str] = field(default_factory=dict)
+    dtypes: tuple[str, ...] = ()  # Empty: the suite's default.
+    modes: tuple[str, ...] = ()  # Empty: the suite's default. A suite leaves out a mode that it lacks.
+    seed: int = 0
+    options: Mapping[str, Any] = field(default_factory=dict)  # The suite's own, as JSON. All are optional.
+    timeout: float = DEFAULT_TIMEOUT  # Seconds for one compilation or run.
+    memory_limit: int = DEFAULT_MEMORY_LIMIT  # Bytes.
+    expectations: Expectations = field(default_factory=Expectations)
+    optional: bool = False  # Whether the run may do without this job if its runtime cannot start.
+    freeze: bool = False  # Whether each case that passes is returned with its files, for a corpus.
+
+    @functools.cached_property
+    def format(self) -> str:
+        """The target that a profile or a vendor's subclass writes, which chooses the runtimes."""
+        try:
+            return format_of(self.target)
+        except ExportError:  # `check_job` says why. A report may also be read where the target is missing.
+            return self.target
+
+    @property
+    def runtime_name(self) -> str:
+        if self.runtime_command:
+            return CommandRuntime(self.runtime_command).name
+        return self.runtime or next(iter(runtimes_for(self.format)), self.format)
+
+    @property
+    def runtime_arguments(self) -> tuple[str, ...]:
+        """The flags that choose this target and runtime, for a reproducer's command."""
+        if self.runtime_command:
+            return ("--target", self.target, "--runtime-command", self.runtime_command)
+        return ("--target", self.target, "--runtime", self.runtime_name)
+
+    def __str__(self) -> str:
+        dtypes = f" ({', '.join(self.dtypes)})" if self.dtypes else ""
+        return f"{self.suite} on {self.target}/{self.runtime_name}{dtypes}"
+
+    def to_json(self) -> dict[str, Any]:
+        """All but the expectations, which a run stores once."""
+        return dict(
+            through_json({k: v for k, v in vars(self).items() if k not in ("expectations", "format")})
+        )
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any], expectations: Expectations) -> Job:
+        values: dict[str, Any] = {**data, "dtypes": tuple(data["dtypes"]), "modes": tuple(data["modes"])}
+        return cls(**values, expectations=expectations)
+
+
+def check_job(job: Job) -> None:
+    """Refuse now what is plainly wrong, before any worker is started."""
+    if job.runtime and job.runtime_command:
+        raise UsageError("give a runtime or a runtime command, not both")
+    if job.runtime_command:
+        CommandRuntime(job.runtime_command)
+    if not job.optional:
+        format_of(job.target)
+    if unknown := set(job.modes) - set(MODES):
+        raise UsageError(f"unknown mode {min(unknown)!r}; use {', '.join(MODES)}")
+
+
+@dataclass(frozen=True)
+class Item:
+    """The unit that is sharded, stored and resumed. It should take seconds at most when all passes."""
+
+    name: str  # Unique in its job.
+    data: Mapping[str, Any] = field(default_factory=dict)  # JSON.
+    # The files that it reads, relative to a folder. On another machine, `folder` is a copy that has them.
+    folder: str = ""
+    files: tuple[str, ...] = ()

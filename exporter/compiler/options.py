@@ -1,0 +1,90 @@
+"""The options of an export. Imports no PyTorch, so that the command line can build them from its flags."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypedDict
+
+from exporter.errors import UsageError
+from exporter.targets import TargetSpec, get_target
+
+if TYPE_CHECKING:
+    import torch
+
+    from exporter.targets.base import Target
+
+_HALF_TYPES = {"f16": "float16", "bf16": "bfloat16", "float16": "float16", "bfloat16": "bfloat16"}
+
+
+class ExportKeywords(TypedDict, total=False):
+    """The fields of ExportOptions, in the forms that the export functions take as keywords."""
+
+    target: TargetSpec
+    embed_weights: bool
+    keep: Collection[str]
+    expand: Collection[str]
+    precision: str | torch.dtype | None
+    keep_f32: Collection[str]
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    """How a captured graph becomes text.
+
+    Attributes:
+        target: A built-in target's name, a profile's path, an entry point, "package.module:object" or a
+            `Target`.
+        embed_weights: Store the read-only weights in the module, as constants.
+        keep: Composites to emit whole, even where the target has no operator for them.
+        expand: Composites never to emit whole.
+        precision: "f16" or "bf16", to compute float32 in that type.
+        keep_f32: With `precision`, the modules and operators that stay float32.
+    """
+
+    target: TargetSpec = "stablehlo"
+    embed_weights: bool = False
+    keep: Collection[str] = ()
+    expand: Collection[str] = ()
+    precision: str | torch.dtype | None = None
+    keep_f32: Collection[str] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("keep", "expand", "keep_f32"):
+            given = getattr(self, name)
+            object.__setattr__(self, name, (given,) if isinstance(given, str) else tuple(given))
+        _require_composites([*self.keep, *self.expand])
+        if both := set(self.keep) & set(self.expand):
+            raise UsageError(f"{min(both)} cannot be both kept and expanded")
+        if self.precision is None and self.keep_f32:
+            raise UsageError("keep_f32 goes with a precision")
+        if self.precision is not None and self.half_dtype is None:
+            raise UsageError(f"the precision must be f16 or bf16, not {self.precision!r}")
+
+    @property
+    def half_dtype(self) -> str | None:
+        """The NumPy name of the type that `precision` asks for."""
+        return _HALF_TYPES.get(str(self.precision).removeprefix("torch."))
+
+    @functools.cached_property
+    def resolved_target(self) -> Target:
+        return get_target(self.target)
+
+    def to_json(self) -> dict[str, object]:
+        """For the manifest. A profile is recorded by its name, since its path is the user's own."""
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        values |= {"target": self.resolved_target.name, "precision": self.half_dtype}
+        return {name: sorted(value) if isinstance(value, tuple) else value for name, value in values.items()}
+
+
+def _require_composites(names: Collection[str]) -> None:
+    if not names:
+        return
+    from exporter import ir  # Slow to import, and most commands name no composite.
+
+    known = sorted(name for name, op in ir.OPS.items() if op.composite)
+    for name in names:
+        if name not in known:
+            raise UsageError(f"{name!r} is not a composite; the composites are {', '.join(known)}")
