@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from conformance._support.stored import through_json
+from conformance._support.plain import through_json, to_plain
 from conformance.expectations import Expectations
 from exporter.errors import ExportError, UsageError
 from exporter.runtimes import runtimes_for
@@ -69,15 +69,9 @@ class Job:
         return f"{self.suite} on {self.target}/{self.runtime_name}{dtypes}"
 
     def to_json(self) -> dict[str, Any]:
-        """All but the expectations, which a run stores once."""
-        return dict(
-            through_json({k: v for k, v in vars(self).items() if k not in ("expectations", "format")})
-        )
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any], expectations: Expectations) -> Job:
-        values: dict[str, Any] = {**data, "dtypes": tuple(data["dtypes"]), "modes": tuple(data["modes"])}
-        return cls(**values, expectations=expectations)
+        """Every field but the expectations, which a run stores once."""
+        data = through_json(to_plain(replace(self, expectations=Expectations())))
+        return {name: value for name, value in data.items() if name != "expectations"}
 
 
 def check_job(job: Job) -> None:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import base64
-import dataclasses
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from conformance._support.plain import to_plain
 from exporter.errors import (
     DoesNotFit,
     RuntimeCrash,
@@ -90,21 +89,6 @@ class Result:
         return (self.suite, self.target, self.runtime, self.verdict.value, group)
 
     def to_json(self) -> dict[str, Any]:
-        data = {name: value for name, value in vars(self).items() if value or name in ("case", "runtime")}
-        data["verdict"] = self.verdict.value
-        if self.reproducer:
-            files = {path: base64.b64encode(blob).decode() for path, blob in self.reproducer.files.items()}
-            data["reproducer"] = vars(self.reproducer) | {"files": files}
-        return data
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Result:
-        known = {each.name for each in dataclasses.fields(cls)}
-        values = {name: value for name, value in data.items() if name in known}
-        values["verdict"] = Verdict(data["verdict"])
-        values["operators"] = tuple(data.get("operators", ()))
-        values["facts"] = tuple(data.get("facts", ()))
-        if stored := data.get("reproducer"):
-            files = {path: base64.b64decode(text) for path, text in stored["files"].items()}
-            values["reproducer"] = Reproducer(stored["source"], tuple(stored["command"]), files)
-        return cls(**values)
+        """Optional fields that are empty are left out, since a report has a line for each result."""
+        required = ("suite", "case", "target", "runtime")
+        return {name: value for name, value in to_plain(self).items() if value or name in required}

@@ -29,7 +29,9 @@ def export(
 
     `dynamic_shapes` has torch.export's form, and a size may also be given as a plain name.
     """
-    return _export(ExportOptions(**options), lambda: capture_forward(model, args, kwargs, dynamic_shapes))
+    return export_captured(
+        ExportOptions(**options), lambda: capture_forward(model, args, kwargs, dynamic_shapes)
+    )
 
 
 def export_gradients(
@@ -43,8 +45,8 @@ def export_gradients(
     **options: Unpack[ExportKeywords],
 ) -> Program:
     """Export the outputs together with the gradients of the trainable parameters and inputs."""
-    _require_trust(model, trust_exported_program)
-    return _export(
+    require_trust(model, trust_exported_program)
+    return export_captured(
         ExportOptions(**options), lambda: capture_gradients(model, args, kwargs, dynamic_shapes, loss_scale)
     )
 
@@ -71,25 +73,27 @@ def export_train_step(
     With `loss_fn=None` the model returns its loss, or an object with `.loss`. `gradients` adds the (clipped)
     gradients to the results. `autocast` covers the model and the loss, and defaults to the one in force.
     """
-    _require_trust(model, trust_exported_program)
+    require_trust(model, trust_exported_program)
     mixed = ambient_autocast() if autocast is None else dtype_name(autocast)
     settings = StepSettings(clip_grad_norm, clip_grad_value, mixed, gradients, loss_scale)
-    return _export(
+    return export_captured(
         ExportOptions(**options),
         lambda: capture_train_step(model, loss_fn, optimizer, args, labels, kwargs, dynamic_shapes, settings),
     )
 
 
-def _export(options: ExportOptions, capture: Callable[[], Captured]) -> Program:
+def export_captured(options: ExportOptions, capture: Callable[[], Captured]) -> Program:
+    """The steps that the export functions and the command line share."""
     _ = options.resolved_target  # An unknown target is refused before the model is traced.
     with collector_paused():
         return Program.of(Stages(capture(), options))
 
 
-def _require_trust(model: Model, trust_exported_program: bool) -> None:
-    if isinstance(model, torch.export.ExportedProgram) and not trust_exported_program:
+def require_trust(model: Model, trusted: bool, option: str = "trust_exported_program=True") -> None:
+    """Refuses the gradients of an ExportedProgram. `option` is how the caller's user would allow them."""
+    if isinstance(model, torch.export.ExportedProgram) and not trusted:
         raise UsageError(
             "an ExportedProgram has lost its custom backward functions and may have lost its weight tying, "
-            "so its gradients can differ from the original model's; "
-            "pass trust_exported_program=True if it had neither"
+            "so its gradients can differ from the original model's, and the check cannot tell.\n"
+            f"Export the original model, or pass {option} if the model has neither."
         )

@@ -21,7 +21,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from conformance._support.stored import read_json, write_whole
 from conformance.expectations import load_expectations
 from conformance.generator import numbered_case
 from conformance.harness import oracle
@@ -30,6 +29,7 @@ from conformance.jobs import Job
 from conformance.suites.fuzz import suite
 from conformance.suites.fuzz.examination import Examination
 from conformance.suites.fuzz.judging import judge, prepare
+from exporter._support.stored import read_document, write_whole
 from exporter.compiler.options import ExportOptions
 from exporter.compiler.stages import Stages, collector_paused
 
@@ -136,7 +136,7 @@ def main() -> None:
     identity = {"version": STATE_VERSION, "seed": options.seed, "faults": [fault.name for fault in faults]}
     state: dict[str, Any] = identity | {"next": 0, "found": {}}
     if options.state and options.state.exists():
-        state = read_json(options.state, STATE_VERSION)
+        state = read_document(options.state, "JSON", STATE_VERSION)
         if any(state.get(key) != value for key, value in identity.items()):
             parser.error(f"{options.state} is of another seed or other faults")
     try:

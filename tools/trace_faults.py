@@ -17,13 +17,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from conformance._support.stored import read_json
 from conformance.expectations import load_expectations
 from conformance.generator import numbered_case
 from conformance.harness.work import Context
 from conformance.jobs import Job
 from conformance.suites.fuzz import suite
 from exporter import ir
+from exporter._support.stored import read_document
 from exporter.cli import main as export_mlir
 
 from .faults import FAULTS
@@ -91,7 +91,7 @@ def main() -> None:
     parser.add_argument("state", type=Path)
     parser.add_argument("faults", nargs="*", metavar="FAULT", help="all by default")
     options = parser.parse_args()
-    state = read_json(options.state, STATE_VERSION)
+    state = read_document(options.state, "JSON", STATE_VERSION)
     names, right, choices = options.faults or state["faults"], 0, []
     for name in names:
         if name not in state["found"]:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
-from conformance._support.stored import through_json
 from conformance.results import Result
 
 SCOPE = ("suite", "target", "runtime")
@@ -64,16 +63,6 @@ class Expectations:
     def explaining(self, result: Result) -> Expectation | None:
         return next((entry for entry in self.entries if entry.explains(result)), None)
 
-    def to_json(self) -> list[dict[str, Any]]:
-        return list(through_json([vars(entry) for entry in self.entries]))
-
-    @classmethod
-    def from_json(cls, data: Iterable[Mapping[str, Any]]) -> Expectations:
-        rows: list[Any] = [
-            {k: tuple(v) if isinstance(v, list) else v for k, v in row.items()} for row in data
-        ]
-        return cls(tuple(Expectation(**row) for row in rows))
-
 
 def holds(condition: Any, value: Any) -> bool:
     """A condition is a value or pattern, a list of alternatives, or a table of min, max, not and any."""
@@ -94,8 +83,9 @@ def _test(name: str, operand: Any, value: Any) -> bool:
     elements = value if isinstance(value, (list, tuple)) else [value]
     if name == "any":
         return any(holds(operand, element) for element in elements)
+    bound = float(operand) if isinstance(operand, str) else operand  # A report stores infinity as text.
     return bool(elements) and all(
-        isinstance(element, (int, float)) and (element >= operand if name == "min" else element <= operand)
+        isinstance(element, (int, float)) and (element >= bound if name == "min" else element <= bound)
         for element in elements
     )
 

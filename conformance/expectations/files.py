@@ -1,75 +1,92 @@
-"""Expectations files, in TOML."""
+"""The format of an expectations file, and its reader."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from conformance._support.stored import check_keys, read_toml
+import msgspec
+from msgspec import Meta
+
 from conformance.results import Verdict
+from exporter._support.stored import convert, read_stored
 from exporter.errors import UsageError
 
 from .entries import Expectation, Expectations
 
 FORMAT_VERSION = 1
 SHIPPED = Path(__file__).with_name("known_faults.toml")
-_TESTS = ("min", "max", "not", "any")
+_VERDICTS = [verdict.value for verdict in Verdict if verdict is not Verdict.PASS]
+_Word = Annotated[str, Meta(min_length=1)]
+_Words = Annotated[
+    _Word | Annotated[tuple[_Word, ...], Meta(min_length=1)],
+    Meta(description="a string or a list of strings"),
+]
+_Bound = Annotated[float, Meta(description="a number")]
+_When = Annotated[dict[str, Any], Meta(description='a table, such as { dtype = "float16" }')]
+
+
+class _Entry(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    operator: _Words
+    when: _When = {}
+    verdict: _Words
+    reason: Annotated[str, Meta(pattern=r"\S", description="a string that says what the fault is")]
+    reproducer: Annotated[str, Meta(description="a string")] = ""
+
+    def __post_init__(self) -> None:
+        for verdict in _as_tuple(self.verdict):
+            if verdict not in _VERDICTS:
+                raise ValueError(f"the verdict {verdict!r} is not one of {', '.join(_VERDICTS)}")
+
+
+class _Tests(msgspec.Struct, forbid_unknown_fields=True):
+    """A condition that is a table. The operands of `not` and `any` are conditions."""
+
+    min: _Bound | None = None
+    max: _Bound | None = None
+    not_: object = msgspec.field(default=None, name="not")
+    any: object = None
+
+
+class _File(msgspec.Struct, forbid_unknown_fields=True):
+    version: int
+    expect: Annotated[
+        tuple[Annotated[_Entry, Meta(title="entry")], ...],
+        Meta(description="a list of tables: write each entry under [[expect]]"),
+    ] = ()
 
 
 def load_expectations(paths: Iterable[Path] = (), shipped: bool = True) -> Expectations:
     """The entries of these files, then the known faults of the built-in runtimes."""
     entries = []
     for path in [*map(Path, paths), *[SHIPPED] * shipped]:
-        document = read_toml(path, FORMAT_VERSION)
-        check_keys(document, ("version", "expect"), str(path))
-        tables = document.get("expect", [])
-        if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
-            raise UsageError(f"{path}: write each entry under [[expect]]")
-        entries += [_entry(table, path, number) for number, table in enumerate(tables, 1)]
+        stored = read_stored(path, _File, "TOML", FORMAT_VERSION)
+        entries += [_expectation(entry, path, number) for number, entry in enumerate(stored.expect, 1)]
     return Expectations(tuple(entries))
 
 
-def _entry(table: Mapping[str, Any], path: Path, number: int) -> Expectation:
-    place = f"{path}, entry {number}"
-    check_keys(table, ("operator", "when", "verdict", "reason", "reproducer"), place)
-    verdicts = _strings(table, "verdict", place)
-    allowed = [verdict.value for verdict in Verdict if verdict is not Verdict.PASS]
-    for verdict in verdicts:
-        if verdict not in allowed:
-            raise UsageError(f"{place}: the verdict {verdict!r} is not one of {', '.join(allowed)}")
-    when = table.get("when", {})
-    if not isinstance(when, dict):
-        raise UsageError(f'{place}: `when` must be a table, such as {{ dtype = "float16" }}')
-    for name, condition in when.items():
-        _check_condition(condition, f"{place}, when.{name}")
-    reason, reproducer = table.get("reason"), table.get("reproducer", "")
-    if not isinstance(reason, str) or not reason.strip():
-        raise UsageError(f"{place}: `reason` must say what the fault is")
-    if not isinstance(reproducer, str):
-        raise UsageError(f"{place}: `reproducer` must be a string")
-    operators = _strings(table, "operator", place)
+def _expectation(entry: _Entry, path: Path, number: int) -> Expectation:
+    for name, condition in entry.when.items():
+        _check_condition(condition, f"{path}, entry {number}, when.{name}")
+    operators, verdicts = _as_tuple(entry.operator), _as_tuple(entry.verdict)
+    origin = f"{path.name} #{number}"
     return Expectation(
-        operators, verdicts, reason, when, reproducer, f"{path.name} #{number}", path == SHIPPED
+        operators, verdicts, entry.reason, entry.when, entry.reproducer, origin, path == SHIPPED
     )
 
 
-def _strings(table: Mapping[str, Any], key: str, place: str) -> tuple[str, ...]:
-    values: list[Any] = table[key] if isinstance(table.get(key), list) else [table.get(key)]
-    if not values or not all(isinstance(value, str) and value for value in values):
-        raise UsageError(f"{place}: `{key}` must be a string or a list of strings")
-    return tuple(values)
+def _as_tuple(words: str | tuple[str, ...]) -> tuple[str, ...]:
+    return (words,) if isinstance(words, str) else words
 
 
-def _check_condition(condition: Any, place: str) -> None:
+def _check_condition(condition: object, place: str) -> None:
+    """Conditions nest to any depth, and msgspec cannot declare a list that holds its own type."""
+    if isinstance(condition, dict):
+        convert(condition, _Tests, place)
+        condition = list(condition.values())
     if isinstance(condition, list):
-        for alternative in condition:
-            _check_condition(alternative, place)
-    elif isinstance(condition, dict):
-        check_keys(condition, _TESTS, place)
-        for name, operand in condition.items():
-            if name in ("min", "max") and not isinstance(operand, (int, float)):
-                raise UsageError(f"{place}: `{name}` must be a number")
-            _check_condition(operand, place)
+        for part in condition:
+            _check_condition(part, place)
     elif not isinstance(condition, (str, int, float)):
         raise UsageError(f"{place}: a condition cannot be a {type(condition).__name__}")

@@ -1,8 +1,9 @@
 """Generates models. It needs PyTorch, and nothing of the exporter but its errors."""
 
 from .builder import Avoid, rebuild
-from .case import DTYPES, MODES, PROFILES, SYMBOLS, Case, Leaf, Move, Recipe, Step
+from .case import Case
 from .operators import OPERATORS
+from .parts import DTYPES, MODES, PROFILES, SYMBOLS, Leaf, Move, Recipe, Step
 from .plan import Space, numbered_case
 
 __all__ = [

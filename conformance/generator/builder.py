@@ -8,12 +8,13 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from .case import Case, Leaf, Move, Recipe, Step
+from .case import Case
 from .choices import Below, replaying
 from .declare import Operator
 from .draft import NAMESPACE, Draft, format_arguments, usable
 from .margins import Trial, Unfit
 from .operators import OPERATORS
+from .parts import Leaf, Move, Recipe, Step
 from .render import PLACEHOLDER
 from .training import draw_training
 from .values import Value

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from .case import FLOATS, SYMBOLS, Leaf, Move, Recipe, Shape, kind_of
 from .choices import Below, Chooser
 from .data import HELPERS
-from .declare import Operator
 from .margins import FINE_ERROR, LARGEST_MAGNITUDE, Unfit
+from .parts import FLOATS, SYMBOLS, Leaf, Move, Recipe, Shape, kind_of
+from .traits import OperatorSpec
 from .values import ANY, Domain, Value
 
 # What a model file imports or defines.
@@ -37,7 +37,7 @@ def format_arguments(arguments: Sequence[Any]) -> str:
     return ", ".join([*map(repr, positional), *(f"{key}={it!r}" for key, it in (keywords or {}).items())])
 
 
-def usable(value: Value, operator: Operator, recipe: Recipe, domain: Domain) -> bool:
+def usable(value: Value, operator: OperatorSpec, recipe: Recipe, domain: Domain) -> bool:
     """Whether the operator can take this value's elements, whatever their shape."""
     traits = operator.traits
     if traits.sharp and value.error > FINE_ERROR:
@@ -53,7 +53,7 @@ class Draft(Chooser):
     """One step in the making. Nothing reaches the model until the step has been run and kept."""
 
     def __init__(
-        self, below: Below, move: Move, operator: Operator, recipe: Recipe, pool: list[Value]
+        self, below: Below, move: Move, operator: OperatorSpec, recipe: Recipe, pool: list[Value]
     ) -> None:
         super().__init__(below)
         self.move, self.operator, self.recipe, self.pool = move, operator, recipe, pool

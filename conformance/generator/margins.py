@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from .case import Recipe
-from .declare import Traits
+from .parts import Recipe
+from .traits import Traits
 from .values import Shadowed, Value
 
 FINE_ERROR = 3e-5  # About 250 roundings of float32.

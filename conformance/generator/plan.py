@@ -13,11 +13,12 @@ from dataclasses import dataclass
 from exporter.errors import UsageError
 
 from .builder import Avoid, Builder, takes
-from .case import DTYPES, MODES, PROFILES, SYMBOLS, Case, Move, Recipe, Shape, kind_of
+from .case import Case
 from .choices import Below, Chooser
 from .declare import Operator
 from .margins import Unfit
 from .operators import BLOCKS, OPERATORS
+from .parts import DTYPES, MODES, PROFILES, SYMBOLS, Move, Recipe, Shape, kind_of
 from .training import CHOICE_BOUND, TRAINING_CHOICES
 from .values import Value
 

@@ -7,13 +7,13 @@ import inspect
 import linecache
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
-from .case import SYMBOLS, Case
 from .data import HELPERS
+from .parts import SYMBOLS, ModelParts
 
 # Until a case is written out, values have names that do not change when other steps are deleted.
 PLACEHOLDER = re.compile(r"\b_\d+_\d+\b")
@@ -21,7 +21,7 @@ _PREFIXES = {"input": "x", "parameter": "self.weight", "buffer": "self.buffer", 
 _FILE_NAME = "<generated>/model.py"
 
 
-def render(case: Case) -> str:
+def render(case: ModelParts) -> str:
     body = "\n\n\n".join(
         [_model_class(case), _inputs(case), *([case.training.source] if case.training else [])]
     )
@@ -45,7 +45,7 @@ def _source_of(helper: Callable[..., Any]) -> str:
     return inspect.getsource(helper).strip()
 
 
-def _model_class(case: Case) -> str:
+def _model_class(case: ModelParts) -> str:
     members = [
         f"self.register_buffer({leaf.name}, {leaf.source})"
         if leaf.role == "buffer"
@@ -68,7 +68,7 @@ def _model_class(case: Case) -> str:
     return "\n".join([*lines, f"        return {', '.join(case.outputs)}"])
 
 
-def _inputs(case: Case) -> str:
+def _inputs(case: ModelParts) -> str:
     inputs = [leaf for leaf in case.leaves if leaf.role == "input"]
     used = {symbol for leaf in inputs for _, symbol in leaf.symbols}
     if not used:
@@ -76,7 +76,7 @@ def _inputs(case: Case) -> str:
             ["model = Model()", "example_inputs = (", *(f"    {it.source}," for it in inputs), ")"]
         )
 
-    def call(sizes: Any) -> str:
+    def call(sizes: Iterable[int]) -> str:
         given = [f"{name}={size}" for name, size in zip(SYMBOLS.values(), sizes, strict=True) if name in used]
         return f"inputs({', '.join(given)})"
 

@@ -9,8 +9,9 @@ import hypothesis
 from hypothesis import strategies as st
 
 from .builder import Avoid
-from .case import DTYPES, PROFILES, Case
+from .case import Case
 from .choices import Below
+from .parts import DTYPES, PROFILES
 from .plan import DEFAULT_MODES, Plan, Space
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .case import Training
 from .choices import Chooser, replaying
 from .draft import Code, format_arguments
+from .parts import Training
 from .values import Value
 
 # How many numbers a recipe holds for this, and their bound, which every count of options divides.

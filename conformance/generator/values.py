@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from .case import Shape, kind_of
+from .parts import Shape, kind_of
 
 # A tensor as eager computes it, and as it would be with rounding errors pushed one way and the other.
 Shadowed = tuple[torch.Tensor, torch.Tensor, torch.Tensor]

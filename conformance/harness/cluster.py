@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
-from conformance._support.stored import inside
+from conformance._support.paths import inside
 from conformance.jobs import Item, Job
 from conformance.results import Result
 from exporter.errors import UsageError

@@ -10,8 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from conformance._support.stored import check_version
+import msgspec
+
+from conformance._support.plain import to_plain
 from conformance.results import Result
+from exporter._support.stored import check_version
 from exporter.errors import UsageError
 
 FORMAT_VERSION = 1
@@ -19,9 +22,16 @@ JOURNAL_FILE = "journal.jsonl"
 _END = b'{"finished": true}\n'
 
 
+class _Header(msgspec.Struct):
+    """The first line."""
+
+    version: int
+    settings: dict[str, Any]  # The report's `identity`.
+
+
 @dataclass(frozen=True)
 class Record:
-    """A finished item."""
+    """A finished item: one of the lines after the header."""
 
     job: int
     position: int  # In the job's plan.
@@ -41,7 +51,10 @@ def earlier_run(folder: Path) -> tuple[dict[str, Any], bool] | None:
     except (OSError, ValueError):
         return None
     check_version(header, FORMAT_VERSION, path)
-    return (header["settings"], finished) if isinstance(header.get("settings"), dict) else None
+    try:
+        return msgspec.convert(header, _Header).settings, finished
+    except msgspec.ValidationError:
+        return None
 
 
 class Journal:
@@ -62,7 +75,7 @@ class Journal:
 
     def restart(self, settings: Mapping[str, Any]) -> None:
         self._file.truncate(0)
-        self._write({"version": FORMAT_VERSION, "settings": settings})
+        self._write(to_plain(_Header(FORMAT_VERSION, dict(settings))))
 
     def resume(self) -> Iterator[Record]:
         """The stored records. A last line that a kill cut short is dropped, and so its item runs again."""
@@ -72,10 +85,11 @@ class Journal:
             if line == _END or not line.endswith(b"\n"):
                 break
             try:
-                data = json.loads(line)
-                record = Record(**data | {"results": [Result.from_json(each) for each in data["results"]]})
-            except (ValueError, KeyError, TypeError) as error:
-                raise UsageError(f"{self.path}, line {number}, is damaged; --restart begins anew") from error
+                record = msgspec.convert(json.loads(line), Record)
+            except (ValueError, msgspec.ValidationError) as error:
+                raise UsageError(
+                    f"{self.path}, line {number}, is damaged ({error}); --restart begins anew"
+                ) from error
             length += len(line)
             yield record
         self._file.truncate(length)

@@ -1,4 +1,4 @@
-"""Reading a matrix file into jobs."""
+"""The format of a matrix file, and the jobs that it describes."""
 
 from __future__ import annotations
 
@@ -7,34 +7,83 @@ import importlib.util
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta
 
 from conformance._support import units
-from conformance._support.stored import check_keys, read_toml
 from conformance.jobs import DEFAULT_MEMORY_LIMIT, DEFAULT_TIMEOUT, GENERATING_SUITES, Job, check_job
+from exporter._support.stored import check_keys, convert, read_document
 from exporter.errors import UsageError
 from exporter.runtimes import BUILT_IN
 from exporter.targets import format_of
 
 FORMAT_VERSION = 1
 NO_SEED = -1
-_FILE_KEYS = ("version", "time", "expectations", "run")
-_SUITE_KEYS: dict[str, dict[str, type]] = {
-    "fuzz": {
-        "examples": int,
-        "ops": list,
-        "profiles": list,
-        "max_operators": int,
-        "dynamic": bool,
-        "shrink": bool,
-    },
-    "ops": {"samples": int, "ops": list, "first_failure": bool},
-    "models": {"models": list},
+Quantity = TypeVar("Quantity")
+
+_Names = Annotated[str | list[str], Meta(description="a string or a list of strings")]
+_Flag = Annotated[bool, Meta(description="true or false")]
+_Natural = Annotated[int, Meta(ge=0)]
+_Count = Annotated[_Natural | Literal["all"], Meta(description='a count, or "all"')]
+_Table = Annotated[dict[str, Any], Meta(description="a table")]
+
+
+class _File(msgspec.Struct):
+    """The keys that only the top of the file has. Its other keys are the defaults of each _Run."""
+
+    version: int
+    time: object = None
+    seed: Annotated[_Natural | None, Meta(description="an integer that is not negative")] = None
+    expectations: _Names = []
+    run: Annotated[list[dict[str, Any]], Meta(description="a list of tables: write each under [[run]]")] = []
+
+
+class _Run(msgspec.Struct, forbid_unknown_fields=True):
+    suites: _Names = []
+    targets: _Names = []
+    runtimes: _Names = []
+    runtime_command: Annotated[str, Meta(description="a string")] | None = None
+    runtime_options: _Table = {}
+    dtypes: _Names = []
+    modes: _Names = []
+    seed: Annotated[int, Meta(description="an integer")] = NO_SEED
+    timeout: object = None
+    memory_limit: object = None
+    optional: _Flag = False
+    options: _Table = {}  # For a suite that is a module of the user's own.
+    # Each is checked against _SUITE_OPTIONS by the runs that use its suite.
+    fuzz: _Table = {}
+    ops: _Table = {}
+    models: _Table = {}
+
+
+class _FuzzOptions(msgspec.Struct, forbid_unknown_fields=True):
+    examples: _Count | None = None
+    ops: _Names | None = None
+    profiles: _Names | None = None
+    max_operators: _Count | None = None
+    dynamic: _Flag | None = None
+    shrink: _Flag | None = None
+
+
+class _OpsOptions(msgspec.Struct, forbid_unknown_fields=True):
+    samples: _Count | None = None
+    ops: _Names | None = None
+    first_failure: _Flag | None = None
+
+
+class _ModelsOptions(msgspec.Struct, forbid_unknown_fields=True):
+    models: _Names | None = None
+
+
+_SUITE_OPTIONS: dict[str, type[msgspec.Struct]] = {
+    "fuzz": _FuzzOptions,
+    "ops": _OpsOptions,
+    "models": _ModelsOptions,
 }
-_RUN_KEYS = (
-    *("suites", "targets", "runtimes", "runtime_command", "runtime_options", "dtypes", "modes"),
-    *("seed", "timeout", "memory_limit", "optional", "options", *GENERATING_SUITES),
-)
+_LISTS_OF_NAMES = ("ops", "profiles", "models")
 
 
 @dataclass(frozen=True)
@@ -47,77 +96,70 @@ class Matrix:
 
 def read_matrix(path: Path) -> Matrix:
     """Keys at the top are defaults for each [[run]]. Without any [[run]], they describe the only one."""
-    top = _Table(read_toml(path, FORMAT_VERSION), str(path))
-    check_keys(top.values, (*_FILE_KEYS, *_RUN_KEYS), top.place)
+    document = read_document(path, "TOML", FORMAT_VERSION)
+    file_keys = _File.__struct_fields__
+    check_keys(document, dict.fromkeys([*file_keys, *_Run.__struct_fields__]), str(path))
+    top = convert(document, _File, str(path))
+    defaults = {key: value for key, value in document.items() if key not in file_keys}
     jobs: list[Job] = []
-    for number, run in enumerate(top.get("run", list, "a list of [[run]] tables") or [{}], 1):
-        place = f"{path}, run {number}" if "run" in top.values else str(path)
-        if not isinstance(run, dict):
-            raise UsageError(f"{place}: write each run under [[run]]")
-        check_keys(run, _RUN_KEYS, place)
-        for job in _jobs(_Table(_with_defaults(run, top.values), place), path.parent):
+    for number, table in enumerate(top.run or [{}], 1):
+        place = f"{path}, run {number}" if top.run else str(path)
+        for job in _jobs(convert(_with_defaults(table, defaults), _Run, place), place, path.parent):
             if job in jobs:
                 raise UsageError(f"{place} repeats {job}")
             jobs.append(job)
-    expectations = [path.parent / name for name in top.names("expectations")]
-    return Matrix(jobs, top.parsed("time", units.seconds), top.count("seed", "an integer"), expectations)
+    expectations = [path.parent / name for name in _names(top.expectations)]
+    return Matrix(jobs, _quantity(top.time, units.seconds, f"{path}, `time`"), top.seed, expectations)
 
 
 def _with_defaults(run: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    merged = {**defaults, "seed": NO_SEED, **run}
+    merged = {**defaults, **run}
     for key, value in run.items():
         if isinstance(value, dict) and isinstance(defaults.get(key), dict):
             merged[key] = defaults[key] | value
     return merged
 
 
-def _jobs(run: _Table, folder: Path) -> Iterator[Job]:
-    suites = run.names("suites")
+def _jobs(run: _Run, place: str, folder: Path) -> Iterator[Job]:
+    suites = _names(run.suites)
     if not suites:
-        raise UsageError(f"{run.place}: `suites` must name some of {', '.join(GENERATING_SUITES)}")
-    runtime_options = run.get("runtime_options", dict, "a table") or {}
+        raise UsageError(f"{place}: `suites` must name some of {', '.join(GENERATING_SUITES)}")
+    memory_limit = _quantity(run.memory_limit, units.size_in_bytes, f"{place}, `memory_limit`")
     common = Job(
         "",
-        runtime_command=run.get("runtime_command", str, "a string"),
-        runtime_options={key: str(value) for key, value in runtime_options.items()},
-        dtypes=run.names("dtypes"),
-        modes=run.names("modes"),
-        seed=run.get("seed", int, "an integer"),
-        timeout=run.parsed("timeout", units.seconds) or DEFAULT_TIMEOUT,
-        memory_limit=run.parsed("memory_limit", units.size_in_bytes) or DEFAULT_MEMORY_LIMIT,
-        optional=bool(run.get("optional", bool, "true or false")),
+        runtime_command=run.runtime_command,
+        runtime_options={key: str(value) for key, value in run.runtime_options.items()},
+        dtypes=_names(run.dtypes),
+        modes=_names(run.modes),
+        seed=run.seed,
+        timeout=_quantity(run.timeout, units.seconds, f"{place}, `timeout`") or DEFAULT_TIMEOUT,
+        memory_limit=memory_limit or DEFAULT_MEMORY_LIMIT,
+        optional=run.optional,
     )
-    for target, runtime in _pairs(run):
+    for target, runtime in _pairs(run, place):
         for suite in suites:
-            if suite not in GENERATING_SUITES and not importlib.util.find_spec(
-                suite.partition(".")[0] or "_"
-            ):
-                raise UsageError(f"{run.place}: unknown suite {suite!r}; use {', '.join(GENERATING_SUITES)}")
-            options = _suite_options(run, suite, folder)
+            package = suite.partition(".")[0] or "_"
+            if suite not in GENERATING_SUITES and not importlib.util.find_spec(package):
+                raise UsageError(f"{place}: unknown suite {suite!r}; use {', '.join(GENERATING_SUITES)}")
+            options = _suite_options(run, suite, place, folder)
             job = dataclasses.replace(common, suite=suite, target=target, runtime=runtime, options=options)
             try:
                 check_job(job)
             except UsageError as error:
-                raise UsageError(f"{run.place}: {error}") from None
+                raise UsageError(f"{place}: {error}") from None
             yield job
 
 
-def _suite_options(run: _Table, suite: str, folder: Path) -> dict[str, Any]:
-    if suite not in _SUITE_KEYS:  # A module of the user's own.
-        return dict(run.get("options", dict, "a table") or {})
-    table, kinds = (
-        _Table(run.get(suite, dict, "a table") or {}, f"{run.place}, `{suite}`"),
-        _SUITE_KEYS[suite],
-    )
-    check_keys(table.values, kinds, table.place)
-    options: dict[str, Any] = {}
-    for key, value in table.values.items():
-        if kinds[key] is list:
-            options[key] = list(table.names(key))
-        elif kinds[key] is bool:
-            options[key] = table.get(key, bool, "true or false")
-        else:
-            options[key] = None if value == "all" else table.count(key, 'a count, or "all"')
+def _suite_options(run: _Run, suite: str, place: str, folder: Path) -> dict[str, Any]:
+    """Only the options that the file gives: each suite has its own defaults."""
+    if suite not in _SUITE_OPTIONS:
+        return dict(run.options)
+    table = getattr(run, suite)
+    convert(table, _SUITE_OPTIONS[suite], f"{place}, `{suite}`")
+    options: dict[str, Any] = {
+        key: list(_names(value)) if key in _LISTS_OF_NAMES else None if value == "all" else value
+        for key, value in table.items()
+    }
     if "models" in options:
         options["models"] = [
             str(folder / name) if (folder / name.partition(":")[0]).exists() else name
@@ -126,9 +168,9 @@ def _suite_options(run: _Table, suite: str, folder: Path) -> dict[str, Any]:
     return options
 
 
-def _pairs(run: _Table) -> list[tuple[str, str | None]]:
+def _pairs(run: _Run, place: str) -> list[tuple[str, str | None]]:
     """A built-in runtime goes with those of the targets that it runs; a vendor's goes with all."""
-    targets, runtimes = run.names("targets") or ("stablehlo",), run.names("runtimes")
+    targets, runtimes = _names(run.targets) or ("stablehlo",), _names(run.runtimes)
     if not runtimes:
         return [(target, None) for target in targets]
     pairs = [
@@ -140,35 +182,16 @@ def _pairs(run: _Table) -> list[tuple[str, str | None]]:
     for name in (*targets, *runtimes):
         if not any(name in pair for pair in pairs):
             others = "runtimes runs" if name in targets else "targets is run by"
-            raise UsageError(f"{run.place}: none of the {others} {name}")
+            raise UsageError(f"{place}: none of the {others} {name}")
     return list(pairs)
 
 
-@dataclass(frozen=True)
-class _Table:
-    values: Mapping[str, Any]
-    place: str
+def _names(value: str | list[str]) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else tuple(dict.fromkeys(value))
 
-    def get(self, key: str, kind: type, description: str) -> Any:
-        if key in self.values and type(self.values[key]) is not kind:
-            raise UsageError(f"{self.place}: `{key}` must be {description}")
-        return self.values.get(key)
 
-    def count(self, key: str, description: str) -> int | None:
-        value: int | None = self.get(key, int, description)
-        if value is not None and value < 0:
-            raise UsageError(f"{self.place}: `{key}` cannot be negative")
-        return value
-
-    def names(self, key: str) -> tuple[str, ...]:
-        value = self.values.get(key, [])
-        names = value if isinstance(value, list) else [value]
-        if not all(isinstance(name, str) for name in names):
-            raise UsageError(f"{self.place}: `{key}` must be a list of strings")
-        return tuple(dict.fromkeys(names))
-
-    def parsed(self, key: str, parse: Callable[[object], Any]) -> Any:
-        try:
-            return parse(self.values[key]) if key in self.values else None
-        except ValueError as error:
-            raise UsageError(f"{self.place}, `{key}`: {error}") from None
+def _quantity(value: object, parse: Callable[[object], Quantity], place: str) -> Quantity | None:
+    try:
+        return None if value is None else parse(value)
+    except ValueError as error:
+        raise UsageError(f"{place}: {error}") from None

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -28,8 +28,7 @@ from exporter.frontend.capture import Captured, capture_forward, capture_gradien
 from exporter.frontend.capture.training import StepSettings, capture_train_step
 from exporter.frontend.sandbox import sandbox
 
-if TYPE_CHECKING:
-    from .work import Context
+from .work import Context
 
 _CAPTURES = {"forward": capture_forward, "gradients": capture_gradients}
 MODES = tuple(_CAPTURES)

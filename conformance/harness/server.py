@@ -9,10 +9,11 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from conformance._support.stored import through_json
+from conformance._support.plain import through_json
 from conformance.harness.work import Context, get_suite
 from conformance.jobs import GENERATING_SUITES, Item, Job, JobError
 from conformance.results import Result, Verdict
+from exporter._support.stored import convert
 from exporter.errors import ExportError, RuntimeFailure
 from exporter.runtimes.isolated import IsolatedRuntime
 
@@ -61,8 +62,8 @@ class Server:
             self._reply(("raised", (Verdict.of_error(error), describe(error))))
 
     def _send(self, kind: str, result: Result) -> None:
-        # Going through JSON makes it plain data, and the same as what a resumed run reads back.
-        self._reply((kind, Result.from_json(through_json(result.to_json()))))
+        # Going through JSON makes the result plain data, and the same as what a resumed run reads back.
+        self._reply((kind, convert(through_json(result.to_json()), Result, "the suite's result")))
 
 
 def _probe(context: Context) -> None:

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import dataclasses
 import importlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol, cast
 
 from conformance.jobs import Item, Job
@@ -109,13 +109,3 @@ class Context:
             runtime.close()
         for context in self._others.values():
             context.close()
-
-
-def run_here(job: Job, runtime: Runtime | None = None) -> Iterator[Result]:
-    """Run a job in this process. A `runtime` that is given is used as it is, without isolation."""
-    suite, context = get_suite(job.suite), Context(job, runtime)
-    try:
-        for item in suite.plan(job):
-            yield from suite.run(item, context)
-    finally:
-        context.close()

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from conformance._support.stored import inside
+from conformance._support.paths import inside
 from conformance.results import Reproducer, Result
 
 from .report import Row

@@ -5,8 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from conformance._support.stored import write_whole
-from exporter.errors import UsageError
+from exporter._support.stored import write_whole
 
 from .findings import Findings
 from .html import html_page
@@ -19,14 +18,10 @@ HTML_FILE = "report.html"
 
 def write_reports(findings: Findings) -> None:
     out = findings.out
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        write_whole(out / REPORT_FILE, _json_by_lines(findings.to_json()))
-        write_whole(out / "junit.xml", junit_xml(findings))
-        write_whole(out / "summary.md", markdown(findings))
-        write_whole(out / HTML_FILE, html_page(findings))
-    except OSError as error:
-        raise UsageError(f"cannot write the reports to {out}: {error.strerror}") from error
+    write_whole(out / REPORT_FILE, _json_by_lines(findings.to_json()))
+    write_whole(out / "junit.xml", junit_xml(findings))
+    write_whole(out / "summary.md", markdown(findings))
+    write_whole(out / HTML_FILE, html_page(findings))
 
 
 def _json_by_lines(data: dict[str, Any]) -> str:

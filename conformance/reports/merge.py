@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from conformance._support.stored import inside
+from conformance._support.paths import inside
 from exporter.errors import UsageError
 
 from .failures import command_line, group_failures

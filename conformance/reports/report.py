@@ -13,13 +13,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from conformance._support.stored import read_json
+import msgspec
+
+from conformance._support.plain import through_json, to_plain
 from conformance.expectations import Expectation, Expectations
 from conformance.jobs import Job
 from conformance.results import Result
-from exporter.errors import UsageError
+from exporter._support.stored import convert, read_document
 
 FORMAT_VERSION = 1
 REPORT_FILE = "report.json"
@@ -31,6 +33,33 @@ class Ending(enum.StrEnum):
     OUT_OF_TIME = "out of time"
     FAILURE_LIMIT = "stopped at the failure limit"
     INTERRUPTED = "interrupted"
+
+
+class _Problem(msgspec.Struct):
+    job: int
+    message: str
+
+
+class _Position(msgspec.Struct):
+    job: int
+    item: int
+
+
+class _ReportFile(msgspec.Struct, kw_only=True):
+    """report.json, without the conclusions that `Findings` adds for its readers."""
+
+    version: int
+    started: str
+    seconds: float
+    ending: Ending
+    jobs: Annotated[list[dict[str, Any]], msgspec.Meta(min_length=1)]  # Each is a Job.
+    expectations: tuple[Expectation, ...]
+    versions: dict[str, str]
+    shard: tuple[int, int]
+    targets: list[str]
+    problems: list[_Problem]
+    unfinished: list[int]
+    results: list[dict[str, Any]]  # Each holds the keys of a _Position and of a Result.
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +83,7 @@ class Row:
 
     @property
     def size(self) -> tuple[int, ...]:
-        """The least of a kind stands for it, whatever the order in which they came."""
+        """The smallest failure represents its kind, whatever the order of the results."""
         source = self.result.reproducer.source if self.result.reproducer else ""
         return (not source, len(self.result.operators), len(source), self.job, self.position)
 
@@ -92,7 +121,7 @@ class Report:
         """What must be equal for two runs to be parts of one."""
         return {
             "jobs": [job.to_json() for job in self.jobs],
-            "expectations": self.expectations.to_json(),
+            "expectations": through_json(to_plain(self.expectations.entries)),
             "versions": self.versions,
             "shard": list(self.shard),
             "targets": self.targets,
@@ -119,20 +148,22 @@ class Report:
         return self._rows[-1]
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "version": FORMAT_VERSION,
-            "started": self.started,
-            "seconds": self.seconds,
-            "ending": self.ending.value,
+        stored = _ReportFile(
+            version=FORMAT_VERSION,
+            started=self.started,
+            seconds=self.seconds,
+            ending=self.ending,
             **self.identity,
-            "problems": [{"job": job, "message": message} for job, message in sorted(self.problems.items())],
-            "unfinished": self.unfinished,
-            "results": [
-                {"job": row.job, "item": row.position, **row.result.to_json()}
+            problems=[_Problem(*problem) for problem in sorted(self.problems.items())],
+            unfinished=self.unfinished,
+            results=[
+                to_plain(_Position(row.job, row.position))
+                | row.result.to_json()
                 | ({"expected": row.expectation.origin} if row.expectation else {})
                 for row in self.rows
             ],
-        }
+        )
+        return dict(to_plain(stored))
 
 
 def report_file(path: Path) -> Path:
@@ -142,23 +173,22 @@ def report_file(path: Path) -> Path:
 def read_report(path: Path) -> Report:
     """From report.json, or from its folder."""
     path = report_file(path)
-    data = read_json(path, FORMAT_VERSION)
-    try:
-        expectations = Expectations.from_json(data["expectations"])
-        index, count = data["shard"]
-        report = Report(
-            [Job.from_json(job, expectations) for job in data["jobs"]],
-            (int(index), int(count)),
-            list(map(str, data["targets"])),
-            str(data["started"]),
-            dict(data["versions"]),
-            float(data["seconds"]),
-            Ending(data["ending"]),
-            {int(problem["job"]): str(problem["message"]) for problem in data["problems"]},
-            list(data["unfinished"]),
-        )
-        for row in data["results"]:
-            report.add(int(row["job"]), int(row["item"]), Result.from_json(row))
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
-        raise UsageError(f"{path} is not a conformance report ({type(error).__name__}: {error})") from error
+    refusal = f"{path} is not a conformance report"
+    stored = convert(read_document(path, "JSON", FORMAT_VERSION), _ReportFile, refusal)
+    jobs = [convert(job, Job, f"{refusal}: job {number}") for number, job in enumerate(stored.jobs, 1)]
+    report = Report(
+        [dataclasses.replace(job, expectations=Expectations(stored.expectations)) for job in jobs],
+        stored.shard,
+        stored.targets,
+        stored.started,
+        stored.versions,
+        stored.seconds,
+        stored.ending,
+        {problem.job: problem.message for problem in stored.problems},
+        stored.unfinished,
+    )
+    for number, row in enumerate(stored.results, 1):
+        place = f"{refusal}: result {number}"
+        position = convert(row, _Position, place)
+        report.add(position.job, position.item, convert(row, Result, place))
     return report

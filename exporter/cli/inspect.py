@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from exporter._support.stored import write_whole
 from exporter.compiler.options import ExportOptions
 from exporter.errors import UnsupportedError
 from exporter.targets import TARGET_NAMES
@@ -20,7 +21,7 @@ from .options import (
     source_options,
     subcommand,
 )
-from .output_file import output_file, write_whole
+from .output_file import output_file
 from .terminal import Terminal
 
 STAGES = ("aten", "decomposed", "ir", "optimized", "legal", "text")

@@ -146,10 +146,12 @@ class Mode:
         return {"loss_fn": file.loss_fn, "optimizer": file.optimizer, "labels": file.example_labels}
 
     def capture(self, file: ModelFile) -> Captured:
+        from exporter.api import require_trust
         from exporter.frontend.capture import capture_forward, capture_gradients
         from exporter.frontend.capture.training import StepSettings, capture_train_step
 
-        self._require_trust(file)
+        if self.kind != "forward":
+            require_trust(file.model, self.trust_exported_program, "--trust-exported-program")
         if self.train:
             settings = StepSettings(
                 self.clip_grad_norm, self.clip_grad_value, self.autocast, self.gradients, self.loss_scale
@@ -161,22 +163,9 @@ class Mode:
         return capture_forward(file.model, file.args, file.kwargs, file.dynamic_shapes)
 
     def export(self, file: ModelFile, options: ExportOptions) -> Program:
-        from exporter.compiler.stages import Stages, collector_paused
-        from exporter.execution.program import Program
+        from exporter.api import export_captured
 
-        with collector_paused():
-            return Program.of(Stages(self.capture(file), options))
-
-    def _require_trust(self, file: ModelFile) -> None:
-        import torch
-
-        is_exported = isinstance(file.model, torch.export.ExportedProgram)
-        if is_exported and self.kind != "forward" and not self.trust_exported_program:
-            raise UsageError(
-                "an exported program has lost its custom backward functions and its weight tying, so its "
-                "gradients can be wrong, and the check cannot tell.\nExport from the model's Python file, "
-                "or pass --trust-exported-program if it had neither."
-            )
+        return export_captured(options, lambda: self.capture(file))
 
 
 mode_options = _group(

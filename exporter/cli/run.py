@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from exporter._support.progress import announce
+from exporter._support.stored import write_whole
 from exporter.errors import UsageError
 
 from .options import RuntimeChoice, runtime_options, subcommand
-from .output_file import output_file, write_whole
+from .output_file import output_file
 from .terminal import Terminal
 
 if TYPE_CHECKING:

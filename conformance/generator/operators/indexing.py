@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ..case import Shape
 from ..declare import Family
 from ..draft import Draft
+from ..parts import Shape
 from ..values import Domain, Value
 
 read = Family("indexing", kinds="fib", ranks=range(1, 6), exact=True, nonfinite=True)

@@ -29,7 +29,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
@@ -41,12 +41,31 @@ EXPECTATION_FIELDS = ("values", "relative", "absolute", "doubt")
 START_TIMEOUT = 600
 
 
+class IndexedCase(TypedDict):
+    name: str
+    folder: str  # Relative to the corpus.
+    calls: int
+    operators: list[str]
+    dtype: str
+    mode: str
+    facts: list[dict[str, Any]]
+
+
+class Index(TypedDict):
+    """corpus.json. It is a TypedDict because this script runs where msgspec is not installed."""
+
+    version: int
+    target: str
+    versions: dict[str, str]
+    cases: list[IndexedCase]
+
+
 class CannotReplay(Exception):
     """The corpus is damaged, or the runtime cannot start."""
 
 
 class Failed(Exception):
-    """Its arguments are a verdict and the reason."""
+    """A case has failed. The arguments are its verdict and the reason."""
 
 
 @contextlib.contextmanager
@@ -63,13 +82,13 @@ def inside(folder: Path, relative: str) -> Path:
     return folder / relative
 
 
-def read_index(corpus: Path, patterns: list[str]) -> dict[str, Any]:
+def read_index(corpus: Path, patterns: list[str]) -> Index:
     """The index, with only the cases whose name or operator fits a pattern, if any is given."""
     with reading(corpus / INDEX_FILE):
-        index = dict(json.loads(inside(corpus, INDEX_FILE).read_bytes()))
+        index: Index = json.loads(inside(corpus, INDEX_FILE).read_bytes())
         if index["version"] > CORPUS_VERSION:
             raise CannotReplay(
-                f"{corpus} has format version {index['version']}; this reads up to version {CORPUS_VERSION}"
+                f"{corpus} has format version {index['version']}; replay reads up to version {CORPUS_VERSION}"
             )
         index["target"] = str(index["target"])
         index["cases"] = [
@@ -205,7 +224,7 @@ def open_runtime(arguments: argparse.Namespace) -> Callable[[FrozenCase], Callab
     )
     vendor = vendor() if isinstance(vendor, type) else vendor
     if not hasattr(vendor, "compile"):
-        raise ValueError("it has no method compile(folder, options)")
+        raise ValueError("the runtime has no method compile(folder, options)")
     return functools.partial(object_function, vendor, options)
 
 
@@ -287,17 +306,33 @@ class RuntimeProcess:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument(
-        "corpus", nargs="?", type=Path, default=Path(__file__).parent, help="default: this folder"
+        "corpus",
+        nargs="?",
+        type=Path,
+        default=Path(__file__).parent,
+        help="the corpus (default: this folder)",
     )
     runtime = parser.add_mutually_exclusive_group(required=True)
-    runtime.add_argument("--runtime", metavar="package.module:object")
-    runtime.add_argument("--runtime-command", metavar="COMMAND")
-    parser.add_argument("--runtime-option", metavar="KEY=VALUE", action="append", default=[])
+    runtime.add_argument(
+        "--runtime", metavar="package.module:object", help="an object with compile(folder, options)"
+    )
+    runtime.add_argument("--runtime-command", metavar="COMMAND", help="a command that runs one call")
     parser.add_argument(
-        "--only", metavar="PATTERN", action="append", default=[], help="of cases or operators"
+        "--runtime-option",
+        metavar="KEY=VALUE",
+        action="append",
+        default=[],
+        help="an option for the runtime; repeatable",
     )
     parser.add_argument(
-        "--timeout", metavar="SECONDS", type=float, default=60, help="for each case (default: 60)"
+        "--only",
+        metavar="PATTERN",
+        action="append",
+        default=[],
+        help="run only the cases or operators that match",
+    )
+    parser.add_argument(
+        "--timeout", metavar="SECONDS", type=float, default=60, help="the limit for each case (default: 60)"
     )
     parser.add_argument("--json", metavar="FILE", type=Path, help="write each case's verdict here")
     return parser.parse_args()

@@ -11,12 +11,13 @@ import numpy as np
 from conformance.harness.work import Context
 from conformance.jobs import Item, Job, JobError
 from conformance.results import Reproducer, Result, Verdict
+from exporter._support.stored import convert
 from exporter.artifact.folder import read
 from exporter.artifact.npz import typed
 from exporter.errors import ArtifactError, ExportError, RuntimeUnavailable, UsageError
 from exporter.runtimes import BUILT_IN
 
-from .replayer import CannotReplay, Failed, FrozenCase, read_index
+from .replayer import INDEX_FILE, CannotReplay, Failed, FrozenCase, IndexedCase, read_index
 
 
 def plan(job: Job) -> Iterator[Item]:
@@ -26,6 +27,7 @@ def plan(job: Job) -> Iterator[Item]:
     except CannotReplay as error:
         raise UsageError(str(error)) from None
     for case in cases:
+        convert(case, IndexedCase, f"{corpus / INDEX_FILE}, case {case['name']}")
         folder = corpus / case["folder"]
         files = tuple(str(path.relative_to(folder)) for path in sorted(folder.rglob("*")) if path.is_file())
         yield Item(case["folder"], case, str(folder), files)

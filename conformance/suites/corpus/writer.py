@@ -3,32 +3,23 @@
 from __future__ import annotations
 
 import hashlib
-import inspect
 import json
 import re
 import shutil
 from pathlib import Path
-from typing import Any
 
-from conformance._support.stored import inside, write_whole
+from conformance._support.paths import inside
 from conformance.reports.report import Report
 from conformance.results import Result, Verdict
-from exporter.checking import compare
+from exporter._support.stored import write_whole
 from exporter.errors import UsageError
 
 from . import replayer
+from .script import standalone_source
 
 SCRIPT_FILE = "replay.py"
 # The reports of the run that freezes the cases.
 RUN_FOLDER = "freeze"
-
-
-def replayer_script() -> str:
-    """The replayer, with the comparison's own source in the place of its import."""
-    comparison = inspect.getsource(compare).partition("from __future__ import annotations\n")[2].strip()
-    return re.sub(
-        rf"(?m)^from {compare.__name__} import .*$", lambda _: comparison, inspect.getsource(replayer)
-    )
 
 
 class CorpusWriter:
@@ -36,7 +27,7 @@ class CorpusWriter:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._staged = folder, folder / RUN_FOLDER / "cases"
-        self._cases: dict[str, dict[str, Any]] = {}
+        self._cases: dict[str, replayer.IndexedCase] = {}
         ours = (folder / replayer.INDEX_FILE).is_file() or (folder / RUN_FOLDER / "journal.jsonl").is_file()
         if folder.is_dir() and not ours and any(folder.iterdir()):
             raise UsageError(f"{folder} holds files but no corpus, and will not be overwritten")
@@ -55,7 +46,10 @@ class CorpusWriter:
             "name": result.case,
             "folder": f"cases/{name}",
             "calls": sum(relative.startswith("inputs") for relative in result.reproducer.files),
-            **{field: getattr(result, field) for field in ("operators", "dtype", "mode", "facts")},
+            "operators": list(result.operators),
+            "dtype": result.dtype,
+            "mode": result.mode,
+            "facts": list(map(dict, result.facts)),
         }
 
     def finish(self, report: Report) -> int:
@@ -68,12 +62,12 @@ class CorpusWriter:
         for name in self._cases:
             (self._staged / name).rename(self._folder / "cases" / name)
         shutil.rmtree(self._staged)
-        index = {
+        index: replayer.Index = {
             "version": replayer.CORPUS_VERSION,
             "target": report.jobs[0].target,
             "versions": report.versions,
-            "cases": [case for _, case in sorted(self._cases.items())],
+            "cases": [self._cases[name] for name in sorted(self._cases)],
         }
-        write_whole(self._folder / SCRIPT_FILE, replayer_script())
+        write_whole(self._folder / SCRIPT_FILE, standalone_source(replayer))
         write_whole(self._folder / replayer.INDEX_FILE, json.dumps(index, indent=1) + "\n")
         return len(self._cases)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import warnings
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,7 +23,9 @@ def prepare(case: Case) -> oracle.Case:
     """What is checked is the case's own model file, with the cotangents that `export-mlir` would draw."""
     with warnings.catch_warnings(action="ignore"):
         names = case.load()
-    given = {name: names[name] for name in ("model", "dynamic_shapes", "other_inputs") if name in names}
+    given: dict[str, Any] = {
+        name: names[name] for name in ("model", "dynamic_shapes", "other_inputs") if name in names
+    }
     given |= {"args": names["example_inputs"], "mode": case.recipe.mode}
     if case.training is None:
         return oracle.Case(**given)

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from conformance.generator import Case, Space, numbered_case, rebuild
-from conformance.generator.case import DTYPES
+from conformance.generator.parts import DTYPES
 from conformance.harness import oracle
 from conformance.harness.work import Context
 from conformance.jobs import Item, Job

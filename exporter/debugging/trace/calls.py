@@ -14,7 +14,8 @@ from exporter.checking.training import batches_of
 from exporter.compiler.stages import Stages
 from exporter.execution.program import Program
 
-from .findings import Divergence, Trace, origin_of
+from .findings import Divergence, Trace
+from .nodes import origin_of
 from .probe import Probe
 from .search import trace
 

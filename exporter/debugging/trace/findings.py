@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass, field
-from operator import getitem
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -13,8 +12,8 @@ from torch import Tensor, fx
 from exporter.frontend.tensors import dtype_name
 from exporter.ir import Origin
 
-if TYPE_CHECKING:
-    from .reproducer import Reproducer
+from .nodes import operator_node, origin_of
+from .reproducer import Reproducer
 
 _FIRST_VALUES = 3
 # How a diverging node was found to be at fault.
@@ -24,16 +23,6 @@ CAUSES = {
     "hidden": "found by bisection: like a fusion fault, it vanishes when the intermediates are exposed",
     "capture": "the traced graph itself differs from the model, before any lowering",
 }
-
-
-def operator_node(node: fx.Node) -> fx.Node:
-    """The operator that a value comes from. One with several results hands them out by `getitem`."""
-    return node.args[0] if node.target is getitem else node
-
-
-def origin_of(node: fx.Node) -> Origin:
-    maker = operator_node(node)
-    return dataclasses.replace(maker.meta.get("origin", Origin()), aten=str(maker.target), fx_node=node.name)
 
 
 @dataclass

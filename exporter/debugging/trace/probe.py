@@ -26,7 +26,7 @@ from exporter.frontend.capture.replay import Replay
 from exporter.frontend.tensors import dtype_name, to_array
 from exporter.runtimes import get_runtime
 
-from .findings import origin_of
+from .nodes import origin_of
 
 
 class Probe:

@@ -22,7 +22,7 @@ from exporter.execution.program import Program
 from exporter.frontend import torch_private
 from exporter.frontend.capture import capture_forward
 
-from .findings import origin_of
+from .nodes import origin_of
 from .probe import Probe
 
 _MARK = '"""Written by export-mlir trace'

@@ -19,7 +19,8 @@ from exporter.checking.compare import WRONG, distances
 from exporter.frontend.capture.regions import live_nodes
 from exporter.frontend.capture.replay import Replay
 
-from .findings import Divergence, NodeRow, Trace, operator_node, origin_of
+from .findings import Divergence, NodeRow, Trace
+from .nodes import operator_node, origin_of
 from .probe import Probe
 from .reproducer import Reproducer
 

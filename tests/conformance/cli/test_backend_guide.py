@@ -22,7 +22,7 @@ from conformance.harness.matrix import read_matrix
 from conformance.harness.server import Server
 from conformance.jobs import Item
 from conformance.suites.corpus import replayer
-from conformance.suites.corpus.writer import replayer_script
+from conformance.suites.corpus.script import standalone_source
 from exporter.checking.compare import Expectation
 from tests.paths import ROOT
 
@@ -209,7 +209,7 @@ def test_bfloat16_is_compared_by_value_or_as_bits():
 
 
 def test_the_script_suits_an_older_python():
-    tree = ast.parse(replayer_script(), feature_version=(3, 9))
+    tree = ast.parse(standalone_source(replayer), feature_version=(3, 9))
     assert not any(isinstance(node, ast.keyword) and node.arg == "strict" for node in ast.walk(tree))
 
 

@@ -1,12 +1,12 @@
 import pytest
 
 from conformance.harness import oracle
-from conformance.harness.work import run_here
 from conformance.jobs import Job
 from conformance.results import Verdict
 from conformance.suites.models.build import build
 from exporter.errors import UsageError
 from exporter.runtimes import get_runtime
+from tests.conformance.in_process import run_here
 
 MODEL = "import torch\nmodel = torch.nn.Linear(3, 2)\nexample_inputs = (torch.randn(2, {}),)\n"
 

@@ -6,19 +6,19 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from conformance._support.stored import write_whole
 from conformance.cli import ops as ops_command
 from conformance.harness import oracle
-from conformance.harness.work import run_here
 from conformance.jobs import Job
 from conformance.reports.report import Report
 from conformance.results import Result, Verdict
 from conformance.suites.ops import database, suite
 from conformance.suites.ops.exclusions import EXCLUDED
 from conformance.suites.ops.specified import SPECIFIED
+from exporter._support.stored import write_whole
 from exporter.errors import RuntimeCrash, UsageError
 from exporter.runtimes import get_runtime
 from exporter.runtimes.base import Executable, Runtime
+from tests.conformance.in_process import run_here
 from tools.operator_page import page
 
 ONNX = get_runtime(None, "onnx")

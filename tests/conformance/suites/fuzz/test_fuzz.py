@@ -12,7 +12,6 @@ import exporter
 from conformance.cli import cli
 from conformance.expectations import Expectation, Expectations, load_expectations
 from conformance.generator import Space, numbered_case
-from conformance.harness.work import run_here
 from conformance.jobs import Job
 from conformance.results import Verdict
 from conformance.strategies import assert_conforms, cases
@@ -24,6 +23,7 @@ from exporter.cli.dispatch import main as export_mlir
 from exporter.errors import UsageError
 from exporter.frontend.modelfile import load_model_file
 from exporter.runtimes import get_runtime
+from tests.conformance.in_process import run_here
 from tools.faults import FAULTS
 from tools.planting import in_lowering
 
