@@ -11,7 +11,7 @@ import numpy as np
 
 from exporter.errors import ArtifactError
 
-from .manifest import CALLER_ROLES, Manifest
+from .manifest import Manifest
 
 # The bytes of a file: as they are, on disk, made on demand, or as buffers that follow one another.
 Content: TypeAlias = bytes | Path | Callable[[], bytes] | list[Any]
@@ -39,8 +39,7 @@ class Artifact:
     @property
     def missing_weights(self) -> list[str]:
         """The entry arguments that have no value, because the model was on the `meta` device."""
-        stored = (spec.name for spec in self.manifest.inputs if spec.role not in CALLER_ROLES)
-        return [name for name in stored if name not in self.weights]
+        return [spec.name for spec in self.manifest.signature.weights if spec.name not in self.weights]
 
     def require_weights(self) -> None:
         if missing := self.missing_weights:

@@ -1,8 +1,7 @@
-"""An artifact as a folder: writing it whole or not at all, and reading it with suspicion."""
+"""An artifact as a folder: written whole or not at all, and validated when it is read."""
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import json
 import os
@@ -11,15 +10,16 @@ import tempfile
 import weakref
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
+from exporter._support.text import as_utf8
 from exporter.errors import ArtifactError
 
 from .contents import Artifact, Content
-from .manifest import CALLER_ROLES, Manifest
-from .manifest_json import Damage, from_json, require_known_version, to_json
+from .manifest import FileListing, Manifest
+from .manifest_json import Damage, convert, from_json, require_known_version, to_json
 from .staging import STAGING_PREFIX, locked, staging_in, swap
 from .weights import map_file, read_weights, row_major_chunks, write_weights
 
@@ -30,8 +30,10 @@ WEIGHTS_FILE = "weights.safetensors"
 # People edit the program by hand, so the manifest records the size of data files only.
 _EDITABLE_SUFFIXES = (".mlir", ".onnx", ".onnxtxt")
 
+# The inode, size and modification time of each file, or None if a file is gone.
+_Stamp: TypeAlias = list[tuple[int, int, int]] | None
 # Where each artifact was last seen on disk, and how its files looked then.
-_ON_DISK: weakref.WeakKeyDictionary[Artifact, tuple[Path, Any]] = weakref.WeakKeyDictionary()
+_ON_DISK: weakref.WeakKeyDictionary[Artifact, tuple[Path, _Stamp]] = weakref.WeakKeyDictionary()
 
 
 def write(artifact: Artifact, folder: str | os.PathLike[str]) -> None:
@@ -78,18 +80,15 @@ def read(folder: str | os.PathLike[str]) -> Artifact:
             raise ArtifactError(f"{folder} is not an artifact: it has no {MANIFEST_FILE}")
         with _blaming(folder / MANIFEST_FILE):
             data = _manifest_data(folder)
-            manifest, sizes = from_json(data), _listed_files(data)
-            if manifest.module not in sizes:
+            manifest, listing = from_json(data), _listing(data)
+            if manifest.module not in listing.files:
                 raise Damage(f"its module {manifest.module!r} is not one of the folder's files")
-            absent = data.get("missing_weights", [])
-            if not isinstance(absent, list) or not all(isinstance(name, str) for name in absent):
-                raise Damage("missing_weights is not a list of names")
-        files = {name: _read_file(folder / name, size) for name, size in sizes.items()}
+        files = {name: _read_file(folder / name, size) for name, size in listing.files.items()}
         with _blaming(folder / WEIGHTS_FILE):
             weights = read_weights(folder / WEIGHTS_FILE)
-            _check_weights(manifest, weights, set(absent))
+            _check_weights(manifest, weights, set(listing.missing_weights))
         artifact = Artifact(
-            manifest, {name: _without_editor_marks(name, it) for name, it in files.items()}, weights
+            manifest, {name: _for_parsers(folder / name, files[name]) for name in files}, weights
         )
         if all(artifact.files[name] is content for name, content in files.items()):
             _remember(artifact, folder)
@@ -97,7 +96,7 @@ def read(folder: str | os.PathLike[str]) -> Artifact:
 
 
 def as_folder(artifact: Artifact) -> Path:
-    """The artifact's folder if that is unchanged, or else a temporary one that lives as long as it does."""
+    """The artifact's folder if unchanged, or else a temporary one that lives as long as the artifact."""
     folder, stamp = _ON_DISK.get(artifact, (None, None))
     if folder is None or stamp is None or _stamp(artifact, folder) != stamp:
         folder = Path(tempfile.mkdtemp(prefix="export-mlir-"))
@@ -107,7 +106,7 @@ def as_folder(artifact: Artifact) -> Path:
 
 
 def _remove_temporary(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:  # A forked child must not take it from its parent.
+    if os.getpid() == owner:  # A forked child must not remove its parent's folder.
         shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -115,7 +114,7 @@ def _remember(artifact: Artifact, folder: Path) -> None:
     _ON_DISK[artifact] = (folder.resolve(), _stamp(artifact, folder))
 
 
-def _stamp(artifact: Artifact, folder: Path) -> Any:
+def _stamp(artifact: Artifact, folder: Path) -> _Stamp:
     try:
         stats = [(folder / name).stat() for name in (*artifact.files, WEIGHTS_FILE, MANIFEST_FILE)]
     except OSError:
@@ -147,7 +146,7 @@ def _earlier_files(folder: Path) -> list[str]:
     if all(path.name.startswith(STAGING_PREFIX) for path in folder.iterdir()):
         return []
     try:
-        names = [MANIFEST_FILE, WEIGHTS_FILE, *_listed_files(data := _manifest_data(folder))]
+        names = [MANIFEST_FILE, WEIGHTS_FILE, *_listing(data := _manifest_data(folder)).files]
         if {"target", "inputs", "outputs"} <= data.keys() and not any((folder / n).is_dir() for n in names):
             return names
     except (Damage, FileNotFoundError, ValueError, RecursionError):
@@ -180,9 +179,9 @@ def _write_content(content: Content, path: Path) -> None:
             file.writelines(row_major_chunks(part) if isinstance(part, np.ndarray) else [part])
 
 
-def _one_item_per_line(data: Mapping[str, Any]) -> str:
-    def entry(key: str, value: Any) -> str:
-        if key in ("inputs", "outputs", "symbols", "guards", "notices", "missing_weights") and value:
+def _one_item_per_line(data: Mapping[str, object]) -> str:
+    def entry(key: str, value: object) -> str:
+        if isinstance(value, (list, tuple)) and value:
             items = ",\n".join(f"    {json.dumps(item)}" for item in value)
             return f'  "{key}": [\n{items}\n  ]'
         return f'  "{key}": {json.dumps(value)}'
@@ -202,20 +201,18 @@ def _blaming(path: Path) -> Iterator[None]:
         raise ArtifactError(f"{path} is damaged: {error}") from None
 
 
-def _manifest_data(folder: Path) -> dict[str, Any]:
+def _manifest_data(folder: Path) -> dict[str, object]:
     data = json.loads((folder / MANIFEST_FILE).read_bytes())
     require_known_version(data, str(folder))
     return data
 
 
-def _listed_files(data: Mapping[str, Any]) -> dict[str, int | None]:
-    files = data.get("files")
-    if not isinstance(files, dict) or not all(size is None or type(size) is int for size in files.values()):
-        raise Damage("it has no valid list of files")
-    for name in files:
+def _listing(data: Mapping[str, object]) -> FileListing:
+    listing = convert(data, FileListing)
+    for name in listing.files:
         if name in ("", ".", "..", MANIFEST_FILE, WEIGHTS_FILE) or set(name) & set("/\\:\0"):
             raise Damage(f"the file {name!r} is not a plain name inside the folder")
-    return files
+    return listing
 
 
 def _read_file(path: Path, size: int | None) -> Content:
@@ -228,18 +225,14 @@ def _read_file(path: Path, size: int | None) -> Content:
         return [map_file(path)] if size else path.read_bytes()
 
 
-def _without_editor_marks(name: str, content: Content) -> Content:
-    """Some editors add a byte order mark, which no MLIR parser takes."""
-    if name.endswith(".mlir") and isinstance(content, bytes):
-        if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return content.decode("utf-16", errors="replace").encode()
-        if content.startswith(codecs.BOM_UTF8):
-            return content[len(codecs.BOM_UTF8) :]
-    return content
+def _for_parsers(path: Path, content: Content) -> Content:
+    """An editor may save MLIR as UTF-16 or with a byte order mark, which no MLIR parser takes."""
+    with _blaming(path):
+        return as_utf8(content) if path.suffix == ".mlir" and isinstance(content, bytes) else content
 
 
 def _check_weights(manifest: Manifest, weights: Mapping[str, np.ndarray], absent: set[str]) -> None:
-    specs = {spec.name: spec for spec in manifest.inputs if spec.role not in CALLER_ROLES}
+    specs = {spec.name: spec for spec in manifest.signature.weights}
     if lacking := specs.keys() - weights.keys() - absent:
         raise Damage(f"it lacks {min(lacking)!r}, which the manifest lists")
     for name, array in weights.items():

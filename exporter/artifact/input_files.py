@@ -35,10 +35,10 @@ def arguments_from_files(artifact: Artifact, files: Sequence[str]) -> tuple[list
             f"no value for {', '.join(spec.name for spec in missing)}" if files else "--inputs is needed"
         )
         raise UsageError(f"{problem}; {_expected(manifest)}")
-    arrays, sizes = check_and_pad(manifest, given)
+    arrays, sizes = check_and_pad(manifest.signature, given)
     values = {**artifact.weights, **arrays}
     arguments = [values[spec.name] for spec in manifest.inputs]
-    return arguments, notices, lambda results: cut_results(manifest, results, sizes, given)
+    return arguments, notices, lambda results: cut_results(manifest.signature, results, sizes, given)
 
 
 def _expected(manifest: Manifest) -> str:

@@ -1,14 +1,39 @@
-"""manifest.json: all that a caller must know about the entry function."""
+"""manifest.json: all that a caller must know about the entry function.
+
+These classes are the format's one declaration. msgspec validates a stored manifest against them, and the
+JSON Schema is generated from them.
+"""
 
 from __future__ import annotations
 
 import enum
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
 import numpy as np
+from msgspec import Meta
+
+from .dtypes import COMPLEX_DTYPES, STORED_DTYPES, dtype_named
+from .sizes import Expression, Size, evaluate, symbols_in
+from .trees import Tree
 
 FORMAT_VERSION = 1
+KINDS = ("forward", "gradients", "train_step")
+
+if TYPE_CHECKING:
+    Kind: TypeAlias = str
+    StoredDType: TypeAlias = str
+    LogicalDType: TypeAlias = str
+else:  # A type checker cannot read a Literal that is built from a table.
+    Kind = Literal[KINDS]
+    StoredDType = Literal[*STORED_DTYPES]
+    LogicalDType = Literal[*STORED_DTYPES, *COMPLEX_DTYPES]
+
+
+def _doc(description: str) -> Meta:
+    return Meta(description=description)
 
 
 class Role(enum.StrEnum):
@@ -31,71 +56,181 @@ INPUT_ROLES = (*CALLER_ROLES, Role.PARAMETER, Role.BUFFER, Role.CONSTANT, Role.S
 OUTPUT_ROLES = (Role.OUTPUT, Role.GRADIENT, Role.UPDATE, Role.SIZE)
 
 
-def dtype_named(name: str) -> np.dtype[Any]:
-    if name.startswith(("bfloat", "float8")):
-        import ml_dtypes  # noqa: F401  (teaches NumPy these names, and takes most of a second to import)
-    return np.dtype(name)
-
-
 @dataclass(frozen=True)
 class TensorSpec:
-    """One argument or result of the entry function. Sizes are JSON expressions."""
+    """One argument or result of the entry function."""
 
-    name: str
-    role: Role
-    dtype: str
-    shape: tuple[Any, ...]
-    # For a gradient or an update, its input. For a cotangent, its output. For a size, its symbol.
-    of: str | None = None
-    # The user's type, where the stored one differs. A complex tensor gains a last axis of size 2.
-    logical_dtype: str | None = None
-    # The real shape, where `shape` holds upper bounds. The real elements are at the start of each axis.
-    logical_shape: tuple[Any, ...] | None = None
-    # The model's shape, where the target has no tensors like it. An empty one travels as a single zero.
-    reshaped_from: tuple[int, ...] | None = None
-    # For an integer input that is used as an index: the lowest and the highest valid value.
-    value_range: tuple[Any, Any] | None = None
-    # For an update of an input: it takes the tensor's place in its container, and is not copied into it.
-    rebinds: bool = False
-    # The other names of a tied parameter or a shared buffer.
-    aliases: tuple[str, ...] = ()
+    name: Annotated[str, _doc("Unique among the inputs, or among the outputs.")]
+    role: Annotated[Role, _doc("The caller gives each input and cotangent. The other arguments are weights.")]
+    dtype: Annotated[StoredDType, _doc("The dtype that the entry function takes or gives.")]
+    shape: Annotated[tuple[Size, ...], _doc("For each axis: a number, a symbol's name or an operation.")]
+    of: Annotated[
+        str | None,
+        _doc("For a gradient or an update, its input. For a cotangent, its output. For a size, its symbol."),
+    ] = None
+    logical_dtype: Annotated[
+        LogicalDType | None,
+        _doc("The model's dtype, where `dtype` differs. A complex tensor gains a last axis of size 2."),
+    ] = None
+    logical_shape: Annotated[
+        tuple[Expression, ...] | None,
+        _doc("The real shape, where `shape` holds upper bounds. The real elements start each axis."),
+    ] = None
+    reshaped_from: Annotated[
+        tuple[Annotated[int, Meta(ge=0)], ...] | None,
+        _doc("The model's shape, where the target cannot hold it. An empty tensor is stored as one zero."),
+    ] = None
+    value_range: Annotated[
+        tuple[Expression, Expression] | None,
+        _doc("For an integer input that is used as an index: the lowest and the highest valid value."),
+    ] = None
+    rebinds: Annotated[
+        bool, _doc("For an update of a caller's input: the result replaces the tensor in its container.")
+    ] = False
+    aliases: Annotated[tuple[str, ...], _doc("The other names of a tied parameter or a shared buffer.")] = ()
 
     @property
-    def numpy_dtype(self) -> np.dtype[Any]:
+    def numpy_dtype(self) -> np.dtype:
+        """`dtype`, as NumPy's object."""
         return dtype_named(self.dtype)
+
+    @property
+    def model_dtype(self) -> str:
+        """The name of the dtype that the model has for this tensor."""
+        return self.logical_dtype or self.dtype
+
+    @property
+    def is_complex(self) -> bool:
+        """Whether the last axis holds the real and imaginary parts of a complex tensor."""
+        return self.logical_dtype in COMPLEX_DTYPES
+
+    @property
+    def is_static(self) -> bool:
+        """Whether every size is a number."""
+        return all(isinstance(size, int) for size in self.shape)
+
+    @property
+    def static_shape(self) -> tuple[int, ...]:
+        """The shape of a tensor that is known to be static."""
+        return tuple(evaluate(size, {}) for size in self.shape)
+
+    def shape_at(self, sizes: Mapping[str, int]) -> list[int | None]:
+        """The shape for these values of the symbols, with None for a size that they do not settle."""
+        return [evaluate(size, sizes) if symbols_in(size) <= sizes.keys() else None for size in self.shape]
+
+    def admits(self, shape: Sequence[int], sizes: Mapping[str, int]) -> bool:
+        """Whether an array may have this shape. A size that `sizes` does not settle matches any."""
+        return len(shape) == len(self.shape) and all(
+            expected in (None, actual) for expected, actual in zip(self.shape_at(sizes), shape, strict=True)
+        )
 
 
 @dataclass(frozen=True)
 class SymbolSpec:
-    """A dynamic size and its range. One that depends on data is known only after the call."""
+    """A dynamic size and its range."""
 
-    name: str
-    min: int
-    max: int | None
-    data_dependent: bool = False
-    # Why smaller sizes are refused, where the user did not ask for that.
-    note: str | None = None
+    name: Annotated[str, _doc("The name that shapes and guards use.")]
+    min: Annotated[int, _doc("The lowest valid value.")]
+    max: Annotated[int | None, _doc("The highest valid value, or null if there is no limit.")]
+    data_dependent: Annotated[bool, _doc("Whether the size is known only after the call.")] = False
+    note: Annotated[str | None, _doc("Why sizes below `min` are refused, unless the user asked for it.")] = (
+        None
+    )
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What an entry function takes and gives, and the sizes that it is valid for."""
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    symbols: tuple[SymbolSpec, ...] = ()
+    guards: tuple[Expression, ...] = ()
+
+    def with_role(self, *roles: Role) -> tuple[TensorSpec, ...]:
+        """The arguments, and then the results, that have one of the roles."""
+        return tuple(spec for spec in (*self.inputs, *self.outputs) if spec.role in roles)
+
+    @cached_property
+    def caller_inputs(self) -> tuple[TensorSpec, ...]:
+        """The arguments that each call gives: inputs and cotangents."""
+        return self.with_role(*CALLER_ROLES)
+
+    @cached_property
+    def weights(self) -> tuple[TensorSpec, ...]:
+        """The arguments whose values the artifact stores: parameters, buffers, constants and state."""
+        return tuple(spec for spec in self.inputs if spec.role not in CALLER_ROLES)
+
+    @cached_property
+    def updates(self) -> Mapping[str, TensorSpec]:
+        """The results that are an argument's next value, by the name of that argument."""
+        return {spec.of or "": spec for spec in self.with_role(Role.UPDATE)}
+
+    @cached_property
+    def input_guards(self) -> tuple[Expression, ...]:
+        """The guards that can be checked before the call, since they use no data-dependent size."""
+        unknown = {symbol.name for symbol in self.symbols if symbol.data_dependent}
+        return tuple(guard for guard in self.guards if unknown.isdisjoint(symbols_in(guard)))
+
+    def sizes_from(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
+        """Each symbol's value, from the first axis of a named argument whose size is that symbol alone."""
+        sizes: dict[str, int] = {}
+        for spec in self.inputs:
+            for size, actual in zip(spec.shape, shapes.get(spec.name, ()), strict=False):
+                if isinstance(size, str):
+                    sizes.setdefault(size, actual)
+        return sizes
 
 
 @dataclass(frozen=True)
 class Manifest:
-    target: str
-    kind: str  # "forward", "gradients" or "train_step"
-    module: str  # The file that holds the entry function.
-    inputs: tuple[TensorSpec, ...]
-    outputs: tuple[TensorSpec, ...]
-    # The structure of the call's arguments and of its result, with tensors as names of the specs above.
-    arguments: Any
-    results: Any
-    symbols: tuple[SymbolSpec, ...] = ()
-    guards: tuple[Any, ...] = ()
-    # For a training step: the optimizer's class, the clipping limits and the autocast dtype.
-    training: dict[str, Any] | None = None
-    # The half type that the float32 parts are computed in, if one was asked for.
-    precision: str | None = None
-    # The export options. An artifact of the first release has none.
-    options: dict[str, Any] | None = None
-    versions: dict[str, str] = field(default_factory=dict)
-    # One-line remarks for the user, such as that the model was in training mode.
-    notices: tuple[str, ...] = ()
-    format_version: int = FORMAT_VERSION
+    """All that a caller must know about an artifact's entry function."""
+
+    target: Annotated[str, _doc("The format of the module, such as stablehlo or onnx.")]
+    kind: Annotated[Kind, _doc("What the entry function computes.")]
+    module: Annotated[str, _doc("The file that holds the entry function.")]
+    inputs: Annotated[tuple[TensorSpec, ...], _doc("The entry function's arguments, in order.")]
+    outputs: Annotated[tuple[TensorSpec, ...], _doc("The entry function's results, in order.")]
+    arguments: Annotated[Tree, _doc("The Python structure of the model's arguments.")]
+    results: Annotated[Tree, _doc("The Python structure of the model's result.")]
+    symbols: Annotated[tuple[SymbolSpec, ...], _doc("The dynamic sizes.")] = ()
+    guards: Annotated[
+        tuple[Expression, ...], _doc("Conditions on the symbols. Where one is false, results may be wrong.")
+    ] = ()
+    training: Annotated[
+        dict[str, Any] | None,
+        _doc("For a training step: the optimizer's class, the clipping limits and the autocast dtype."),
+    ] = None
+    precision: Annotated[
+        str | None, _doc("The half type that float32 is computed in, if one was asked for.")
+    ] = None
+    options: Annotated[
+        dict[str, Any] | None, _doc("The export options. Artifacts of export-mlir 0.1.0 lack this key.")
+    ] = None
+    versions: Annotated[dict[str, str], _doc("The versions of the packages that made the artifact.")] = field(
+        default_factory=dict
+    )
+    notices: Annotated[
+        tuple[str, ...], _doc("One-line remarks for the user, such as that the model was in training mode.")
+    ] = ()
+    format_version: Annotated[
+        int, Meta(ge=1, le=FORMAT_VERSION), _doc("A reader must refuse a version that it does not know.")
+    ] = FORMAT_VERSION
+
+    @cached_property
+    def signature(self) -> Signature:
+        """The inputs, outputs, symbols and guards, with queries on them."""
+        return Signature(self.inputs, self.outputs, self.symbols, self.guards)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileListing:
+    """The keys of manifest.json that describe the folder, and not the entry function."""
+
+    files: Annotated[
+        dict[str, int | None],
+        _doc("The target's files, each with its size in bytes, or with null if it may be edited."),
+    ]
+    missing_weights: Annotated[
+        tuple[str, ...], _doc("After an export from the meta device: the weights that have no value.")
+    ] = ()

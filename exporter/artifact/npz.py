@@ -12,7 +12,7 @@ from typing import IO
 
 import numpy as np
 
-from .manifest import dtype_named
+from .dtypes import dtype_named
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, tokenize.TokenError, MemoryError)
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from exporter.errors import DoesNotFit, UsageError
 
-from .manifest import TensorSpec, dtype_named
+from .dtypes import COMPLEX_DTYPES, dtype_named
+from .manifest import TensorSpec
 
 
 def converted(spec: TensorSpec, array: np.ndarray, problem: str) -> np.ndarray:
@@ -32,11 +33,8 @@ def to_stored(spec: TensorSpec, array: np.ndarray) -> np.ndarray:
     if array.shape != spec.reshaped_from:
         expected = list(spec.reshaped_from)
         raise UsageError(f"{spec.name} has shape {list(array.shape)}, but the program takes {expected}")
-    return (
-        array.reshape(spec.shape)
-        if array.size == math.prod(spec.shape)
-        else np.zeros(spec.shape, array.dtype)
-    )
+    shape = spec.static_shape
+    return array.reshape(shape) if array.size == math.prod(shape) else np.zeros(shape, array.dtype)
 
 
 def in_model_shape(spec: TensorSpec, array: np.ndarray) -> np.ndarray:
@@ -50,6 +48,5 @@ def from_stored(spec: TensorSpec, array: np.ndarray) -> np.ndarray:
 
 
 def _model_dtype(spec: TensorSpec) -> np.dtype:
-    """A complex tensor is pairs of floats."""
-    name = spec.logical_dtype or spec.dtype
-    return dtype_named(f"float{int(name[7:]) // 2}" if name.startswith("complex") else name)
+    """For a complex tensor, the dtype of its real and imaginary parts."""
+    return dtype_named(COMPLEX_DTYPES.get(spec.model_dtype, spec.model_dtype))

@@ -10,18 +10,11 @@ import mmap
 import struct
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from .manifest import dtype_named
+from .dtypes import STORED_DTYPES, dtype_named
 
-STORED_DTYPES = {
-    "bool": "BOOL", "int8": "I8", "int16": "I16", "int32": "I32", "int64": "I64",
-    "uint8": "U8", "uint16": "U16", "uint32": "U32", "uint64": "U64",
-    "float16": "F16", "bfloat16": "BF16", "float32": "F32", "float64": "F64",
-    "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2",
-}  # fmt: skip
 _NUMPY_NAMES = {code: name for name, code in STORED_DTYPES.items()}
 _HEADER_LENGTH = struct.Struct("<Q")
 _ALIGNMENT = 64
@@ -44,10 +37,10 @@ def write_weights(weights: Mapping[str, np.ndarray], path: Path) -> None:
             file.writelines(row_major_chunks(weights[name]))
 
 
-def row_major_chunks(array: np.ndarray) -> Iterator[Any]:
+def row_major_chunks(array: np.ndarray) -> Iterator[memoryview]:
     """The array's bytes in order. A strided array is copied a bounded piece at a time."""
     if array.flags.c_contiguous or array.nbytes <= _CHUNK_BYTES:
-        yield np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        yield np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
     elif (rows := _CHUNK_BYTES // (array.nbytes // len(array))) == 0:
         for row in array:
             yield from row_major_chunks(row)
@@ -57,7 +50,7 @@ def row_major_chunks(array: np.ndarray) -> Iterator[Any]:
 
 
 def map_file(path: Path) -> mmap.mmap:
-    """The file's bytes. Writing to them leaves the file alone."""
+    """The file's bytes. Writing to the map does not change the file."""
     with path.open("rb") as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
 

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from exporter.artifact.call_checks import check_call
 from exporter.artifact.contents import Artifact
-from exporter.artifact.sizes import check_call
 from exporter.checking.calls import Calls
 from exporter.checking.check import Baseline, Running
 from exporter.checking.report import aligned
@@ -206,7 +206,9 @@ def _accepts(compiled: Any, tensors: dict[str, Tensor]) -> bool:
     """An index out of range is no reason to export again, so only the shapes count here."""
     manifest = compiled.manifest
     try:
-        check_call(manifest, {name: to_array(tensor) for name, tensor in tensors.items()}, values=False)
+        check_call(
+            manifest.signature, {name: to_array(tensor) for name, tensor in tensors.items()}, values=False
+        )
     except UsageError:
         return False
     return True

@@ -78,7 +78,7 @@ def _destination(outputs: str, inputs: tuple[str, ...]) -> Path:
 
 
 def _as_logical(spec: TensorSpec, array: np.ndarray) -> np.ndarray:
-    from exporter.artifact.manifest import dtype_named
+    from exporter.artifact.dtypes import dtype_named
 
     if spec.logical_dtype is None:
         return array

@@ -97,7 +97,7 @@ def size_specs(
             unique_name(f"size.{name}", taken),
             Role.SIZE,
             value.dtype.value,
-            value.shape,
+            tuple(map(to_json, value.shape)),
             of=name,
             logical_dtype=None if value.dtype is ir.DType.I64 else "int64",
             reshaped_from=() if value.shape else None,

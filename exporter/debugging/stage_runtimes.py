@@ -9,7 +9,7 @@ import numpy as np
 
 from exporter import ir, passes
 from exporter.artifact import padding
-from exporter.artifact import sizes as expressions
+from exporter.artifact.call_checks import check_call
 from exporter.artifact.contents import Artifact
 from exporter.artifact.manifest import CALLER_ROLES
 from exporter.artifact.storage import from_stored, to_stored
@@ -34,7 +34,7 @@ class _Stage(Runtime, Executable):
         stages, manifest = self._stages, self._stages.artifact.manifest
         arrays = {it.name: array for it, array in zip(manifest.inputs, arguments, strict=True)}
         given = {it.name: arrays[it.name] for it in manifest.inputs if it.role in CALLER_ROLES}
-        sizes = expressions.check_call(manifest, given)
+        sizes = check_call(manifest.signature, given)
         if self.name == "legal":
             specs = [it for it in stages.manifest_of(stages.legal).inputs if it.name in stages.embedded]
             arrays |= {it.name: to_stored(it, stages.embedded[it.name]) for it in specs}

@@ -126,7 +126,7 @@ class CompiledProgram:
         if missing := [spec.name for spec in specs if spec.name not in tensors and spec.role == Role.INPUT]:
             raise UsageError(f"the call lacks {', '.join(missing)}")
         given = {spec.name: _stored(spec, tensors[spec.name]) for spec in specs if spec.name in tensors}
-        arrays, sizes = padding.check_and_pad(self.manifest, given)
+        arrays, sizes = padding.check_and_pad(self.manifest.signature, given)
         executable, handles = self._executable, self.state.handles
         outputs = executable.run(
             [
@@ -140,7 +140,7 @@ class CompiledProgram:
                 handles[spec.of] = handle
             else:
                 results[spec.name] = _own(spec, executable.get(handle), sizes)
-        results = padding.cut_results(self.manifest, results, sizes, given)
+        results = padding.cut_results(self.manifest.signature, results, sizes, given)
         return {
             spec.name: to_tensor(np.asarray(results[spec.name], order="C"), spec.logical_dtype)
             for spec in self.manifest.outputs

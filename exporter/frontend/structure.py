@@ -18,11 +18,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from exporter.artifact.trees import Tree
 from exporter.errors import UsageError
 
 from .tensors import SYMBOLIC
 
-Tree = dict[str, Any]
 Tensors = dict[str, torch.Tensor]
 
 _DEEPEST = 64
@@ -152,10 +152,11 @@ def _flatten(value: Any, path: str, tensors: Tensors, rename: Callable[[str], st
     if any(_encode(key) is NotImplemented for key, _ in items):
         raise UsageError(f"{path} has a key that is neither a string nor a number")
     children = [
-        [_encode(key), _flatten(it, _join(path, key), tensors, rename, depth + 1)] for key, it in items
+        (_encode(key), _flatten(it, _join(path, key), tensors, rename, depth + 1)) for key, it in items
     ]
-    named = {} if type(value) in (tuple, list, dict) else {"class": _name_of(type(value))}
-    return {"kind": kind, **named, "items": children}
+    if type(value) in (tuple, list, dict):
+        return {"kind": kind, "items": children}
+    return {"kind": kind, "class": _name_of(type(value)), "items": children}
 
 
 def flatten(value: Any, prefix: str, rename: Callable[[str], str] = str) -> tuple[Tensors, Tree]:

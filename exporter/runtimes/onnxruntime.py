@@ -72,11 +72,11 @@ class _NoResults(Executable):
 
 def _is_tiny(artifact: Artifact) -> bool:
     """Whether starting a pool of threads would take longer than the work."""
-    shapes = [spec.shape for spec in (*artifact.manifest.inputs, *artifact.manifest.outputs)]
-    if not all(isinstance(size, int) for shape in shapes for size in shape):
+    specs = (*artifact.manifest.inputs, *artifact.manifest.outputs)
+    if not all(spec.is_static for spec in specs):
         return False
     data = artifact.files.get(f"{artifact.manifest.module}.data", b"")
-    return sum(map(math.prod, shapes)) + _size(data) < _MOST_TINY_ELEMENTS
+    return sum(math.prod(spec.static_shape) for spec in specs) + _size(data) < _MOST_TINY_ELEMENTS
 
 
 def _session_options(options: Mapping[str, str], default_threads: int) -> ort.SessionOptions:

@@ -114,7 +114,7 @@ def _as_stored(spec: TensorSpec, expectation: Expectation) -> Expectation:
     if spec.reshaped_from is None:
         return expectation
     if not expectation.values.size:
-        return Expectation(np.zeros(spec.shape, spec.numpy_dtype))
+        return Expectation(np.zeros(spec.static_shape, spec.numpy_dtype))
     parts = {
         name: np.ravel(it) if it.ndim or name == "values" else it
         for name, it in expectation.to_arrays().items()

@@ -14,8 +14,8 @@ from conformance.generator import Case
 from conformance.harness import oracle
 from conformance.harness.work import Context
 from conformance.results import Verdict
+from exporter.artifact.call_checks import check_call
 from exporter.artifact.manifest import Manifest
-from exporter.artifact.sizes import check_call
 from exporter.errors import UsageError
 
 
@@ -58,11 +58,10 @@ def as_refusal(case: oracle.Case, outcome: oracle.Outcome) -> oracle.Outcome:
 
 def _why_refused(manifest: Manifest, inputs: Mapping[str, torch.Tensor]) -> str:
     """Only the inputs' own sizes count: a cotangent that does not fit shows a wrong output size."""
-    given = dataclasses.replace(manifest, inputs=tuple(it for it in manifest.inputs if it.name in inputs))
+    specs = [spec for spec in manifest.inputs if spec.name in inputs]
+    arrays = {spec.name: np.zeros(inputs[spec.name].shape, spec.numpy_dtype) for spec in specs}
     try:
-        check_call(
-            given, {it.name: np.zeros(inputs[it.name].shape, it.numpy_dtype) for it in given.inputs}, False
-        )
+        check_call(manifest.signature, arrays, values=False)
     except UsageError as error:
         return str(error)
     return ""

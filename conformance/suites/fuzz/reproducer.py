@@ -81,7 +81,7 @@ def _values(
     given = {name: to_array(tensor) for name, tensor in baseline.calls.program_inputs(call).items()}
     files = {}
     with contextlib.suppress(UsageError):  # The entry cannot take or give such values.
-        arguments = weights | check_and_pad(manifest, given)[0]
+        arguments = weights | check_and_pad(manifest.signature, given)[0]
         files["inputs.npz"] = _npz(arguments[spec.name] for spec in manifest.inputs)
         if actual is not None:
             files["actual.npz"] = _npz(map(to_stored, manifest.outputs, actual))

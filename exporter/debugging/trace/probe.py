@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from exporter.artifact.call_checks import check_call
 from exporter.artifact.manifest import CALLER_ROLES, Role
-from exporter.artifact.sizes import check_call
 from exporter.checking.arithmetic import Perturbed, in_float64
 from exporter.checking.calls import as_array
 from exporter.checking.check import PERTURBED_RUNS
@@ -46,7 +46,7 @@ class Probe:
         self._given = {name: tensor.detach() for name, tensor in given.items()}
         self._state = dict(state or {})
         arrays = {it.name: to_array(given[it.name]) for it in self.captured.inputs if it.role == Role.INPUT}
-        self._sizes = check_call(stages.manifest_of(stages.lowered), arrays)
+        self._sizes = check_call(stages.manifest_of(stages.lowered).signature, arrays)
 
     def tensor_nodes(self) -> list[fx.Node]:
         """The tensors that the results depend on, in order."""

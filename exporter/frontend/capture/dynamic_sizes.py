@@ -63,7 +63,7 @@ class DynamicSizes:
         self, tensors: Mapping[str, torch.Tensor], tree: Tree, dynamic_shapes: Any
     ) -> dict[str, list[Any]]:
         """The shape of each tensor that has a dynamic axis."""
-        labels = dict(map(tuple, tree["items"])).get(tree.get("labels"))
+        labels = dict(tree["items"]).get(tree.get("labels"))
         if labels and isinstance(dynamic_shapes, (list, tuple)) and len(dynamic_shapes) < len(tree["items"]):
             tree = {**tree, "items": [item for item in tree["items"] if item[1] is not labels]}
         specs = dict(_specs_by_tensor(tree, dynamic_shapes))
@@ -185,7 +185,7 @@ def _specs_by_tensor(tree: Tree, spec: Any, path: str = "the arguments") -> Iter
     if "tensor" in tree:
         yield tree["tensor"], spec
         return
-    children = dict(map(tuple, tree["items"]))
+    children = dict(tree["items"])
     if not isinstance(spec, Mapping):
         keys = list(children)
         if "positional" in tree and isinstance(spec, (list, tuple)) and len(spec) == 1:
@@ -202,6 +202,6 @@ def _specs_by_tensor(tree: Tree, spec: Any, path: str = "the arguments") -> Iter
         elif key in _tensor_names(tree):
             yield key, child
         elif starred:
-            yield from _specs_by_tensor({"items": [[it, children[it]] for it in starred]}, child, key)
+            yield from _specs_by_tensor({"items": [(name, children[name]) for name in starred]}, child, key)
         else:
             raise UsageError(f"dynamic_shapes names {key!r}, but {path} are {', '.join(map(str, children))}")

@@ -132,7 +132,7 @@ def capture_train_step(
                 session.add_output(f"grad.{name}", Role.GRADIENT, parameter.grad, of=name)
         with torch.autocast("cpu", enabled=False), in_full_precision():
             traced.step()
-        return {"kind": "dict", "items": [list(item) for item in results.items()]}
+        return {"kind": "dict", "items": list(results.items())}
 
     captured = capture("train_step", call, body)
     captured.training = {"optimizer": type(optimizer).__name__, **dataclasses.asdict(settings)}

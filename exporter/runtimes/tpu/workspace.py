@@ -60,7 +60,7 @@ class Workspace:
 
     @property
     def results(self) -> list[tuple[str, tuple[int, ...]]]:
-        return [(name, tuple(it.shape)) for name, it in zip(self.outputs, self.manifest.outputs, strict=True)]
+        return [(name, it.static_shape) for name, it in zip(self.outputs, self.manifest.outputs, strict=True)]
 
     def open_interpreter(self) -> None:
         _INTERPRETER.open(self._interpreted)

@@ -90,24 +90,52 @@ def truncate(name, keep):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (edit_manifest(lambda it: it.update(format_version=2)), "format version 2, which is newer"),
-        (edit_manifest(lambda it: it.update(format_version="1")), "no valid format_version"),
-        (edit_manifest(lambda it: it.pop("outputs")), "manifest.json is damaged.*no 'outputs'"),
-        (edit_manifest(lambda it: it.update(inputs=3)), "'inputs' of the manifest cannot be 3"),
-        (edit_manifest(lambda it: it.update(module="../model.mlir")), "module '../model.mlir'"),
-        (edit_manifest(lambda it: it["files"].update({"../x": None})), "'../x' is not a plain name"),
-        (edit_manifest(lambda it: it.update(guards=[["eval", "n"]])), "not a size expression"),
-        (edit_manifest(lambda it: it.update(guards=[["le", "n"]])), "not a size expression"),
-        (edit_manifest(lambda it: it.update(symbols=[])), "'n', which is not among the symbols"),
-        (edit_manifest(lambda it: it.update(arguments={"tensor": "y"})), "arguments.*'y'"),
-        (edit_manifest(lambda it: it.update(results={"kind": "tuple", "items": [3]})), "results"),
-        (edit_manifest(lambda it: it["inputs"][1].update(name="x")), "2 inputs are named 'x'"),
-        (edit_manifest(lambda it: it["inputs"][1].update(role="weight")), "role of 'w'"),
-        (edit_manifest(lambda it: it["inputs"][0].update(dtype="object")), "unknown dtype 'object'"),
-        (edit_manifest(lambda it: it["inputs"][0].update(logical_dtype="load")), "unknown dtype 'load'"),
-        (edit_manifest(lambda it: it["inputs"][1].update(shape=[3, 2])), r"'w' is float32\[2, 3\], but"),
-        (edit_manifest(lambda it: it["inputs"][1].update(name="v")), "safetensors is damaged: it lacks 'v'"),
-        (edit_manifest(lambda it: it["inputs"].pop()), "holds 'w', which the manifest does not list"),
+        (edit_manifest(lambda data: data.update(format_version=2)), "format version 2, which is newer"),
+        (edit_manifest(lambda data: data.update(format_version="1")), "no valid format_version"),
+        (
+            edit_manifest(lambda data: data.pop("outputs")),
+            "manifest.json is damaged.*missing required field `outputs`",
+        ),
+        (edit_manifest(lambda data: data.update(inputs=3)), r"Expected `array`, got `int` - at `\$.inputs`"),
+        (edit_manifest(lambda data: data.update(module="../model.mlir")), "module '../model.mlir'"),
+        (edit_manifest(lambda data: data["files"].update({"../x": None})), "'../x' is not a plain name"),
+        (edit_manifest(lambda data: data.update(guards=[["eval", "n"]])), "not a size expression"),
+        (edit_manifest(lambda data: data.update(guards=[["le", "n"]])), "not a size expression"),
+        (edit_manifest(lambda data: data.update(symbols=[])), "'n', which is not among the symbols"),
+        (edit_manifest(lambda data: data.update(arguments={"tensor": "y"})), "arguments.*'y'"),
+        (edit_manifest(lambda data: data.update(results={"kind": "tuple", "items": [3]})), "results"),
+        (edit_manifest(lambda data: data["inputs"][1].update(name="x")), "2 inputs are named 'x'"),
+        (
+            edit_manifest(lambda data: data["inputs"][1].update(role="weight")),
+            r"'weight' - at `\$.inputs\[1\].role`",
+        ),
+        (edit_manifest(lambda data: data["inputs"][1].update(role="output")), "role of 'w' is 'output'"),
+        (
+            edit_manifest(lambda data: data["inputs"][1].update(shape=[-2, 3])),
+            r">= 0 - at `\$.inputs\[1\].shape",
+        ),
+        (edit_manifest(lambda data: data["inputs"][0].update(value_range=[0])), r"inputs\[0\].value_range"),
+        (edit_manifest(lambda data: data["inputs"][1].update(reshaped_from=[5])), "cannot be reshaped from"),
+        (edit_manifest(lambda data: data.update(kind="other")), r"'other' - at `\$.kind`"),
+        (
+            edit_manifest(lambda data: data.update(results={"kind": "tuple"})),
+            "not a tensor, a value or a container",
+        ),
+        (edit_manifest(lambda data: data.update(missing_weights="w")), r"at `\$.missing_weights`"),
+        (
+            edit_manifest(lambda data: data["inputs"][0].update(dtype="object")),
+            r"'object' - at `\$.inputs\[0\].dtype`",
+        ),
+        (
+            edit_manifest(lambda data: data["inputs"][0].update(logical_dtype="load")),
+            r"'load' - at `\$.inputs\[0\].logical_dtype`",
+        ),
+        (edit_manifest(lambda data: data["inputs"][1].update(shape=[3, 2])), r"'w' is float32\[2, 3\], but"),
+        (
+            edit_manifest(lambda data: data["inputs"][1].update(name="v")),
+            "safetensors is damaged: it lacks 'v'",
+        ),
+        (edit_manifest(lambda data: data["inputs"].pop()), "holds 'w', which the manifest does not list"),
         (truncate("manifest.json", 50), "manifest.json is damaged"),
         (truncate("weights.safetensors", -1), "weights.safetensors is damaged: it is truncated"),
         (truncate("weights.safetensors", 0), "weights.safetensors is damaged"),
@@ -129,6 +157,23 @@ def test_files_may_be_edited_by_hand(saved):
     manifest = saved / "manifest.json"
     manifest.write_bytes(b"\xef\xbb\xbf" + manifest.read_bytes().replace(b"\n", b"\r\n"))
     assert folders.read(saved).read("model.mlir") == b"// mine\nmodule {}"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+def test_a_module_is_read_in_an_editors_encoding(saved, encoding):
+    (saved / "model.mlir").write_text("// é\nmodule {}", encoding)
+    loaded = folders.read(saved)
+    assert loaded.read("model.mlir") == "// é\nmodule {}".encode()
+    assert (folders.as_folder(loaded) / "model.mlir").read_bytes() == loaded.read("model.mlir")
+
+
+def test_unknown_keys_are_ignored(saved):
+    def add_keys(data):
+        for record in (data, data["inputs"][0], data["symbols"][0], data["arguments"]):
+            record["from_the_future"] = [1]
+
+    edit_manifest(add_keys)(saved)
+    assert folders.read(saved).manifest == make().manifest
 
 
 def test_replacing_keeps_the_users_files_and_drops_the_old_artifacts(saved):

@@ -1,0 +1,47 @@
+#loc1 = loc("x")
+#loc2 = loc("linear.weight")
+#loc3 = loc("linear.bias")
+#loc4 = loc("calls")
+module {
+  func.func @main(
+      %x: tensor<?x3xf32> {exporter.name = "x"} loc("x"),
+      %linear.weight: tensor<2x3xf32> {exporter.name = "linear.weight"} loc("linear.weight"),
+      %linear.bias: tensor<2xf32> {exporter.name = "linear.bias"} loc("linear.bias"),
+      %calls: tensor<f32> {exporter.name = "calls", tf.aliasing_output = 1 : i32} loc("calls")
+  ) -> (
+      tensor<?x2xf32> {exporter.name = "output.y"},
+      tensor<f32> {exporter.name = "calls.updated"}) {
+    %add = stablehlo.constant dense<1.000000e+00> : tensor<f32> loc(#loc12)
+    %add_0 = stablehlo.add %calls, %add : tensor<f32> loc(#loc12)
+    %addmm = stablehlo.dot_general %x, %linear.weight, contracting_dims = [1] x [1], precision = [HIGHEST, HIGHEST] : (tensor<?x3xf32>, tensor<2x3xf32>) -> tensor<?x2xf32> loc(#loc13)
+    %addmm_1 = stablehlo.get_dimension_size %x, dim = 0 : (tensor<?x3xf32>) -> tensor<i32> loc(#loc13)
+    %addmm_2 = stablehlo.convert %addmm_1 : (tensor<i32>) -> tensor<i64> loc(#loc13)
+    %addmm_3 = stablehlo.reshape %addmm_2 : (tensor<i64>) -> tensor<1xi64> loc(#loc13)
+    %addmm_4 = stablehlo.constant dense<2> : tensor<1xi64> loc(#loc13)
+    %addmm_5 = stablehlo.concatenate %addmm_3, %addmm_4, dim = 0 : (tensor<1xi64>, tensor<1xi64>) -> tensor<2xi64> loc(#loc13)
+    %addmm_6 = stablehlo.dynamic_broadcast_in_dim %linear.bias, %addmm_5, dims = [1] : (tensor<2xf32>, tensor<2xi64>) -> tensor<?x2xf32> loc(#loc13)
+    %addmm_7 = stablehlo.add %addmm, %addmm_6 : tensor<?x2xf32> loc(#loc13)
+    %relu = stablehlo.constant dense<0.000000e+00> : tensor<f32> loc(#loc14)
+    %relu_8 = stablehlo.dynamic_broadcast_in_dim %relu, %addmm_5, dims = [] : (tensor<f32>, tensor<2xi64>) -> tensor<?x2xf32> loc(#loc14)
+    %relu_9 = stablehlo.maximum %addmm_7, %relu_8 : tensor<?x2xf32> loc(#loc14)
+    %mul = stablehlo.constant dense<2.000000e+00> : tensor<f32> loc(#loc15)
+    %mul_10 = stablehlo.dynamic_broadcast_in_dim %mul, %addmm_5, dims = [] : (tensor<f32>, tensor<2xi64>) -> tensor<?x2xf32> loc(#loc15)
+    %mul_11 = stablehlo.multiply %relu_9, %mul_10 : tensor<?x2xf32> loc(#loc15)
+    %add_12 = stablehlo.dynamic_broadcast_in_dim %add_0, %addmm_5, dims = [] : (tensor<f32>, tensor<2xi64>) -> tensor<?x2xf32> loc(#loc16)
+    %add_13 = stablehlo.add %mul_11, %add_12 : tensor<?x2xf32> loc(#loc16)
+    return %add_13, %add_0 : tensor<?x2xf32>, tensor<f32> loc(#loc)
+  } loc(#loc)
+} loc(#loc)
+#loc = loc(unknown)
+#loc5 = loc("model.py":10:0)
+#loc6 = loc("model.py":11:0)
+#loc7 = loc("aten.add.Tensor"(#loc5))
+#loc8 = loc("linear: aten.addmm.default"(#loc6))
+#loc9 = loc("aten.relu.default"(#loc6))
+#loc10 = loc("aten.mul.Tensor"(#loc6))
+#loc11 = loc("aten.add.Tensor"(#loc6))
+#loc12 = loc("add"(#loc7))
+#loc13 = loc("addmm"(#loc8))
+#loc14 = loc("relu"(#loc9))
+#loc15 = loc("mul"(#loc10))
+#loc16 = loc("add"(#loc11))
