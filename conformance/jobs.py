@@ -21,7 +21,7 @@ DEFAULT_MEMORY_LIMIT = 4 << 30
 
 
 class JobError(ExportError):
-    """A job cannot go on: it cannot be planned, or its runtime cannot start."""
+    """A job cannot be planned, or its runtime cannot start."""
 
 
 @dataclass(frozen=True)
@@ -88,10 +88,10 @@ def check_job(job: Job) -> None:
 
 @dataclass(frozen=True)
 class Item:
-    """The unit that is sharded, stored and resumed. It should take seconds at most when all passes."""
+    """The unit that is sharded, stored and resumed. An item that passes should take seconds at most."""
 
     name: str  # Unique in its job.
     data: Mapping[str, Any] = field(default_factory=dict)  # JSON.
-    # The files that it reads, relative to a folder. On another machine, `folder` is a copy that has them.
+    # The files that the item reads, relative to `folder`. On another machine, that folder is a copy.
     folder: str = ""
     files: tuple[str, ...] = ()

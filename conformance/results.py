@@ -1,4 +1,4 @@
-"""What a case comes to: plain data that survives JSON."""
+"""The result of a case, as plain data that survives JSON."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ _ERRORS = (
 
 @dataclass(frozen=True)
 class Reproducer:
-    """All that is needed to see a failure again. Whoever collects the results writes it to a folder."""
+    """All that is needed to see a failure again. `FailureFolders` writes it to a folder."""
 
     source: str = ""  # Becomes model.py.
     command: tuple[str, ...] = ()  # "{folder}" in an argument stands for the reproducer's folder.
@@ -74,7 +74,7 @@ class Result:
     # {"operator": "sum", "dtype": "int8", "rank": 0, "empty": False, "keepdim": True}.
     facts: tuple[Mapping[str, Any], ...] = ()
     blame: str = ""  # The first stage that disagrees with eager.
-    group: str = ""  # Equal for failures of one kind. Without it, the operators decide.
+    group: str = ""  # Equal for failures of one kind. If empty, the operators decide.
     reproducer: Reproducer | None = None
     seconds: float = 0.0
 
@@ -84,7 +84,7 @@ class Result:
 
     @property
     def kind(self) -> tuple[str, ...]:
-        """What this failure shares with its like."""
+        """The key that groups this failure with similar ones."""
         group = self.group or " ".join(sorted(set(self.operators))) or self.case
         return (self.suite, self.target, self.runtime, self.verdict.value, group)
 

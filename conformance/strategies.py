@@ -1,13 +1,15 @@
-"""Generated models as Hypothesis strategies, for use in your own tests. See docs/fuzzing.md."""
+"""Generated models as Hypothesis strategies, for use in your own tests. See docs/how-to/fuzzing.md."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Protocol
 
 import hypothesis
 
 from exporter.runtimes import get_runtime
+from exporter.runtimes.base import Runtime
 from exporter.targets import get_target
 
 from .generator import Case
@@ -19,8 +21,15 @@ from .suites.fuzz.judging import as_refusal, prepare
 __all__ = ["Case", "assert_conforms", "cases"]
 
 
+class _VendorRuntime(Protocol):
+    def compile(self, folder: Path, options: dict[str, str], /) -> Callable[..., object]: ...
+
+
 def assert_conforms(
-    case: Case, target: str = "stablehlo", runtime: Any = None, options: Mapping[str, str] | None = None
+    case: Case,
+    target: str = "stablehlo",
+    runtime: str | Runtime | _VendorRuntime | None = None,
+    options: Mapping[str, str] | None = None,
 ) -> None:
     """Export the case, run it in this process, and compare it with eager PyTorch.
 

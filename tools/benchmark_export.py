@@ -2,7 +2,7 @@
 
     python -m tools.benchmark_export [--part PART ...] [--model MODEL ...] [--torch-mlir PYTHON]
 
-docs/performance.md describes the parts.
+docs/reference/performance.md describes the parts.
 """
 
 from __future__ import annotations
@@ -73,7 +73,10 @@ def _bare_trace(model: Any, inputs: Any, folder: Path) -> None:
 WRITERS: dict[str, Writer] = {
     "make_fx": _bare_trace,
     "torch.onnx": _torch_onnx,
-    **{f"torch-mlir {it}": functools.partial(_torch_mlir, name) for it, name in _TORCH_MLIR_DIALECTS.items()},
+    **{
+        f"torch-mlir {dialect}": functools.partial(_torch_mlir, name)
+        for dialect, name in _TORCH_MLIR_DIALECTS.items()
+    },
     **{target: functools.partial(_ours, target) for target in TARGET_NAMES},
 }
 
@@ -126,10 +129,12 @@ def export_part(settings: argparse.Namespace) -> Iterator[Row]:
             for writer in ("make_fx", "torch.onnx", *settings.target)
         }
         if settings.torch_mlir:
-            for writer in (f"torch-mlir {it}" for it in settings.target if it in _TORCH_MLIR_DIALECTS):
+            for writer in (
+                f"torch-mlir {target}" for target in settings.target if target in _TORCH_MLIR_DIALECTS
+            ):
                 runs[writer] = functools.partial(_time_torch_mlir, settings.torch_mlir, writer, model)
         rounds = [{writer: run() for writer, run in runs.items()} for _ in range(settings.repeats)]
-        times = {writer: statistics.median(it[writer] for it in rounds) for writer in runs}
+        times = {writer: statistics.median(timings[writer] for timings in rounds) for writer in runs}
         for target in settings.target:
             row = {"model": model, "target": target, "ours s": times[target], "make_fx s": times["make_fx"]}
             rivals = {"torch.onnx": times["torch.onnx"], "torch-mlir": times.get(f"torch-mlir {target}")}
@@ -171,7 +176,7 @@ def _onnx_latency(name: str, settings: argparse.Namespace) -> Row:
 
     def runner(folder: Path) -> Callable[[], Any]:
         session = onnxruntime.InferenceSession(folder / "model.onnx", options)
-        feeds = {it.name: x.numpy() for it, x in zip(session.get_inputs(), inputs, strict=True)}
+        feeds = {spec.name: x.numpy() for spec, x in zip(session.get_inputs(), inputs, strict=True)}
         return lambda: session.run(None, feeds)[0]
 
     pairs = []
@@ -208,7 +213,7 @@ def _against_eager(name: str, target: str, gradients: bool, settings: argparse.N
             return result, torch.autograd.grad(result, list(model.parameters()), torch.ones_like(result))
         return result
 
-    _require_agreement(*(it[0] if gradients else it for it in (compiled(*inputs), eager())))
+    _require_agreement(*(result[0] if gradients else result for result in (compiled(*inputs), eager())))
     pairs = _interleaved(lambda: compiled(*inputs), eager, settings.runs)
     return {"model": name, "target": target, **_summary(pairs, "eager")}
 
@@ -281,16 +286,24 @@ def _print_table(rows: Iterator[Row]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--part", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--model", nargs="+", choices=BUILDERS)
-    parser.add_argument("--target", nargs="+", choices=TARGET_NAMES, default=["stablehlo", "onnx"])
+    parser.add_argument("--part", nargs="+", choices=PARTS, default=list(PARTS), help="the tables to make")
+    parser.add_argument("--model", nargs="+", choices=BUILDERS, help="the models to measure")
     parser.add_argument(
-        "--torch-mlir", metavar="PYTHON", help="the interpreter of an environment that has it"
+        "--target",
+        nargs="+",
+        choices=TARGET_NAMES,
+        default=["stablehlo", "onnx"],
+        help="the targets to export to",
     )
-    parser.add_argument("--threads", type=int, default=os.cpu_count())
-    parser.add_argument("--repeats", type=int, default=3, help="of each export")
+    parser.add_argument(
+        "--torch-mlir", metavar="PYTHON", help="the interpreter of an environment that has torch-mlir"
+    )
+    parser.add_argument(
+        "--threads", type=int, default=os.cpu_count(), help="threads for eager and for each runtime"
+    )
+    parser.add_argument("--repeats", type=int, default=3, help="how often to time each export")
     parser.add_argument("--runs", type=int, default=10, help="timed calls of each compiled model")
-    parser.add_argument("--nodes", type=int, default=50_000, help="of the deepest model")
+    parser.add_argument("--nodes", type=int, default=50_000, help="the size of the deepest model")
     parser.add_argument("--clock", choices=("wall", "cpu"), default="wall", help="cpu suits a busy machine")
     settings = parser.parse_args()
     os.environ[_CLOCK_VARIABLE] = settings.clock

@@ -34,17 +34,17 @@ def measure(runtime: str, examples: int) -> float:
     context = Context(Job("fuzz", target, options={"shrink": False}), get_runtime(runtime, target))
 
     def run(numbers: range) -> list:
-        return [it for number in numbers for it in suite.run(Item("", {"number": number}), context)]
+        return [result for number in numbers for result in suite.run(Item("", {"number": number}), context)]
 
     run(_WARM_UP)
     started = time.process_time()
     results = run(range(examples))
     seconds = time.process_time() - started
-    passed = [it for it in results if it.verdict is Verdict.PASS]
+    passed = [result for result in results if result.verdict is Verdict.PASS]
     print(
         f"{runtime:12} {len(passed) / seconds:5.1f} cases a second ({len(passed)} of {examples} passed; "
-        f"{statistics.mean(len(it.operators) for it in passed):.1f} operators each; "
-        f"{sum(it.mode == 'gradients' for it in passed)} with gradients)"
+        f"{statistics.mean(len(result.operators) for result in passed):.1f} operators each; "
+        f"{sum(result.mode == 'gradients' for result in passed)} with gradients)"
     )
     return len(passed) / seconds
 

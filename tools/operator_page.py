@@ -1,4 +1,4 @@
-"""Writes docs/operators.md from reports of `make nightly` or `mlir-conformance ops`.
+"""Writes docs/reference/operators.md from reports of `make nightly` or `mlir-conformance ops`.
 
     python -m tools.operator_page out/nightly
 
@@ -60,7 +60,7 @@ def _totals(results: list[Result], backends: list[str]) -> str:
 def _status(results: list[Result]) -> str:
     """One entry on one back end: "yes", or what does not pass."""
     missing = collections.defaultdict(list)
-    for result in sorted(results, key=lambda it: (it.dtype != _MAIN, it.dtype, it.mode)):
+    for result in sorted(results, key=lambda result: (result.dtype != _MAIN, result.dtype, result.mode)):
         if result.verdict is not Verdict.PASS:
             missing[result.verdict].append(result.dtype + " gradients" * (result.mode == "gradients"))
     if not missing:
@@ -73,7 +73,7 @@ def _status(results: list[Result]) -> str:
 def _reasons(results: list[Result]) -> str:
     """Why one entry is refused: a reason for each target, and each reason once."""
     by_target: dict[str, str] = {}
-    for result in sorted(results, key=lambda it: it.dtype != _MAIN):
+    for result in sorted(results, key=lambda result: result.dtype != _MAIN):
         if result.verdict is Verdict.UNSUPPORTED:
             by_target.setdefault(result.target, re.split(r"\n|, at ", result.detail)[0][:140])
     targets = collections.defaultdict(list)
@@ -88,8 +88,10 @@ def _entries(results: list[Result], backends: list[str]) -> str:
         by_name[result.case].append(result)
     rows = []
     for name, own in sorted(by_name.items()):
-        statuses = [_status([it for it in own if _backend(it) == backend]) for backend in backends]
-        gradients = "yes" if any(it.mode == "gradients" for it in own) else ""
+        statuses = [
+            _status([result for result in own if _backend(result) == backend]) for backend in backends
+        ]
+        gradients = "yes" if any(result.mode == "gradients" for result in own) else ""
         rows.append([f"`{name}`", gradients, *statuses, _reasons(own)])
     return _table(["entry", "has gradients", *backends, "reason for a refusal"], rows)
 
@@ -117,7 +119,9 @@ def _exclusions() -> str:
 
 
 def page(reports: Sequence[Report]) -> str:
-    latest = {row.result.key: row.result for it in reports for row in it.rows if row.result.suite == "ops"}
+    latest = {
+        row.result.key: row.result for report in reports for row in report.rows if row.result.suite == "ops"
+    }
     results = list(latest.values())
     if not results:
         raise click.UsageError("the reports hold no result of `mlir-conformance ops`")
@@ -133,7 +137,7 @@ def page(reports: Sequence[Report]) -> str:
 
 @click.command(help=__doc__)
 @click.argument("reports", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
-@click.option("-o", "--output", type=click.Path(path_type=Path), default="docs/operators.md")
+@click.option("-o", "--output", type=click.Path(path_type=Path), default="docs/reference/operators.md")
 def main(reports: tuple[Path, ...], output: Path) -> None:
     try:
         output.write_text(page([read_report(path) for path in reports]), encoding="utf-8")

@@ -109,15 +109,17 @@ def search(faults: Sequence[Fault], state: dict[str, Any], examples: int, second
 def summarize(faults: Sequence[Fault], state: dict[str, Any]) -> bool:
     found = {fault.name: state["found"][fault.name] for fault in faults if fault.name in state["found"]}
     for fault in faults:
-        it = found.get(fault.name)
-        line = it and f"{it['examples']:5}  {it['verdict']:8} {it['blame']:9} {', '.join(it['operators'])}"
-        print(f"{fault.name:42} {fault.place:9} {line or 'not found'}")
+        line = "not found"
+        if finding := found.get(fault.name):
+            names = ", ".join(finding["operators"])
+            line = f"{finding['examples']:5}  {finding['verdict']:8} {finding['blame']:9} {names}"
+        print(f"{fault.name:42} {fault.place:9} {line}")
     print(f"found {len(found)} of {len(faults)} within {state['next']} examples")
     if not found:
         return False
-    operators = statistics.median(len(it["operators"]) for it in found.values())
-    examples = statistics.median(it["examples"] for it in found.values())
-    blamed = sum(it["blame"] == FAULTS[name].place for name, it in found.items())
+    operators = statistics.median(len(finding["operators"]) for finding in found.values())
+    examples = statistics.median(finding["examples"] for finding in found.values())
+    blamed = sum(finding["blame"] == FAULTS[name].place for name, finding in found.items())
     print(f"median: {examples:g} examples, {operators:g} operators; blame is right for {blamed}")
     return len(found) >= REQUIRED_SHARE * len(faults) and operators <= MOST_OPERATORS
 
@@ -127,7 +129,9 @@ def main() -> None:
     parser.add_argument("faults", nargs="*", metavar="FAULT", help="all by default")
     parser.add_argument("--examples", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--state", type=Path, help="a file that lets a later call go on from here")
+    parser.add_argument(
+        "--state", type=Path, help="a file that records progress, so that a later call can continue"
+    )
     parser.add_argument("--time", type=float, default=float("inf"), help="stop after this many seconds")
     options = parser.parse_args()
     if unknown := set(options.faults) - FAULTS.keys():
@@ -138,7 +142,7 @@ def main() -> None:
     if options.state and options.state.exists():
         state = read_document(options.state, "JSON", STATE_VERSION)
         if any(state.get(key) != value for key, value in identity.items()):
-            parser.error(f"{options.state} is of another seed or other faults")
+            parser.error(f"{options.state} was written for another seed or other faults")
     try:
         search(faults, state, options.examples, options.time)
     finally:

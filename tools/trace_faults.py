@@ -47,13 +47,13 @@ class Surrounded(torch.nn.Module):
         results = list(results) if isinstance(results, (tuple, list)) else [results]
         for _ in range(13):
             gain = gain.cos()
-            results = [it * (gain / 0.75) if it.is_floating_point() else it for it in results]
+            results = [out * (gain / 0.75) if out.is_floating_point() else out for out in results]
         return *results, gain
 
 
 model = Surrounded(model).train(model.training)
 if "dynamic_shapes" in globals():
-    dynamic_shapes = {f"args.{place}": it for place, it in enumerate(dynamic_shapes.values())}
+    dynamic_shapes = {f"args.{place}": axes for place, axes in enumerate(dynamic_shapes.values())}
 """
 
 
@@ -102,7 +102,7 @@ def main() -> None:
                 FAULTS[name], state["seed"], state["found"][name]["examples"] - 1, Path(folder)
             )
         found = result.get("divergence") or {}
-        row = next((it for it in result.get("nodes", ()) if it["name"] == found.get("name")), None)
+        row = next((node for node in result.get("nodes", ()) if node["name"] == found.get("name")), None)
         is_right = row is not None and (row["name"] in touched or row["operator"] in touched)
         right += is_right
         choices.append(len(touched))

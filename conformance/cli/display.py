@@ -38,7 +38,7 @@ class Progress(Observer):
         self._shown = time.monotonic()
 
     def resumed(self, items: int) -> None:
-        self._console.print(f"resuming after {count(items, 'item')}; --restart begins anew")
+        self._console.print(f"resuming after {count(items, 'item')}; pass --restart to start again")
 
     def result(self, result: Result) -> None:
         self._verdicts[result.verdict] += 1

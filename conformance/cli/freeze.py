@@ -8,7 +8,6 @@ from typing import Any
 
 import click
 
-from conformance._support import units
 from conformance.expectations import load_expectations
 from conformance.harness.journal import JOURNAL_FILE
 from conformance.harness.run import Settings, run
@@ -21,7 +20,7 @@ from conformance.suites.corpus.writer import RUN_FOLDER, SCRIPT_FILE, CorpusWrit
 from exporter.errors import UsageError
 
 from .display import Progress, show_summary
-from .shared import case_options, comma_separated, make_job, require_start, workers_option
+from .shared import case_options, comma_separated, make_job, require_start, time_option, workers_option
 
 
 class _Freezing(Progress):
@@ -36,7 +35,12 @@ class _Freezing(Progress):
 
 @click.command("freeze")
 @click.argument("corpus", required=False, type=click.Path(file_okay=False, path_type=Path))
-@click.option("--out", "-o", type=click.Path(file_okay=False, path_type=Path), help="The same as CORPUS.")
+@click.option(
+    "--out",
+    "-o",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="The corpus folder, in place of the argument CORPUS.",
+)
 @click.option(
     "--suites",
     "--suite",
@@ -44,15 +48,40 @@ class _Freezing(Progress):
     multiple=True,
     callback=comma_separated,
     default=["fuzz"],
-    help="Some of fuzz, ops, models.",
+    help="The suites to take cases from: any of fuzz, ops, models.",
 )
-@click.option("--examples", "-n", metavar="N", type=click.IntRange(min=1), default=200, help="For fuzz.")
-@click.option("--samples", metavar="N", type=click.IntRange(min=1), default=3, help="For each entry of ops.")
-@click.option("--ops", metavar="A,B", multiple=True, callback=comma_separated, help="For fuzz and ops.")
-@click.option("--models", metavar="A,B", multiple=True, callback=comma_separated, help="For models.")
+@click.option(
+    "--examples",
+    "-n",
+    metavar="N",
+    type=click.IntRange(min=1),
+    default=200,
+    help="How many models the fuzz suite generates.",
+)
+@click.option(
+    "--samples",
+    metavar="N",
+    type=click.IntRange(min=1),
+    default=3,
+    help="How many samples of each entry the ops suite runs.",
+)
+@click.option(
+    "--ops",
+    metavar="A,B",
+    multiple=True,
+    callback=comma_separated,
+    help="Use only these operators in the fuzz and ops suites.",
+)
+@click.option(
+    "--models",
+    metavar="A,B",
+    multiple=True,
+    callback=comma_separated,
+    help="The architectures, model files or folders for the models suite.",
+)
 @case_options
 @workers_option
-@click.option("--time", metavar="TIME", type=units.seconds, help="Start nothing after this: 90, 10m, 2h.")
+@time_option
 def command(corpus: Path | None, out: Path | None, suites: tuple[str, ...], **given: Any) -> None:
     """Write cases to a folder, to replay where PyTorch is not installed.
 
@@ -79,9 +108,9 @@ def command(corpus: Path | None, out: Path | None, suites: tuple[str, ...], **gi
     write_reports(findings)
     show_summary(findings)
     if report.ending is Ending.INTERRUPTED:
-        click.echo("no corpus was written; the same command resumes")
+        click.echo("no corpus was written; run the same command again to resume")
         raise SystemExit(EXIT_INTERRUPTED)
     if report.has_blocked_job or not (number := writer.finish(report)):
-        raise UsageError("no corpus was written")
-    (settings.out / JOURNAL_FILE).unlink()  # It holds a second copy of every case.
+        raise UsageError("no corpus was written: a job could not run, or no case passed")
+    (settings.out / JOURNAL_FILE).unlink()  # The journal holds a second copy of every case.
     click.echo(f"froze {count(number, 'case')}; replay them with: python {folder / SCRIPT_FILE} --help")

@@ -11,7 +11,7 @@ from conformance.suites.fuzz import DEFAULT_EXAMPLES
 from conformance.suites.fuzz.replay import earlier_failures
 from exporter.targets import get_target
 
-from .shared import comma_separated, run_suite, suite_options
+from .shared import also_option, comma_separated, run_suite, suite_options
 
 
 def _list_operators() -> None:
@@ -38,21 +38,21 @@ def _list_operators() -> None:
     metavar="N",
     type=click.IntRange(min=0),
     default=0,
-    help="The number of the first example, to go on from an earlier run.",
+    help="The number of the first example, to continue where an earlier run ended.",
 )
 @click.option(
     "--ops",
     metavar="A,B",
     multiple=True,
     callback=comma_separated,
-    help="Operators, families or patterns, such as conv2d,pooling,'linalg.*'.",
+    help="Use only these operators, families or patterns, such as conv2d,pooling,'linalg.*'.",
 )
 @click.option(
     "--profiles",
     metavar="A,B",
     multiple=True,
     callback=comma_separated,
-    help="Some of plain, ties, nonfinite.",
+    help="The kinds of input data: plain, ties (repeated exact values) or nonfinite (NaN and infinities).",
 )
 @click.option(
     "--max-operators",
@@ -65,19 +65,19 @@ def _list_operators() -> None:
     "--dynamic/--static",
     default=None,
     show_default="one model in 16 is dynamic",
-    help="Give all models dynamic sizes, or none.",
+    help="Give every model dynamic sizes, or give none.",
 )
 @click.option("--train", is_flag=True, help="Generate training steps: the same as --modes train.")
+@also_option
 @click.option(
-    "--also",
-    metavar="TARGET",
-    multiple=True,
-    callback=comma_separated,
-    help="Judge another target too, on its default runtime, from the same traces.",
+    "--shrink/--no-shrink",
+    default=True,
+    help="Reduce each failing model to a small one that fails in the same way.",
 )
-@click.option("--shrink/--no-shrink", default=True, help="Make each failing model small.")
-@click.option("--replay/--no-replay", default=True, help="Begin with the earlier failures in --out.")
-@click.option("--list-ops", is_flag=True, help="List the operators by family.")
+@click.option(
+    "--replay/--no-replay", default=True, help="First run the models that failed in the earlier run in --out."
+)
+@click.option("--list-ops", is_flag=True, help="List the operators by family, and exit.")
 @suite_options
 def command(examples: int | None, train: bool, replay: bool, list_ops: bool, **given: Any) -> None:
     """Generate models, and check their outputs and gradients against eager PyTorch.

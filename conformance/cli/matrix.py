@@ -21,16 +21,24 @@ from .shared import comma_separated, expectations_for, run_jobs, run_options
 @click.command("matrix")
 @click.argument("file", type=click.Path(path_type=Path))
 @click.option(
-    "--targets", metavar="A,B", multiple=True, callback=comma_separated, help="Run only this part; see merge."
+    "--targets",
+    metavar="A,B",
+    multiple=True,
+    callback=comma_separated,
+    help="Run only the jobs on these targets. The merge command joins the parts' reports.",
 )
 @click.option(
-    "--seed", metavar="N", type=click.IntRange(min=0), show_default="the file's, or the date in UTC"
+    "--seed",
+    metavar="N",
+    type=click.IntRange(min=0),
+    show_default="the file's, or the date in UTC",
+    help="The seed of each run that sets none itself.",
 )
 @run_options
 def command(file: Path, targets: tuple[str, ...], seed: int | None, **shared: Any) -> None:
     """Run many suites, targets and runtimes, into one report.
 
-    FILE is in TOML. If --out holds the same run, unfinished, it is resumed.
+    FILE is a matrix file, in TOML. An unfinished run of the same matrix in --out is resumed.
     """
     matrix = read_matrix(file)
     if absent := set(targets) - {job.target for job in matrix.jobs}:
@@ -42,7 +50,7 @@ def command(file: Path, targets: tuple[str, ...], seed: int | None, **shared: An
 
 
 def _date_seed(jobs: Sequence[Job], shared: Mapping[str, Any]) -> int:
-    """Today's date, unless this resumes a run that began on another day."""
+    """Today's date, unless the command resumes a run that began on another day."""
     if shared["resume"] is not False and (earlier := earlier_run(shared["out"])):
         identity, finished = earlier
         for seed in {job["seed"] for job in identity["jobs"]} if shared["resume"] or not finished else ():

@@ -13,7 +13,7 @@ from .shared import run_suite, suite_options
 
 @click.command()
 @click.argument("models", nargs=-1)
-@click.option("--list", "list_only", is_flag=True, help="List the built-in architectures.")
+@click.option("--list", "list_only", is_flag=True, help="List the built-in architectures, and exit.")
 @suite_options
 def command(models: tuple[str, ...], list_only: bool, **shared: Any) -> None:
     """Run whole models, forward and gradients.

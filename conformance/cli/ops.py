@@ -11,7 +11,7 @@ from conformance.results import Verdict
 from conformance.suites.ops.exclusions import EXCLUDED
 from exporter.targets import get_target
 
-from .shared import comma_separated, run_suite, suite_options
+from .shared import also_option, comma_separated, run_suite, suite_options
 
 
 def _count(ctx: click.Context, param: click.Parameter, value: Any) -> int | None:
@@ -22,32 +22,45 @@ def _not_passed(path: Path) -> list[list[str]]:
     from conformance.reports.report import read_report
 
     results = [row.result for row in read_report(path).rows if row.result.suite == "ops"]
-    left = {(it.case, it.dtype, it.mode) for it in results if it.verdict is not Verdict.PASS}
+    left = {
+        (result.case, result.dtype, result.mode) for result in results if result.verdict is not Verdict.PASS
+    }
     if not left:
-        raise click.BadParameter(f"{path} has no entry of `ops` that did not pass", param_hint="--rerun")
+        raise click.BadParameter(
+            f"{path} has no operator entry to rerun: none failed or was refused", param_hint="--rerun"
+        )
     return [list(triple) for triple in sorted(left)]
 
 
 @click.command()
 @click.argument("names", nargs=-1, callback=comma_separated)
-@click.option("--ops", multiple=True, callback=comma_separated, help="More NAMES, separated by commas.")
-@click.option("--samples", default="10", callback=_count, metavar="N|all", help="Samples of each entry.")
-@click.option("--sample", type=click.IntRange(min=0), metavar="INDEX", help="Run just this sample.")
-@click.option("--first-failure", is_flag=True, help="Leave an entry at its first sample that does not pass.")
 @click.option(
-    "--also",
+    "--ops",
+    metavar="A,B",
     multiple=True,
     callback=comma_separated,
-    metavar="TARGET",
-    help="Judge another target too, on its default runtime, from the same traces.",
+    help="Entries to run, in addition to NAMES.",
 )
+@click.option(
+    "--samples", default="10", callback=_count, metavar="N|all", help="How many samples of each entry to run."
+)
+@click.option(
+    "--sample",
+    type=click.IntRange(min=0),
+    metavar="INDEX",
+    help="Run only the sample with this index in each entry.",
+)
+@click.option("--first-failure", is_flag=True, help="Stop each entry at its first sample that does not pass.")
+@also_option
 @click.option(
     "--rerun",
     type=click.Path(exists=True, path_type=Path),
     metavar="REPORT",
     help="Run only the entries that did not pass in an earlier report.",
 )
-@click.option("--excluded", is_flag=True, help="List the entries that are left out, and why.")
+@click.option(
+    "--excluded", is_flag=True, help="List the entries that the suite leaves out, with the reasons, and exit."
+)
 @suite_options
 def command(
     names: tuple[str, ...],

@@ -16,7 +16,11 @@ from .shared import comma_separated, run_options, run_suite, runtime_options
 @click.command("replay")
 @click.argument("corpus", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option(
-    "--only", metavar="A,B", multiple=True, callback=comma_separated, help="Patterns of cases or operators."
+    "--only",
+    metavar="A,B",
+    multiple=True,
+    callback=comma_separated,
+    help="Run only the cases whose name or operator matches one of these patterns.",
 )
 @runtime_options
 @run_options

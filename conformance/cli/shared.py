@@ -32,7 +32,7 @@ def comma_separated(ctx: click.Context, param: click.Parameter, values: tuple[st
     return tuple(dict.fromkeys(part.strip() for value in values for part in value.split(",") if part.strip()))
 
 
-def _shard(value: Any) -> tuple[int, int]:
+def _shard(value: object) -> tuple[int, int]:
     match = re.fullmatch(r"(\d+)/(\d+)", str(value))
     if not match or not 1 <= int(match[1]) <= int(match[2]):
         raise ValueError(f"{value!r} is not I/N with I from 1 to N, such as 2/4")
@@ -69,12 +69,12 @@ runtime_options = options(
         "--runtime",
         metavar="NAME",
         show_default="the target's own",
-        help="A built-in runtime, an entry point, or package.module:object.",
+        help="The runtime to test: a built-in name, an entry point, or package.module:object.",
     ),
     click.option(
         "--runtime-command",
         metavar="COMMAND",
-        help="A runtime as a command: 'CMD {module} {inputs} {outputs}'.",
+        help="Test a runtime that is a command: 'CMD {module} {inputs} {outputs}'.",
     ),
     click.option(
         "--runtime-option",
@@ -82,21 +82,21 @@ runtime_options = options(
         metavar="KEY=VALUE",
         type=_key_and_value,
         multiple=True,
-        help="Handed to the runtime's compile.",
+        help="An option for the runtime, such as threads=4. Repeatable.",
     ),
     click.option(
         "--timeout",
         metavar="TIME",
         type=units.seconds,
         default="60s",
-        help="The limit on one compilation or run.",
+        help="The time limit for one compilation or run.",
     ),
     click.option(
         "--memory-limit",
         metavar="SIZE",
         type=units.size_in_bytes,
         default="4G",
-        help="The limit on a runtime's resident memory.",
+        help="The limit on a runtime's resident memory, such as 512M or 4G.",
     ),
 )
 report_options = options(
@@ -112,7 +112,7 @@ report_options = options(
         "--baseline",
         metavar="OLD.json",
         type=click.Path(exists=True, path_type=Path),
-        help="An earlier report. Changes are listed first, and only regressions fail the run.",
+        help="A report to compare with. Changes are listed first, and only regressions fail the run.",
     ),
 )
 workers_option = click.option(
@@ -122,11 +122,24 @@ workers_option = click.option(
     type=click.IntRange(min=1),
     default=_default_workers,
     show_default=f"the cores, at most {_MOST_DEFAULT_WORKERS}",
-    help="Worker processes.",
+    help="How many worker processes to run.",
+)
+time_option = click.option(
+    "--time",
+    metavar="TIME",
+    type=units.seconds,
+    help="A time budget, such as 90, 10m or 2h. No case starts after the budget is spent.",
+)
+also_option = click.option(
+    "--also",
+    metavar="TARGET",
+    multiple=True,
+    callback=comma_separated,
+    help="Also check TARGET, on its default runtime, from the same traces. Repeatable.",
 )
 run_options = options(
     workers_option,
-    click.option("--time", metavar="TIME", type=units.seconds, help="Start nothing after this: 90, 10m, 2h."),
+    time_option,
     click.option(
         "--max-failures",
         metavar="N",
@@ -138,20 +151,36 @@ run_options = options(
         metavar="FILE.toml",
         type=click.Path(path_type=Path),
         multiple=True,
-        help="Faults that you know of.",
+        help="A file of known faults, which do not fail the run. Repeatable.",
     ),
     click.option(
         "--known-faults/--no-known-faults",
         default=True,
-        help="Expect the listed faults of the built-in runtimes.",
+        help="Expect the known faults of the built-in runtimes, which ship with the suite.",
     ),
     report_options,
-    click.option("--shard", metavar="I/N", type=_shard, default="1/1", help="Run only this part; see merge."),
-    click.option("--resume/--restart", default=None, help="Continue the run in --out, or begin anew."),
-    click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster."),
+    click.option(
+        "--shard",
+        metavar="I/N",
+        type=_shard,
+        default="1/1",
+        help="Run only shard I of N. The merge command joins the shards' reports.",
+    ),
+    click.option("--resume/--restart", default=None, help="Continue the run in --out, or start it again."),
+    click.option(
+        "--scheduler",
+        metavar="ADDRESS",
+        help="Run the cases on the Dask cluster whose scheduler has this address.",
+    ),
 )
 case_options = options(
-    click.option("--target", "-t", metavar="NAME", default="stablehlo", help="What to export to."),
+    click.option(
+        "--target",
+        "-t",
+        metavar="NAME",
+        default="stablehlo",
+        help="The target to export to: a built-in name, a profile's .toml, or a vendor's target.",
+    ),
     runtime_options,
     click.option(
         "--dtypes",
@@ -159,7 +188,7 @@ case_options = options(
         metavar="A,B",
         multiple=True,
         callback=comma_separated,
-        help="Such as float32,bfloat16,int64.",
+        help="The dtypes to test, such as float32,bfloat16,int64. Each suite has its own default.",
     ),
     click.option(
         "--modes",
@@ -167,14 +196,14 @@ case_options = options(
         metavar="A,B",
         multiple=True,
         callback=comma_separated,
-        help=f"Some of {', '.join(MODES)}.",
+        help=f"What to check: any of {', '.join(MODES)}. By default, forward and gradients.",
     ),
     click.option(
         "--seed",
         metavar="N",
         type=click.IntRange(min=0),
         default=0,
-        help="The same seed gives the same cases.",
+        help="Seeds the cases and their data. The same seed gives the same cases.",
     ),
 )
 # The command gets these as keywords, to hand on to `run_suite`.
@@ -212,7 +241,7 @@ def expectations_for(shared: Mapping[str, Any], more: Sequence[Path] = ()) -> Ex
 
 
 def run_jobs(jobs: Sequence[Job], shared: Mapping[str, Any]) -> NoReturn:
-    # Read first: it may be the very file that this run replaces.
+    # The baseline is read first, since it may be the file that this run replaces.
     baseline = shared["baseline"] and read_report(shared["baseline"])
     settings = Settings(
         shared["out"],
@@ -231,7 +260,7 @@ def run_jobs(jobs: Sequence[Job], shared: Mapping[str, Any]) -> NoReturn:
 
 
 def require_start(report: Report) -> None:
-    """If nothing could run, for one reason, that is the only thing to say."""
+    """If no job could run, all for the same reason, that reason is the only message."""
     reasons = set(report.problems.values())
     if report.has_blocked_job and not report.rows and len(reasons) == 1:
         raise UsageError(reasons.pop())

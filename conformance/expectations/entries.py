@@ -10,7 +10,7 @@ from typing import Any
 from conformance.results import Result
 
 SCOPE = ("suite", "target", "runtime")
-# Known only once a case has failed, so they play no part in steering, or in noticing that it now passes.
+# These facts exist only for a failed case, so they play no part in steering or in spotting a fixed fault.
 OUTCOME = ("detail", "blame")
 
 
@@ -26,7 +26,7 @@ class Expectation:
 
     @property
     def is_blanket(self) -> bool:
-        """Whether it says nothing of the cases that fail, so that one that passes proves nothing."""
+        """Whether the entry covers every case, so that a pass does not show that the fault is fixed."""
         return "*" in self.operators and self.when.keys() <= {*SCOPE, *OUTCOME}
 
     def covers(self, facts: Mapping[str, Any]) -> bool:
@@ -57,14 +57,14 @@ class Expectations:
     entries: tuple[Expectation, ...] = ()
 
     def covers(self, facts: Mapping[str, Any]) -> bool:
-        # An entry for every operator that only its message narrows would leave nothing to generate.
+        # Steering around a blanket entry would leave nothing to generate.
         return any(entry.covers(facts) and not entry.is_blanket for entry in self.entries)
 
     def explaining(self, result: Result) -> Expectation | None:
         return next((entry for entry in self.entries if entry.explains(result)), None)
 
 
-def holds(condition: Any, value: Any) -> bool:
+def holds(condition: object, value: object) -> bool:
     """A condition is a value or pattern, a list of alternatives, or a table of min, max, not and any."""
     if isinstance(condition, list):
         return any(holds(alternative, value) for alternative in condition)
@@ -77,7 +77,7 @@ def holds(condition: Any, value: Any) -> bool:
     return bool(value == condition)
 
 
-def _test(name: str, operand: Any, value: Any) -> bool:
+def _test(name: str, operand: Any, value: object) -> bool:
     if name == "not":
         return not holds(operand, value)
     elements = value if isinstance(value, (list, tuple)) else [value]

@@ -1,4 +1,4 @@
-"""Generates models. It needs PyTorch, and nothing of the exporter but its errors."""
+"""Generates models. The generator needs PyTorch, and nothing of the exporter but its errors."""
 
 from .builder import Avoid, rebuild
 from .case import Case

@@ -50,7 +50,9 @@ class Builder:
     def add(self, move: Move, below: Below) -> list[Value]:
         """Draw the rest of the step, run it, keep it and give its results. Unfit changes nothing."""
         operator = OPERATORS[move.operator]
-        x = next((it for it in self.pool if it.name == move.operand and self.fits(operator, it)), None)
+        x = next(
+            (value for value in self.pool if value.name == move.operand and self.fits(operator, value)), None
+        )
         if x is None:
             move = dataclasses.replace(move, operand=None)
         else:
@@ -67,7 +69,9 @@ class Builder:
         expression = _expression(draft, operator, x)
         known = {value.name: value for value in self.pool} | draft.values
         if not operator.traits.differentiable and self.recipe.mode != "forward":
-            expression = PLACEHOLDER.sub(lambda it: it[0] + ".detach()" * (it[0] in known), expression)
+            expression = PLACEHOLDER.sub(
+                lambda match: match[0] + ".detach()" * (match[0] in known), expression
+            )
         mentioned = dict.fromkeys([x.name, *PLACEHOLDER.findall("\n".join([*draft.lines, expression]))])
         operands = [known[name] for name in mentioned if name in known]
         results = self._run(draft, expression, operands)
@@ -80,17 +84,21 @@ class Builder:
             tuple(value.dtype for value in operands),
             tuple(value.shape for value in operands),
             ", ".join(f"{value.dtype}{list(value.shape)}" for value in results),
-            tuple((name, it) for name, it in draft.keywords.items() if not isinstance(it, Value)),
+            tuple(
+                (name, setting) for name, setting in draft.keywords.items() if not isinstance(setting, Value)
+            ),
         )
         leaves = [leaf for leaf in draft.leaves if leaf.name in mentioned]
         if self.avoid and self.avoid(**step.facts | self.recipe.facts):
-            raise Unfit("it is a listed fault")
+            raise Unfit("the step hits a known fault")
         self.moves.append(dataclasses.replace(move, choices=tuple(draft.record)))
         self.leaves += leaves
         self.parameters += sum(leaf.role == "parameter" for leaf in leaves)
         self.parameters += sum(len(list(layer.parameters())) for layer in draft.layers.values())
         self.steps.append(step)
-        self.pool += [it for it in operands if it.name in draft.values and it.name not in draft.constants]
+        self.pool += [
+            value for value in operands if value.name in draft.values and value.name not in draft.constants
+        ]
         self.pool += results
         return results
 
@@ -114,7 +122,7 @@ class Builder:
             runs = trial.run(operands)
         # Results are numbered apart from the leaves, so that later moves find them whatever is drawn here.
         names = [f"_{draft.move.label}_{100 + position}" for position in range(len(runs))]
-        return [Value(*it, trial.error) for it in zip(names, runs, trial.flowing, strict=True)]
+        return [Value(*fields, trial.error) for fields in zip(names, runs, trial.flowing, strict=True)]
 
     def finish(self) -> Case:
         used = {name for step in self.steps for name in step.operands}
@@ -133,7 +141,9 @@ class Builder:
         training = None
         if recipe.mode == "train":
             coarse = any(value.dtype.endswith("float16") for value in self.pool)
-            training = draw_training(recipe.training, [values[it] for it in outputs], self.parameters, coarse)
+            training = draw_training(
+                recipe.training, [values[name] for name in outputs], self.parameters, coarse
+            )
         return Case(recipe, tuple(self.leaves), tuple(self.steps), tuple(outputs), training)
 
 

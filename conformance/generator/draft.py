@@ -34,7 +34,9 @@ class Code(str):
 def format_arguments(arguments: Sequence[Any]) -> str:
     keywords = arguments[-1] if arguments and isinstance(arguments[-1], dict) else None
     positional = arguments if keywords is None else arguments[:-1]
-    return ", ".join([*map(repr, positional), *(f"{key}={it!r}" for key, it in (keywords or {}).items())])
+    return ", ".join(
+        [*map(repr, positional), *(f"{key}={value!r}" for key, value in (keywords or {}).items())]
+    )
 
 
 def usable(value: Value, operator: OperatorSpec, recipe: Recipe, domain: Domain) -> bool:
@@ -92,7 +94,9 @@ class Draft(Chooser):
         return True if x.kind == "b" else self.pick(2, 1, 3, *[-2, -1] * (x.dtype != "uint8"))
 
     def dtype(self, kinds: str = "fib") -> str:
-        return self.pick(*[it for it in self.recipe.dtypes if kind_of(it) in kinds] or [self.move.dtype])
+        return self.pick(
+            *[dtype for dtype in self.recipe.dtypes if kind_of(dtype) in kinds] or [self.move.dtype]
+        )
 
     def let(self, expression: str) -> Code:
         """Name an intermediate result."""
@@ -175,7 +179,7 @@ class Draft(Chooser):
             with torch.random.fork_rng(devices=[]):
                 layer = eval(source, dict(NAMESPACE))
         except (ValueError, AssertionError) as error:
-            raise Unfit(f"eager refuses it: {error}") from error
+            raise Unfit(f"eager refuses the layer: {error}") from error
         wrapper = "{}"
         if layer.state_dict():
             wrapper = f"seeded({{}}, seed={self._seed()})"
@@ -200,11 +204,11 @@ class Draft(Chooser):
             low: float = math.ceil(max(domain.low, 0 if dtype == "uint8" else -reach))
             high: float = math.floor(min(domain.high, reach))
             if domain.gap:
-                return "among", ([it for it in (1, 2, 3, 5, -1, -2, -3) if low <= it <= high],)
+                return "among", ([number for number in (1, 2, 3, 5, -1, -2, -3) if low <= number <= high],)
             return "integers", (low, high)
         if self.recipe.profile == "nonfinite":
             return "among", (list(_NONFINITE[fill % 4 :]),)
-        ties = [it for it in _TIES if domain.holds(it)]
+        ties = [tie for tie in _TIES if domain.holds(tie)]
         if self.recipe.profile == "ties" and len(ties) > 1:
             return "among", (ties[: (3, 5, 12)[fill % 3]],)
         if domain == ANY:
@@ -234,13 +238,14 @@ class Draft(Chooser):
         sizes = tuple(Code(symbols.get(axis, size)) for axis, size in enumerate(shape))
         source = f"{helper}({format_arguments((sizes, *arguments, {'seed': self._seed()}))})"
         environments = [
-            dict(zip(SYMBOLS.values(), it, strict=True)) for it in (SYMBOLS, *self.recipe.other_sizes)
+            dict(zip(SYMBOLS.values(), environment_sizes, strict=True))
+            for environment_sizes in (SYMBOLS, *self.recipe.other_sizes)
         ]
         try:
             drawn = [eval(source, NAMESPACE, environment) for environment in environments]
         except RuntimeError as error:
             raise Unfit(f"no such operand: {error}") from error
-        tensors = [it.to(getattr(torch, dtype)) for it in drawn]
+        tensors = [tensor.to(getattr(torch, dtype)) for tensor in drawn]
         source += f".to(torch.{dtype})" * (drawn[0].dtype != tensors[0].dtype)
         role = "input" if symbols or (role == "parameter" and dtype not in FLOATS) else role
         flows = role in _DIFFERENTIATED[self.recipe.mode] and trainable and dtype in FLOATS
@@ -251,5 +256,5 @@ class Draft(Chooser):
         if not trainable:
             self.constants.add(name)
         self.leaves.append(Leaf(name, role, source, tuple(symbols.items())))
-        self.values[name] = Value(name, [(it, it, it) for it in tensors], flows)
+        self.values[name] = Value(name, [(tensor, tensor, tensor) for tensor in tensors], flows)
         return self.values[name]

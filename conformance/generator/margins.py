@@ -66,12 +66,15 @@ class Trial:
 
     def _run_once(self, operands: Sequence[Shadowed]) -> list[Shadowed]:
         results, gradients = self._evaluate([operand[0] for operand in operands])
-        if not results or any(it.numel() > _LARGEST_RESULT or it.dim() > 5 for it in results):
-            raise Unfit("too large")
+        if not results or any(result.numel() > _LARGEST_RESULT or result.dim() > 5 for result in results):
+            raise Unfit("a result is too large")
         for tensor in (*results, *gradients):
             self._require_moderate(tensor)
         if not self.traits.exact:
-            self.error = max(self.error, *(_error_of(it) for it in (*results, *(it[0] for it in operands))))
+            self.error = max(
+                self.error,
+                *(_error_of(tensor) for tensor in (*results, *(operand[0] for operand in operands))),
+            )
         # Rounding inside an operator is like rounding of its operands. Data made for exact ties stays exact.
         if self.traits.untied or (not self.traits.exact and self.recipe.profile == "plain"):
             operands = [
@@ -83,13 +86,13 @@ class Trial:
         shadows = [results, results]
         if any(operand[1] is not operand[0] for operand in operands):
             for side in (0, 1):
-                shadows[side], shadow_gradients = self._evaluate([it[side + 1] for it in operands])
+                shadows[side], shadow_gradients = self._evaluate([operand[side + 1] for operand in operands])
                 self._require_close(results, shadows[side], self._allowance)
                 self._require_close(
                     gradients, shadow_gradients, 0.02 if self.traits.exact else self._allowance
                 )
         shadowed = list(zip(results, *shadows, strict=True))
-        return [_unsign_zeros(it if self.traits.exact else self._disturb(it)) for it in shadowed]
+        return [_unsign_zeros(tensor if self.traits.exact else self._disturb(tensor)) for tensor in shadowed]
 
     @property
     def _allowance(self) -> float:
@@ -102,17 +105,21 @@ class Trial:
             with torch.set_grad_enabled(self.recipe.mode != "forward"), torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(self.seed)
                 results = self.function(tensors)
-            self.flowing = [it.requires_grad for it in results]
-            flowing = [it for it in results if it.requires_grad]
-            sources = [it for it in tensors if it.requires_grad]
+            self.flowing = [result.requires_grad for result in results]
+            flowing = [result for result in results if result.requires_grad]
+            sources = [tensor for tensor in tensors if tensor.requires_grad]
             gradients: Sequence[torch.Tensor | None] = ()
             if flowing and sources:
                 generator = torch.Generator().manual_seed(self.seed)
-                cotangents = [torch.randn(it.shape, generator=generator).to(it.dtype) for it in flowing]
+                cotangents = [
+                    torch.randn(output.shape, generator=generator).to(output.dtype) for output in flowing
+                ]
                 gradients = torch.autograd.grad(flowing, sources, cotangents, allow_unused=True)
         except (RuntimeError, ValueError, IndexError, TypeError, AssertionError) as error:
-            raise Unfit(f"eager refuses it: {error}") from error
-        return [it.detach() for it in results], [it for it in gradients if it is not None]
+            raise Unfit(f"eager refuses the step: {error}") from error
+        return [result.detach() for result in results], [
+            gradient for gradient in gradients if gradient is not None
+        ]
 
     def _require_moderate(self, tensor: torch.Tensor) -> None:
         if not tensor.is_floating_point() or not tensor.numel():
@@ -156,7 +163,7 @@ def _unsign_zeros(value: Shadowed) -> Shadowed:
 
 
 def _unsign_nans(value: Shadowed) -> Shadowed:
-    """Nor is the sign of any NaN promised, which even a cast can change."""
+    """The sign of a NaN is not promised: even a cast can change it."""
     tensor, up, down = value
     if not tensor.isnan().any():
         return value

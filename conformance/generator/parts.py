@@ -88,7 +88,9 @@ class Step:
     def facts(self) -> dict[str, Any]:
         """What a condition in an expectations file can ask about."""
         return {
-            **{name: str(it) if it in (math.inf, -math.inf) else it for name, it in self.keywords},
+            **{
+                name: str(value) if value in (math.inf, -math.inf) else value for name, value in self.keywords
+            },
             "operator": self.operator,
             "dtype": self.dtypes[0],
             "dtypes": self.dtypes,

@@ -43,7 +43,7 @@ class Space:
     def __post_init__(self) -> None:
         for what, known in (("dtype", DTYPES), ("profile", PROFILES), ("mode", MODES)):
             given = getattr(self, f"{what}s")
-            if unknown := [it for it in given if it not in known] or ([] if given else [""]):
+            if unknown := [name for name in given if name not in known] or ([] if given else [""]):
                 raise UsageError(f"unknown {what} {unknown[0]!r}; the {what}s are {', '.join(known)}")
         if self.max_operators < 1:
             raise UsageError("a model needs at least one operator")
@@ -59,8 +59,8 @@ def _matching(patterns: Iterable[str]) -> list[Operator]:
     for pattern in patterns:
         found = {
             key
-            for key, it in OPERATORS.items()
-            for name in (it.name, it.name.rpartition(".")[2], it.traits.family)
+            for key, operator in OPERATORS.items()
+            for name in (operator.name, operator.name.rpartition(".")[2], operator.traits.family)
             if fnmatch.fnmatchcase(name, pattern.removeprefix("torch.").removeprefix("F."))
         }
         if not found:
@@ -82,7 +82,11 @@ def _operators(patterns: tuple[str, ...], dtypes: tuple[str, ...], profile: str)
 def _favoured(space: Space, profile: str) -> list[Operator]:
     """Ties and NaN matter most to the operators that compare or round, so those profiles repeat them."""
     operators = space.operators(profile)
-    return operators + [it for it in operators if it.traits.sharp and profile != "plain"] * _SHARP_REPEATS
+    return (
+        operators
+        + [operator for operator in operators if operator.traits.sharp and profile != "plain"]
+        * _SHARP_REPEATS
+    )
 
 
 def _weighted(dtypes: Iterable[str]) -> list[str]:
@@ -95,9 +99,9 @@ class Plan:
     def __init__(self, below: Below, space: Space, avoid: Avoid | None = None) -> None:
         draw = Chooser(below)
         self.space = space
-        profiles = [it for it in space.profiles if space.operators(it)]
-        profile = draw.pick(*(it for it in profiles for _ in range(_SHARES[it])))
-        mode = draw.pick(*(it for it in space.modes for _ in range(_SHARES[it])))
+        profiles = [name for name in space.profiles if space.operators(name)]
+        profile = draw.pick(*(name for name in profiles for _ in range(_SHARES[name])))
+        mode = draw.pick(*(name for name in space.modes for _ in range(_SHARES[name])))
         if profile == "nonfinite" and "forward" in space.modes:
             mode = "forward"
         elif profile == "nonfinite" or mode == "train":
@@ -108,7 +112,7 @@ class Plan:
         sizes = ((draw.pick(3, 2, 4, 1), draw.pick(5, 2, 13)), (draw.pick(8, 10, 13), draw.pick(4, 6, 16)))
         recipe = Recipe(mode, profile, space.dtypes, sizes * dynamic, training=training)
         self.builder = Builder(recipe, avoid)
-        floats = [it for it in space.dtypes if kind_of(it) == "f"]
+        floats = [dtype for dtype in space.dtypes if kind_of(dtype) == "f"]
         self.main_dtype = draw.pick(*_weighted(floats or space.dtypes))
         self.operators = self._subset(_favoured(space, profile), draw.below(4), draw.below(2**16))
         allowed = {operator.key for operator in space.operators(profile)}
@@ -120,8 +124,8 @@ class Plan:
         """All operators, a few families, or a handful: few operators meet each other more often."""
         generator = random.Random(seed)
         if focus == 2:
-            families = {it.traits.family for it in generator.choices(operators, k=3)}
-            return [it for it in operators if it.traits.family in families]
+            families = {operator.traits.family for operator in generator.choices(operators, k=3)}
+            return [operator for operator in operators if operator.traits.family in families]
         return generator.choices(operators, k=5) if focus == 3 else operators
 
     @property
@@ -141,7 +145,7 @@ class Plan:
         # Mostly an operand comes first, and then an operator that fits it. Were that the only way, the
         # operators that ask much of their operand would hardly ever be drawn.
         x = self._operand(draw, self.builder.pool) if way < 12 else None
-        fitting = [it for it in self.operators if self.builder.fits(it, x)] if x else []
+        fitting = [operator for operator in self.operators if self.builder.fits(operator, x)] if x else []
         self._add(draw, draw.pick(*fitting or self.operators), x if fitting else None)
 
     def finish(self) -> Case | None:
@@ -153,7 +157,7 @@ class Plan:
         """Recent results come first, to make models deep. Truth values and single numbers come last."""
         leaves = {leaf.name for leaf in self.builder.leaves}
         ranked = values[::-1]
-        ranked.sort(key=lambda it: (it.name in leaves, it.kind == "b" or it.numel < 2))
+        ranked.sort(key=lambda value: (value.name in leaves, value.kind == "b" or value.numel < 2))
         age = draw.pick(0, 0, 0, 0, 1, 1, 2, 3, 5)
         return ranked[age % len(ranked)] if ranked else None
 
@@ -164,7 +168,9 @@ class Plan:
             if attempt == _ATTEMPTS - 1:
                 x = None
             elif x is None and not draw.one_in(4):
-                x = self._operand(draw, [it for it in self.builder.pool if self.builder.fits(operator, it)])
+                x = self._operand(
+                    draw, [value for value in self.builder.pool if self.builder.fits(operator, value)]
+                )
             dtype, shape = (
                 (x.dtype, x.shape) if x else (self._dtype(draw, operator), self._shape(draw, operator))
             )
@@ -176,15 +182,17 @@ class Plan:
         return None
 
     def _dtype(self, draw: Chooser, operator: Operator) -> str:
-        taken = [it for it in self.space.dtypes if takes(operator, it, kind_of(it))]
-        others = [it for it in taken if kind_of(it) != "f"]
+        taken = [dtype for dtype in self.space.dtypes if takes(operator, dtype, kind_of(dtype))]
+        others = [dtype for dtype in taken if kind_of(dtype) != "f"]
         if draw.one_in(4) and others:
             return draw.pick(*_weighted(others))
         return self.main_dtype if self.main_dtype in taken else draw.pick(*_weighted(taken))
 
     def _shape(self, draw: Chooser, operator: Operator) -> Shape:
         traits = operator.traits
-        rank = draw.pick(*(it for it in (0, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3, 4, 4, 4, 5) if it in traits.ranks))
+        rank = draw.pick(
+            *(count for count in (0, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3, 4, 4, 4, 5) if count in traits.ranks)
+        )
         shape = [max(draw.pick(1, 2, 2, 3, 3, 4, 4, 5, 6), traits.least) for _ in range(rank)]
         if shape and draw.one_in(6):
             shape[draw.below(rank)] = draw.pick(8, 9, 16, 17, 33, *[0, 0] * (traits.least == 0))
@@ -210,4 +218,4 @@ def numbered_case(seed: int, number: int, space: Space | None = None, avoid: Avo
                 plan.extend(generator.randrange)
         if case := plan.finish():
             return case
-    raise UsageError("no model can be made of the chosen operators, dtypes and modes without a listed fault")
+    raise UsageError("every model of the chosen operators, dtypes and modes is invalid or hits a known fault")

@@ -57,7 +57,7 @@ def _model_class(case: ModelParts) -> str:
     if members:
         lines += [
             "    def __init__(self):",
-            *(f"        {it}" for it in ["super().__init__()", *members]),
+            *(f"        {line}" for line in ["super().__init__()", *members]),
             "",
         ]
     arguments = [leaf.name for leaf in case.leaves if leaf.role == "input"]
@@ -73,7 +73,7 @@ def _inputs(case: ModelParts) -> str:
     used = {symbol for leaf in inputs for _, symbol in leaf.symbols}
     if not used:
         return "\n".join(
-            ["model = Model()", "example_inputs = (", *(f"    {it.source}," for it in inputs), ")"]
+            ["model = Model()", "example_inputs = (", *(f"    {leaf.source}," for leaf in inputs), ")"]
         )
 
     def call(sizes: Iterable[int]) -> str:

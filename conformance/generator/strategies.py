@@ -55,6 +55,6 @@ def cases(
     `avoid(operator, dtype, rank, **other_facts)` says which steps to leave out.
     """
     ops, dtypes, profiles, modes = (
-        (it,) if isinstance(it, str) else tuple(it) for it in (ops, dtypes, profiles, modes)
+        (names,) if isinstance(names, str) else tuple(names) for names in (ops, dtypes, profiles, modes)
     )
     return _cases(Space(ops, dtypes, profiles, max_operators, modes, dynamic), avoid)

@@ -49,7 +49,9 @@ def draw_training(
 def _loss(draw: Chooser, outputs: Sequence[Value]) -> list[str]:
     """The last output that has a gradient is compared with the labels, and the others are added."""
     named = [
-        (f"output[{i}]" if len(outputs) > 1 else "output", it) for i, it in enumerate(outputs) if it.flows
+        (f"output[{i}]" if len(outputs) > 1 else "output", value)
+        for i, value in enumerate(outputs)
+        if value.flows
     ]
     name, last = named.pop()
     function = draw.pick("mse_loss", "smooth_l1_loss", "binary_cross_entropy_with_logits", "cross_entropy")

@@ -58,7 +58,7 @@ def earlier_run(folder: Path) -> tuple[dict[str, Any], bool] | None:
 
 
 class Journal:
-    """Holds the folder against other runs while it is open."""
+    """An open journal locks its folder against other runs."""
 
     def __init__(self, folder: Path) -> None:
         self.path = folder / JOURNAL_FILE
@@ -88,7 +88,7 @@ class Journal:
                 record = msgspec.convert(json.loads(line), Record)
             except (ValueError, msgspec.ValidationError) as error:
                 raise UsageError(
-                    f"{self.path}, line {number}, is damaged ({error}); --restart begins anew"
+                    f"{self.path}, line {number}, is damaged ({error}); pass --restart to start again"
                 ) from error
             length += len(line)
             yield record

@@ -27,6 +27,7 @@ from exporter.frontend import structure
 from exporter.frontend.capture import Captured, capture_forward, capture_gradients
 from exporter.frontend.capture.training import StepSettings, capture_train_step
 from exporter.frontend.sandbox import sandbox
+from exporter.frontend.signatures import DynamicShapes, LossFunction, Model
 
 from .work import Context
 
@@ -37,13 +38,13 @@ Expected = dict[Key, Expectation]
 
 @dataclass(eq=False)
 class Case:
-    """A model with its inputs. It is traced and run in eager once, however often it is judged."""
+    """A model with its inputs. The model is traced and run in eager once, for all the checks."""
 
-    model: Any
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    model: Model
+    args: Sequence[object]
+    kwargs: Mapping[str, object] = field(default_factory=dict)
     mode: str = "forward"
-    dynamic_shapes: Any = None
+    dynamic_shapes: DynamicShapes = None
     other_inputs: Sequence[Any] = ()
     seed: int = 0
     baseline: Baseline | None = field(default=None, init=False)  # Made with the first program.
@@ -79,7 +80,7 @@ class Case:
 
     @functools.cached_property
     def eager_failure(self) -> str:
-        """Why eager PyTorch gives nothing to compare with, if so."""
+        """Why eager PyTorch gives nothing to compare with. Empty if eager runs."""
         try:
             with sandbox(self.model, self.args, self.kwargs), torch.set_grad_enabled(self.mode != "forward"):
                 result = self.model(*self.args, **self.kwargs)
@@ -95,9 +96,9 @@ class TrainingCase(Case):
     """A few training steps. Each is checked from the state that the program had, so there is no baseline."""
 
     mode: str = "train"
-    loss_fn: Any = None
+    loss_fn: LossFunction | None = None
     optimizer: Any = None
-    labels: Any = None
+    labels: object = None
     settings: Mapping[str, Any] = field(default_factory=dict)  # Of StepSettings.
 
     def _capture(self) -> Captured:
@@ -120,10 +121,14 @@ class TrainingCase(Case):
         """Checks again, since a step's evidence is too large to keep just in case."""
         steps: list[Expected] = []
         self.check(program, runtime, options, on_step=lambda baseline: steps.append(baseline.expectations()))
-        return {key._replace(call=call): it for call, step in enumerate(steps) for key, it in step.items()}
+        return {
+            key._replace(call=call): expectation
+            for call, step in enumerate(steps)
+            for key, expectation in step.items()
+        }
 
 
-def _run_backward(result: Any) -> None:
+def _run_backward(result: object) -> None:
     flowing = [tensor for tensor in structure.flatten(result, "output")[0].values() if tensor.requires_grad]
     if not flowing:
         raise ValueError("no output has a gradient")
@@ -132,7 +137,7 @@ def _run_backward(result: Any) -> None:
 
 @dataclass(frozen=True)
 class Outcome:
-    """Each of the last four is None if the case did not get that far."""
+    """`stages`, `program` and `report` are None if the case did not get that far."""
 
     verdict: Verdict
     detail: str = ""

@@ -77,7 +77,7 @@ def _probe(context: Context) -> None:
     try:
         program.compile(context.runtime, context.runtime_options)(x)
     except RuntimeFailure:
-        return  # It starts, so the cases will show what it gets wrong.
+        return  # The runtime starts, so the cases will show what it gets wrong.
 
 
 def describe(error: Exception) -> str:

@@ -40,7 +40,7 @@ def get_suite(name: str) -> Suite:
 
 
 class Context:
-    """What a suite runs its items with. One serves many items, so its runtimes stay warm."""
+    """What a suite runs its items with. A context serves many items, so its runtimes stay warm."""
 
     def __init__(
         self,
@@ -90,14 +90,14 @@ class Context:
         return Result(self.job.suite, case, verdict, self.job.target, self.runtime_name, **fields)
 
     def begin(self, case: str, **fields: Any) -> None:
-        """Say which case is about to run: it gets the verdict if this worker dies or hangs.
+        """Name the case that is about to run, which gets the verdict if this worker dies or hangs.
 
-        Each call restarts the worker's clock, so call it for every attempt while shrinking too.
+        Each call restarts the worker's clock, so repeat the call for every attempt while shrinking too.
         """
         self._on_begin(self.result(case, Verdict.CRASH, **fields))
 
     def judged(self, case: Any, outcome: Any) -> None:
-        """The oracle calls this with each case that it has judged."""
+        """A hook that gets each `oracle.Case` and its `oracle.Outcome`. Their module needs PyTorch."""
 
     def avoids(self, operator: str, **facts: Any) -> bool:
         """Whether a listed fault covers this use of an operator, so that a generator should steer clear."""

@@ -1,4 +1,4 @@
-"""Failures grouped with their like, and the folder that each group gets."""
+"""Failures grouped by kind, and the folder that each group gets."""
 
 from __future__ import annotations
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import fx
@@ -18,9 +18,11 @@ __all__ = ["compile_graph", "compile_report"]
 
 
 def compile_graph(
-    module: fx.GraphModule, example_inputs: list[Any], *, options: Mapping[str, Any] | None = None
+    module: fx.GraphModule, example_inputs: Sequence[object], *, options: Mapping[str, object] | None = None
 ) -> Callable[..., Any]:
     """Sends one of dynamo's graphs, and its backward graph, through the exporter."""
     settings = Options.parse(options or {})
-    forward, backward = (functools.partial(PartitionedGraph, settings, it) for it in ("forward", "backward"))
+    forward, backward = (
+        functools.partial(PartitionedGraph, settings, direction) for direction in ("forward", "backward")
+    )
     return torch_private.through_autograd(forward, backward)(module, example_inputs)

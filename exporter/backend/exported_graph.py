@@ -23,6 +23,7 @@ from exporter.debugging.trace import Probe, trace
 from exporter.debugging.trace.advice import propose_keep_f32
 from exporter.debugging.trace.table import header_and_cells
 from exporter.errors import CheckFailed, UnsupportedError, UsageError
+from exporter.execution.compiled import CompiledProgram
 from exporter.execution.program import Program
 from exporter.frontend import structure
 from exporter.frontend.capture import capture_forward
@@ -113,10 +114,10 @@ class ExportedGraph:
 
     def __init__(self, module: fx.GraphModule, options: Options, direction: str) -> None:
         self._module, self._options, self._direction = module, options, direction
-        self._variants: list[tuple[_Variant, Any]] = []
+        self._variants: list[tuple[_Variant, CompiledProgram]] = []
         self._reads_storage = any("as_strided" in str(node.target) for node in module.graph.nodes)
 
-    def prepare(self, values: Sequence[Any]) -> tuple[_Variant, Any, dict[str, Tensor]]:
+    def prepare(self, values: Sequence[Any]) -> tuple[_Variant, CompiledProgram, dict[str, Tensor]]:
         if self._reads_storage:
             self._require_traced_layout(values)
         for variant, compiled in self._variants:
@@ -140,15 +141,21 @@ class ExportedGraph:
             if isinstance(value, Tensor) and any("as_strided" in str(user.target) for user in node.users):
                 traced = (*node.meta["val"].stride(), node.meta["val"].storage_offset())
                 actual = (*value.stride(), value.storage_offset())
-                if any(isinstance(it, int) and it != now for it, now in zip(traced, actual, strict=True)):
-                    raise UnsupportedError("as_strided reads the memory behind a view from another graph")
+                if any(
+                    isinstance(before, int) and before != now
+                    for before, now in zip(traced, actual, strict=True)
+                ):
+                    raise UnsupportedError(
+                        "as_strided reads the storage of a view that another graph made, "
+                        "and that storage is not available here"
+                    )
 
     def _export(self, values: Sequence[Any], dynamic: bool) -> tuple[_Variant, Program]:
         variant = _Variant(self._module, values, self._direction == "backward", dynamic)
         options, tensors = self._options, variant.tensors(values) or {}
         with torch.no_grad(), collector_paused():
             captured = capture_forward(variant, (), tensors, variant.dynamic_shapes)
-            # An entry may be meant for another graph of the same model.
+            # A keep_f32 entry may be meant for another graph of the same model.
             precision = Precision.of(options.export)
             kept = precision.used_by(aten_origins(captured)) if precision else ()
             stages = Stages(captured, dataclasses.replace(options.export, keep_f32=kept))
@@ -188,7 +195,9 @@ class ExportedGraph:
             return _with_traced_strides(outputs, traced)
         return [_with_traced_strides(*pair) for pair in zip(outputs, traced, strict=True)]
 
-    def _checked(self, variant: _Variant, compiled: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _checked(
+        self, variant: _Variant, compiled: CompiledProgram, tensors: dict[str, Tensor]
+    ) -> dict[str, Tensor]:
         running: Any = Running(compiled)
         calls = Calls(variant.__call__, compiled.manifest, [((), tensors)], key=compiled.state.get(SEED_NAME))
         report = Baseline(calls).check(running, lazy=True)
@@ -198,11 +207,11 @@ class ExportedGraph:
 
 
 def _numbered(folder: Path, kind: str) -> Path:
-    numbers = [int(it.name[:4]) for it in folder.glob("[0-9][0-9][0-9][0-9]-*")]
+    numbers = [int(path.name[:4]) for path in folder.glob("[0-9][0-9][0-9][0-9]-*")]
     return folder / f"{max(numbers, default=-1) + 1:04}-{kind}"
 
 
-def _accepts(compiled: Any, tensors: dict[str, Tensor]) -> bool:
+def _accepts(compiled: CompiledProgram, tensors: dict[str, Tensor]) -> bool:
     """An index out of range is no reason to export again, so only the shapes count here."""
     manifest = compiled.manifest
     try:
@@ -219,7 +228,7 @@ def _with_traced_strides(value: Any, node: fx.Node | None) -> Any:
     traced = node.meta.get("val") if isinstance(node, fx.Node) else None
     if not isinstance(value, Tensor) or not isinstance(traced, Tensor):
         return value
-    hints = [it if isinstance(it, int) else it.node.hint or 0 for it in traced.stride()]
+    hints = [stride if isinstance(stride, int) else stride.node.hint or 0 for stride in traced.stride()]
     order = sorted(range(value.dim()), key=lambda axis: -hints[axis])
     if 0 in hints or order == sorted(order):
         return value

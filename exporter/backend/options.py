@@ -7,7 +7,7 @@ import functools
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from exporter.compiler.options import ExportOptions
 from exporter.errors import UsageError
@@ -21,14 +21,14 @@ class Options:
     runtime_options: Mapping[str, str] = field(default_factory=dict)
     dump: str | os.PathLike[str] | None = None
     check: bool = False
-    fallback: bool | str = False
+    fallback: bool | Literal["measured"] = False
     trace: bool = False
     precision: str | None = None
     keep_f32: Collection[str] = ()
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Options:
-        known = [it.name for it in dataclasses.fields(cls)]
+        known = [option.name for option in dataclasses.fields(cls)]
         if unknown := given.keys() - set(known):
             raise UsageError(f"export_mlir has no option {min(unknown)!r}; it takes {', '.join(known)}")
         options = cls(**given)

@@ -27,7 +27,11 @@ _TIMED_RUNS = 5
 
 
 def _operators(module: fx.GraphModule) -> list[fx.Node]:
-    return [it for it in module.graph.nodes if it.op == "call_function" and it.target is not operator.getitem]
+    return [
+        node
+        for node in module.graph.nodes
+        if node.op == "call_function" and node.target is not operator.getitem
+    ]
 
 
 def _fastest_seconds(run: Callable[..., Any], values: Sequence[Any]) -> float:
@@ -41,7 +45,7 @@ def _fastest_seconds(run: Callable[..., Any], values: Sequence[Any]) -> float:
 
 
 class PartitionedGraph:
-    """Decides at its first call, when there are real tensors to export with."""
+    """Places the graph at its first call, when there are real tensors to export with."""
 
     def __init__(self, options: Options, direction: str, module: fx.GraphModule, name: str = "") -> None:
         self._options, self._direction, self._module = options, direction, module
@@ -63,7 +67,7 @@ class PartitionedGraph:
             exported.prepare(values)
         except UnsupportedError as error:
             if not self._options.fallback:
-                hint = 'With the option "fallback", such operators run in eager PyTorch.'
+                hint = 'With the option "fallback", unsupported operators run in eager PyTorch.'
                 raise UnsupportedError(f"{error}\n{hint}", error.refusals) from error
             return self._split(error)
         reason = ""
@@ -85,11 +89,13 @@ class PartitionedGraph:
         return placement
 
     def _refused(self, error: UnsupportedError) -> dict[fx.Node, str]:
-        """The nodes that the error is about, with the reasons. Where it does not say, they are all."""
+        """The nodes that the error is about, with the reasons. All nodes, if the error names none."""
         nodes, refused = _operators(self._module), {}
         for refusal in error.refusals:
-            there = [it for it in nodes if str(origin_of(it, self._direction == "backward")) == refusal.place]
-            named = [it for it in there if str(it.target) == refusal.operator]
+            there = [
+                node for node in nodes if str(origin_of(node, self._direction == "backward")) == refusal.place
+            ]
+            named = [node for node in there if str(node.target) == refusal.operator]
             refused.update(dict.fromkeys(named or there, refusal.reason))
         return refused or dict.fromkeys(nodes, str(error).splitlines()[0])
 

@@ -12,7 +12,7 @@ REPORT_VERSION = 1
 
 @dataclass(frozen=True)
 class Placement:
-    """One part of one graph."""
+    """Where one part of one graph ran."""
 
     graph: str
     operators: tuple[str, ...]
@@ -28,7 +28,7 @@ _PLACEMENTS: list[Placement] = []
 
 
 def compile_report(clear: bool = False) -> list[Placement]:
-    """Where each part of each graph that torch.compile has run so far was placed."""
+    """Where each part of each graph that torch.compile has run so far was placed. `clear` forgets them."""
     placements = list(_PLACEMENTS)
     if clear:
         _PLACEMENTS.clear()

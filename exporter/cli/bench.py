@@ -29,27 +29,46 @@ from .options import (
 from .terminal import Terminal
 
 if TYPE_CHECKING:
+    from exporter.checking.calls import Calls
+    from exporter.debugging.timing import Plan
+    from exporter.execution.program import Program
     from exporter.frontend.modelfile import ModelFile
 
 _MAIN_TARGETS = ("stablehlo", "onnx")
-# These exist to be right, not fast, and take minutes on a real model.
+# Reference runtimes are not built for speed, and take minutes on a real model.
 _SLOW_BY_DESIGN = ("interpreter", "reference", "simulator")
 
 
 @subcommand()
 @click.option(
     "-t", "--target", "targets", multiple=True, type=target_spec, metavar="TARGET",
-    help=f"Repeatable.  [default: {' and '.join(_MAIN_TARGETS)}]",
+    help=f"A target to time. Repeatable.  [default: {' and '.join(_MAIN_TARGETS)}]",
 )  # fmt: skip
 @click.option(
     "-r", "--runtime", "runtimes", multiple=True, metavar="NAME",
-    help="A built-in or a vendor's runtime. Repeatable.  [default: all but the reference ones]",
+    help="A built-in or a vendor's runtime to time. Repeatable.  [default: all but the reference runtimes]",
 )  # fmt: skip
 @runtime_command_option
 @runtime_option_pairs
-@click.option("--threads", type=click.IntRange(1, 4096), metavar="N", help="For all.  [default: PyTorch's]")
-@click.option("--warmup", type=click.IntRange(0), default=3, metavar="N", help="Untimed calls.  [default: 3]")
-@click.option("--runs", type=click.IntRange(1), metavar="N", help="Timed calls.  [default: 2 s, at least 5]")
+@click.option(
+    "--threads",
+    type=click.IntRange(1, 4096),
+    metavar="N",
+    help="Threads for eager and for each runtime.  [default: PyTorch's]",
+)
+@click.option(
+    "--warmup",
+    type=click.IntRange(0),
+    default=3,
+    metavar="N",
+    help="Untimed calls before the timing.  [default: 3]",
+)
+@click.option(
+    "--runs",
+    type=click.IntRange(1),
+    metavar="N",
+    help="How many calls to time.  [default: as many as fit in 2 s, at least 5]",
+)
 @mode_options
 @source_options
 def command(
@@ -96,7 +115,9 @@ def _contenders(
         able = built_in or TARGET_NAMES
         if not (
             fitting := [
-                it for it in dict.fromkeys(targets or able[:1]) if not built_in or format_of(it) in able
+                target
+                for target in dict.fromkeys(targets or able[:1])
+                if not built_in or format_of(target) in able
             ]
         ):
             raise UsageError(f"the runtime {choice.runtime} runs {', '.join(able)}, not {', '.join(targets)}")
@@ -107,7 +128,8 @@ def _contenders(
         own = runtimes_for(format_of(target))
         fast = [name for name in own if not name.endswith(_SLOW_BY_DESIGN)] or own[:1]
         found.setdefault(
-            target, [RuntimeChoice(it, None, options) for it in fast] or [RuntimeChoice(None, None, options)]
+            target,
+            [RuntimeChoice(name, None, options) for name in fast] or [RuntimeChoice(None, None, options)],
         )
     return found
 
@@ -115,10 +137,10 @@ def _contenders(
 class _Bench:
     """One contender's failure does not stop the others."""
 
-    def __init__(self, terminal: Terminal, file: ModelFile, mode: Mode, plan: Any, seed: int) -> None:
+    def __init__(self, terminal: Terminal, file: ModelFile, mode: Mode, plan: Plan, seed: int) -> None:
         self.eager_rows: list[dict[str, Any]] = []
         self._terminal, self._file, self._mode, self._plan, self._seed = terminal, file, mode, plan, seed
-        self._call: Any = None
+        self._call: Calls | None = None
 
     def run(self, target: str, choices: list[RuntimeChoice]) -> list[dict[str, Any]]:
         start = time.perf_counter()
@@ -130,9 +152,12 @@ class _Bench:
         program.artifact.require_weights()
         if self._call is None:
             self._time_eager(program)
-        return [{"runtime": it.runtime or "command", **shared, **self._time(program, it)} for it in choices]
+        return [
+            {"runtime": choice.runtime or "command", **shared, **self._time(program, choice)}
+            for choice in choices
+        ]
 
-    def _time_eager(self, program: Any) -> None:
+    def _time_eager(self, program: Program) -> None:
         from exporter.debugging.timing import example_call, time_eager
         from exporter.frontend.modelfile.scope import users_code
 
@@ -144,10 +169,11 @@ class _Bench:
             times = time_eager(self._call, self._plan)
         self.eager_rows.append({"runtime": "eager", "target": None, **times, "speedup": 1.0, "exit_code": 0})
 
-    def _time(self, program: Any, choice: RuntimeChoice) -> dict[str, Any]:
+    def _time(self, program: Program, choice: RuntimeChoice) -> dict[str, Any]:
         from exporter.checking.check import check
         from exporter.debugging.timing import CompiledOnce, time_program
 
+        assert self._call is not None
         file, keywords = self._file, {"seed": self._seed, **self._mode.training(self._file)}
         try:
             runtime = CompiledOnce(choice.resolve(program.manifest.target))

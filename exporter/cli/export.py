@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from exporter.frontend.modelfile import ModelFile
     from exporter.runtimes.base import Runtime
 
-# By verdict: the exit code, the colour, and the last line. An inconclusive check is not a passed one.
+# By verdict: the exit code, the colour, and the last line. An inconclusive check does not count as a pass.
 OUTCOMES = {
     "pass": (0, "green", "check passed: {runtime} agrees with eager PyTorch"),
     "wrong": (1, "red", "check FAILED: {runtime} differs from eager PyTorch"),
@@ -49,7 +49,7 @@ OUTCOMES = {
 _EPILOG = "\n".join([
     "\b", "Commands:", *(f"  {name:<10} {text}" for name, text in COMMANDS.items()), "",
     "\b", "Exit codes:",
-    "  0  fine",
+    "  0  success",
     "  1  results differ from eager, or the runtime failed",
     "  2  bad call or bad file",
     "  3  the model uses something that the target cannot express",
@@ -60,7 +60,7 @@ _EPILOG = "\n".join([
 @subcommand(epilog=_EPILOG)
 @click.option(
     "-o", "--output", metavar="DIR",
-    help="The artifact folder, or - to print the text.  [default: out/MODEL-TARGET]",
+    help="The folder to write the artifact to, or - to print the module's text.  [default: out/MODEL-TARGET]",
 )  # fmt: skip
 @export_flags
 @mode_options
@@ -85,10 +85,12 @@ def command(
     """Export a PyTorch model to MLIR or ONNX, run the result, and compare it with eager PyTorch.
 
     MODEL is a Python file that defines `model` and `example_inputs`, or FILE.py:NAME, or a .pt2 file.
-    It is executed as Python.
+    A model file is executed as Python.
     """
     if steps is not None and (no_check or not mode.train):
-        raise click.BadParameter("it goes with --train, and with the check", param_hint="--steps")
+        raise click.BadParameter(
+            "this option needs --train, and cannot be used with --no-check", param_hint="--steps"
+        )
     folder = _destination(output, source, mode, export_options)
     if folder is None:
         terminal.reserve_stdout()
@@ -126,7 +128,7 @@ def _destination(
     if output == "-":
         return None
     if output == "":
-        raise click.BadParameter("it is empty", param_hint="--output")
+        raise click.BadParameter("the folder's name is empty", param_hint="--output")
     folder = default_folder(source, mode, export_options) if output is None else Path(output).expanduser()
     check_destination(folder)
     return folder

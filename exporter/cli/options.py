@@ -30,7 +30,10 @@ def subcommand(**settings: Any) -> Decorator:
     def decorate(function: Callable[..., Any]) -> click.Command:
         context = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
         command = click.command(context_settings=context, **settings)(click.pass_obj(function))
-        for flag, text in (("--json", "Print the result as JSON."), ("--debug", "Show whole tracebacks.")):
+        for flag, text in (
+            ("--json", "Print the result as JSON."),
+            ("--debug", "Show the whole traceback of an error."),
+        ):
             command.params.append(click.Option([flag], is_flag=True, expose_value=False, help=text))
         return command
 
@@ -47,7 +50,9 @@ def spelled_options(*only: str, without: Collection[str] = ()) -> list[str]:
         if is_given and name in context.params and name not in without and (name in only or not only):
             value = context.params[name]
             flag = [max(parameter.opts, key=len)] if isinstance(parameter, click.Option) else []
-            items = [f"{key}={it}" for key, it in value.items()] if isinstance(value, dict) else value
+            items = (
+                [f"{key}={setting}" for key, setting in value.items()] if isinstance(value, dict) else value
+            )
             for item in items if isinstance(items, (list, tuple)) else [items]:
                 words += flag if item is True else [*flag, str(item)]
     return words
@@ -101,10 +106,10 @@ source_options = _group(
     ),
     click.option(
         "--dynamic", multiple=True, metavar="INPUT:AXIS=NAME",
-        help="An axis of any size, as in x:0=batch or x:0=batch:1..64,1=length. Repeatable.",
+        help="Make an input's axis dynamic, as in x:0=batch or x:0=batch:1..64,1=length. Repeatable.",
     ),
     click.option("--weights", metavar="FILE", help="Load a safetensors file or a state dict into the model."),
-    click.option("--eval", "eval_mode", is_flag=True, help="Call model.eval() first."),
+    click.option("--eval", "eval_mode", is_flag=True, help="Call model.eval() before the export."),
     click.option(
         "--seed", type=click.IntRange(0, 2**31), default=0, metavar="N",
         help="Seeds random weights, inputs, cotangents and dropout.  [default: 0]",
@@ -127,9 +132,9 @@ class Mode:
     def __post_init__(self) -> None:
         for name in ("clip_grad_norm", "clip_grad_value", "autocast"):
             if getattr(self, name) is not None and not self.train:
-                raise UsageError(f"--{name.replace('_', '-')} goes with --train")
+                raise UsageError(f"--{name.replace('_', '-')} needs --train")
         if self.loss_scale != 1 and self.kind == "forward":
-            raise UsageError("--loss-scale goes with --gradients or --train")
+            raise UsageError("--loss-scale needs --gradients or --train")
 
     @property
     def kind(self) -> str:
@@ -172,27 +177,33 @@ mode_options = _group(
     "mode",
     Mode,
     click.option("--gradients", is_flag=True, help="Also compute the gradients of the parameters."),
-    click.option("--train", is_flag=True, help="A whole training step: loss, backward and optimizer update."),
-    click.option("--clip-grad-norm", type=float, metavar="X", help="With --train: clip the gradients' norm."),
-    click.option("--clip-grad-value", type=float, metavar="X", help="With --train: clip each element."),
+    click.option("--train", is_flag=True, help="Export a training step: loss, backward and update."),
+    click.option(
+        "--clip-grad-norm", type=float, metavar="X",
+        help="With --train: clip the gradients' total norm to X.",
+    ),
+    click.option(
+        "--clip-grad-value", type=float, metavar="X",
+        help="With --train: clip each gradient element to [-X, X].",
+    ),
     click.option(
         "--autocast", type=click.Choice(["bfloat16", "float16"]),
         help="With --train: run the model and the loss under torch.autocast.",
     ),
     click.option(
         "--loss-scale", type=float, default=1.0, metavar="X",
-        help="Scale the backward pass by X and the gradients back, so that small ones survive --precision.",
+        help="Scale the loss by X and the gradients by 1/X, so that small gradients survive --precision.",
     ),
     click.option(
         "--trust-exported-program", is_flag=True,
-        help="Allow gradients of a .pt2, which has lost custom backwards and weight tying.",
+        help="Allow gradients of a .pt2 file, which has lost its custom backward functions and weight tying.",
     ),
 )  # fmt: skip
 
 
 def target_spec(text: str) -> str:
     spec = text.lower() if text.lower() in TARGET_NAMES else text
-    format_of(spec)  # An unknown one is refused before the model is loaded.
+    format_of(spec)  # An unknown target is refused before the model is loaded.
     return spec
 
 
@@ -205,16 +216,16 @@ export_flags = _group(
     ExportOptions,
     click.option(
         "-t", "--target", type=target_spec, metavar="TARGET", default=TARGET_NAMES[0], show_default=True,
-        help=f"{', '.join(TARGET_NAMES)}, a profile's .toml, or a vendor's target.",
+        help=f"The target: {', '.join(TARGET_NAMES)}, a profile's .toml, or a vendor's target.",
     ),
-    click.option("--embed-weights", is_flag=True, help="Put the weights in the text, as constants."),
+    click.option("--embed-weights", is_flag=True, help="Store the weights in the module, as constants."),
     click.option(
         "--keep", multiple=True, metavar="NAME", callback=_names,
         help="Keep a composite, such as attention or layer_norm, as one operation. Repeatable.",
     ),
     click.option(
         "--expand", multiple=True, metavar="NAME", callback=_names,
-        help="Write an operation out in simpler ones, though the target has it. Repeatable.",
+        help="Expand a composite into simpler operations, even if the target has it. Repeatable.",
     ),
     click.option(
         "--precision", type=click.Choice(["f16", "bf16"]),
@@ -231,7 +242,7 @@ def _pairs(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> di
     pairs = [value.partition("=") for value in values]
     for key, equals, _rest in pairs:
         if not key or not equals:
-            raise click.BadParameter("write it as KEY=VALUE, as in threads=4")
+            raise click.BadParameter("write the option as KEY=VALUE, as in threads=4")
     return {key: value for key, _equals, value in pairs}
 
 
@@ -271,7 +282,8 @@ runtime_options = _group(
     RuntimeChoice,
     click.option(
         "-r", "--runtime", metavar="NAME",
-        help=f"{', '.join(BUILT_IN)}, or a vendor's package.module:object.  [default: the target's own]",
+        help=f"The runtime: {', '.join(BUILT_IN)}, or a vendor's package.module:object.  "
+        "[default: the target's own]",
     ),
     runtime_command_option,
     runtime_option_pairs,

@@ -1,4 +1,4 @@
-"""Where a command's words go. Standard output holds its result and nothing else."""
+"""A command's output. Standard output holds the result and nothing else."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from typing import Any, TextIO
 
 from rich.cells import cell_len
 from rich.console import Console
+from rich.status import Status
 from rich.text import Text
 
 from exporter._support import progress
@@ -38,7 +39,7 @@ class Terminal:
         self._owns_process = owns_process
         self._stdout = sys.stdout
         self._out, self._err = _console(sys.stdout), _console(sys.stderr)
-        self._status: Any = None
+        self._status: Status | None = None
 
     def say(self, text: str | Text = "", style: str = "") -> None:
         if not self.json:
@@ -52,7 +53,7 @@ class Terminal:
             self.warn(f"note: {notice}")
 
     def table(
-        self, header: Sequence[str], rows: Iterable[Sequence[Any]], numeric: Sequence[int] = ()
+        self, header: Sequence[str], rows: Iterable[Sequence[object]], numeric: Sequence[int] = ()
     ) -> None:
         """Nothing is cut to fit: a name must stay whole to be searched for. `numeric` columns align right."""
         lines = [[printable(str(cell)) for cell in row] for row in (header, *rows)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import shlex
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,13 +32,17 @@ if TYPE_CHECKING:
     from exporter.compiler.stages import Stages
     from exporter.debugging.trace import Trace
     from exporter.frontend.modelfile import ModelFile
+    from exporter.runtimes.base import Runtime
 
 _ADVICE_ROUNDS = 4
 
 
 @subcommand()
 @click.option(
-    "-o", "--output", metavar="DIR", help="For the reproducer.  [default: out/MODEL-TARGET-reproducer]"
+    "-o",
+    "--output",
+    metavar="DIR",
+    help="The folder to write the reproducer to.  [default: out/MODEL-TARGET-reproducer]",
 )
 @export_flags
 @mode_options
@@ -53,7 +58,7 @@ def command(
 ) -> int:
     """Show each node's range, values and error on the runtime, and name the first node that diverges.
 
-    With --precision, also show what overflows or is flushed to zero, and propose a cure.
+    With --precision, also show what overflows or is flushed to zero, and propose a fix.
     """
     runtime = choice.resolve(format_of(export_options.target))
     file = source.load()
@@ -87,7 +92,7 @@ class _Attempt:
     file: ModelFile
     mode: Mode
     export_options: ExportOptions
-    runtime: Any
+    runtime: Runtime
     options: dict[str, str]
     seed: int
 
@@ -98,7 +103,7 @@ class _Attempt:
             self.stages: Stages = Stages(self.mode.capture(self.file), self.export_options)
         self.report = self._check(self.runtime, self.file.other_inputs)
 
-    def _check(self, runtime: Any, other_inputs: Any) -> Report:
+    def _check(self, runtime: Runtime, other_inputs: Iterable[object]) -> Report:
         from exporter.checking.check import check
         from exporter.execution.program import Program
 
@@ -137,14 +142,14 @@ def _show_divergence(terminal: Terminal, found: Trace, folder: Path) -> dict[str
         )
         terminal.say(f"to reproduce: {shlex.join(['export-mlir', str(file), *options])}")
     else:
-        terminal.say("no few nodes show the fault by themselves, so there is no reproducer")
+        terminal.say("no small group of nodes shows the fault by itself, so there is no reproducer")
     where = dataclasses.asdict(divergence.origin)
     rest = {"cause": divergence.cause, "detail": divergence.detail, "reproducer": file and str(file)}
     return {"name": where.pop("fx_node"), **where, **rest}
 
 
 def _propose(terminal: Terminal, attempt: _Attempt, found: Trace) -> dict[str, Any]:
-    """Each proposal is exported and checked. One that fails is traced again, and grows."""
+    """Each proposal is exported and checked. A proposal that fails is traced again, and extended."""
     from exporter.debugging.trace.advice import propose_keep_f32, propose_loss_scale
 
     for turn in range(_ADVICE_ROUNDS):
@@ -173,7 +178,8 @@ def _propose(terminal: Terminal, attempt: _Attempt, found: Trace) -> dict[str, A
         terminal.say(f"the check passes with: {shlex.join(flags)}", "bold green")
     else:
         terminal.say(
-            f"no cure was found; the last try was: {shlex.join(flags) or 'as given'}",
+            "no --keep-f32 or --loss-scale was found that passes the check; "
+            f"the last attempt was: {shlex.join(flags) or 'as given'}",
             "yellow",
         )
     return {"keep_f32": list(keep), "loss_scale": scale, "passed": attempt.report.passed}

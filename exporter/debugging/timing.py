@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ from exporter.execution.program import Program
 from exporter.frontend import structure
 from exporter.frontend.capture.training import compute_gradients
 from exporter.frontend.sandbox import Copier, sandbox
+from exporter.frontend.signatures import Model
 from exporter.runtimes.base import Executable, Runtime
 
 _FEWEST_RUNS, _MOST_RUNS = 5, 10_000
@@ -33,7 +34,7 @@ class Plan:
     seconds: float = 2.0
 
 
-def time_calls(call: Callable[[], Any], plan: Plan) -> dict[str, Any]:
+def time_calls(call: Callable[[], object], plan: Plan) -> dict[str, Any]:
     """All in seconds. The first call stands apart, since a runtime may compile during it."""
     first = _timed(call)
     for _ in range(plan.warmup):
@@ -51,7 +52,7 @@ def time_calls(call: Callable[[], Any], plan: Plan) -> dict[str, Any]:
     }
 
 
-def _timed(call: Callable[[], Any]) -> float:
+def _timed(call: Callable[[], object]) -> float:
     start = time.perf_counter()
     call()
     return time.perf_counter() - start
@@ -68,7 +69,12 @@ def torch_threads(count: int) -> Iterator[None]:
 
 
 def example_call(
-    program: Program, model: Any, args: Any, kwargs: Any, labels: Any = None, **training: Any
+    program: Program,
+    model: Model,
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    labels: object = None,
+    **training: Any,
 ) -> Calls:
     """A training step also takes its `labels`, `loss_fn` and `optimizer`."""
     if not training:
@@ -85,18 +91,24 @@ def time_eager(calls: Calls, plan: Plan) -> dict[str, Any]:
     with sandbox(*calls.roots()), torch.set_grad_enabled(manifest.kind != "forward"):
         torch.backends.mha.set_fastpath_enabled(has_fast_path)
         copy = Copier(wide=False)
-        leaves = {name: copy(it).requires_grad_(it.requires_grad) for name, it in calls.inputs[0].items()}
+        leaves = {
+            name: copy(leaf).requires_grad_(leaf.requires_grad) for name, leaf in calls.inputs[0].items()
+        }
         parameters = model.parameters() if isinstance(model, torch.nn.Module) else ()
-        wanted = [it for it in (*parameters, *leaves.values()) if it.requires_grad]
+        wanted = [tensor for tensor in (*parameters, *leaves.values()) if tensor.requires_grad]
 
         def call() -> None:
-            inputs = {name: it.clone() if name in written else it for name, it in leaves.items()}
+            inputs = {name: leaf.clone() if name in written else leaf for name, leaf in leaves.items()}
             args, kwargs = structure.unflatten_arguments(manifest.arguments, inputs)
             if isinstance(calls, TrainingCalls):
                 return _train(calls, args, kwargs)
             result = model(*args, **kwargs)
             if manifest.kind == "gradients" and wanted:
-                outputs = [it for it in structure.flatten(result, "output")[0].values() if it.requires_grad]
+                outputs = [
+                    output
+                    for output in structure.flatten(result, "output")[0].values()
+                    if output.requires_grad
+                ]
                 torch.autograd.grad(outputs, wanted, list(map(torch.ones_like, outputs)), allow_unused=True)
 
         return time_calls(call, plan)
@@ -105,7 +117,7 @@ def time_eager(calls: Calls, plan: Plan) -> dict[str, Any]:
 def _train(calls: TrainingCalls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     loss_fn, optimizer = calls.training.loss_fn, calls.training.optimizer
     args, labels = (args, None) if loss_fn is None else (args[:-1], args[-1])
-    parameters = [it for group in optimizer.param_groups for it in group["params"]]
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     optimizer.zero_grad()
     compute_gradients(lambda: calls.model(*args, **kwargs), loss_fn, labels, parameters, calls.settings)
     type(optimizer).step(optimizer)
@@ -129,5 +141,8 @@ def time_program(
     """A call takes torch tensors and gives them, so it includes the copies in and out of the runtime."""
     start = time.perf_counter()
     compiled = program.compile(runtime, options)
-    seconds, inputs = time.perf_counter() - start, {name: it.detach() for name, it in calls.inputs[0].items()}
+    seconds, inputs = (
+        time.perf_counter() - start,
+        {name: tensor.detach() for name, tensor in calls.inputs[0].items()},
+    )
     return {"compile": seconds, **time_calls(lambda: compiled.run_named(inputs), plan)}

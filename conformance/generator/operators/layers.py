@@ -17,7 +17,7 @@ def trailing(d: Draft, x: Value) -> tuple[int, ...]:
 
 
 def groups(d: Draft, x: Value) -> int:
-    return d.pick(*(it for it in range(1, 7) if x.shape[1] % it == 0))
+    return d.pick(*(count for count in range(1, 7) if x.shape[1] % count == 0))
 
 
 def affine(d: Draft, *shape: int) -> dict:
@@ -61,7 +61,7 @@ def _attention(d: Draft, x: Value) -> tuple:
 
 
 def heads(d: Draft, x: Value) -> int:
-    return d.pick(*(it for it in (1, 2, 3) if x.shape[-1] % it == 0))
+    return d.pick(*(count for count in (1, 2, 3) if x.shape[-1] % count == 0))
 
 
 @attention.rule("nn.MultiheadAttention")

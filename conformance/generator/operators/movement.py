@@ -22,7 +22,7 @@ def new_shape(d: Draft, x: Value) -> tuple[int, ...]:
     for axis, size in enumerate(x.shape):
         remaining *= 1 if x.varies(axis) else size
     for _ in range(d.integer(0, 3)):
-        shape.append(d.pick(*(it for it in range(1, 13) if remaining % it == 0)))
+        shape.append(d.pick(*(size for size in range(1, 13) if remaining % size == 0)))
         remaining //= shape[-1]
     shape.insert(d.below(len(shape) + 1), -1)
     return tuple(shape)
@@ -82,7 +82,7 @@ made("full", lambda d, x: f"{x} - torch.full({d.extents(x)}, {d.pick(2, 1.5)}).{
 @filled.rule("unflatten")
 def _unflatten(d: Draft, x: Value) -> tuple:
     axis = d.axis(x)
-    return x, axis, (d.pick(*(it for it in range(1, 7) if x.shape[axis] % it == 0)), -1)
+    return x, axis, (d.pick(*(count for count in range(1, 7) if x.shape[axis] % count == 0)), -1)
 
 
 @ranked.rule("narrow")

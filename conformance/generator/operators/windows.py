@@ -31,13 +31,13 @@ def window(d: Draft, x: Value, dilated: bool, pooled: bool = False) -> tuple[tup
 
 def convolve(d: Draft, x: Value) -> tuple:
     transposed, channels = "transpose" in d.operator.name.lower(), x.shape[1]
-    groups = d.pick(1, *(it for it in range(1, 7) if channels % it == 0))
+    groups = d.pick(1, *(count for count in range(1, 7) if channels % count == 0))
     features = groups * d.integer(1, 3)
     kernel, keywords = window(d, x, dilated=True)
     keywords |= {"groups": groups} if groups > 1 else {}
     if transposed and "padding" in keywords:
         keywords["padding"] = tuple(
-            min(it, (k - 1) // 2) for it, k in zip(keywords["padding"], kernel, strict=True)
+            min(padding, (k - 1) // 2) for padding, k in zip(keywords["padding"], kernel, strict=True)
         )
     if transposed and "stride" in keywords:
         keywords["output_padding"] = tuple(d.below(stride) for stride in keywords["stride"])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import io
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,10 +12,9 @@ from conformance.harness import oracle
 from conformance.harness.work import Context, get_suite
 from conformance.jobs import Item
 from conformance.results import Reproducer, Result, Verdict
+from conformance.suites.case_files import artifact_files, named_npz, positional_npz
 from exporter.artifact.contents import Artifact
-from exporter.artifact.folder import as_folder
 from exporter.artifact.manifest import Role, TensorSpec
-from exporter.artifact.npz import write_npz
 from exporter.checking.calls import Key
 from exporter.checking.compare import PASS, Expectation, computable
 from exporter.runtimes.base import Executable, Runtime
@@ -52,11 +50,11 @@ class _FreezingContext(Context):
         return self._outer.other_runtime(name)
 
     def begin(self, case: str, **fields: Any) -> None:
-        self._fields = {name: it for name, it in fields.items() if name != "reproducer"}
+        self._fields = {name: value for name, value in fields.items() if name != "reproducer"}
         self._outer.begin(case, **fields)
 
     def judged(self, case: oracle.Case, outcome: oracle.Outcome) -> None:
-        # That a runtime passes shows that the text is right, and that the tolerances can be met.
+        # A pass on a real runtime shows that the module is right, and that the tolerances can be met.
         if outcome.verdict is Verdict.PASS and (files := _files(case, outcome, self._recorder)):
             name = self._item.name + f" #{len(self.frozen) + 1}" * bool(self.frozen)
             self.frozen.append(
@@ -72,7 +70,9 @@ def run(item: Item, context: Context) -> Iterator[Result]:
             yield result
         elif not inner.frozen:
             yield dataclasses.replace(
-                result, verdict=Verdict.INCONCLUSIVE, detail="it misses its stored limits"
+                result,
+                verdict=Verdict.INCONCLUSIVE,
+                detail="the case does not pass with the tolerances that a corpus can store",
             )
     yield from inner.frozen
 
@@ -81,14 +81,13 @@ def _files(case: oracle.Case, outcome: oracle.Outcome, recorder: _Recorder) -> d
     assert outcome.program
     expectations = case.expectations(outcome.program, recorder, recorder.options)
     outputs = outcome.program.manifest.outputs
-    folder = as_folder(outcome.program.artifact)
-    files = {f"artifact/{path.name}": path.read_bytes() for path in folder.iterdir() if path.is_file()}
-    described = [Output(it.name, it.dtype, it.logical_shape is not None) for it in outputs]
+    files = artifact_files(outcome.program.artifact)
+    described = [Output(spec.name, spec.dtype, spec.logical_shape is not None) for spec in outputs]
     for call, (arguments, results) in enumerate(recorder.calls):
         expected = []
         for spec, result in zip(outputs, results, strict=True):
             key = Key(call, spec.role, spec.of or spec.name)
-            if spec.role == Role.SIZE:  # The check has held it to the shapes of eager's results.
+            if spec.role == Role.SIZE:  # The check has compared this size with the shapes of eager's results.
                 expected.append(Expectation(np.array(result)))
             elif key in expectations:
                 expected.append(_as_stored(spec, expectations[key]))
@@ -96,10 +95,8 @@ def _files(case: oracle.Case, outcome: oracle.Outcome, recorder: _Recorder) -> d
                 return None
         if judge(results, described, expected)[0] != PASS:
             return None
-        files[f"inputs{call}.npz"] = _npz(
-            {f"arr_{position}": array for position, array in enumerate(arguments)}
-        )
-        files[f"expected{call}.npz"] = _npz(
+        files[f"inputs{call}.npz"] = positional_npz(arguments)
+        files[f"expected{call}.npz"] = named_npz(
             {
                 f"{field}_{position}": computable(array).reshape(array.shape)
                 for position, each in enumerate(expected)
@@ -110,19 +107,13 @@ def _files(case: oracle.Case, outcome: oracle.Outcome, recorder: _Recorder) -> d
 
 
 def _as_stored(spec: TensorSpec, expectation: Expectation) -> Expectation:
-    """In the shape that the entry function gives. The placeholder of an empty result is zero."""
+    """The expectation in the entry function's result shape. The placeholder of an empty result is zero."""
     if spec.reshaped_from is None:
         return expectation
     if not expectation.values.size:
         return Expectation(np.zeros(spec.static_shape, spec.numpy_dtype))
     parts = {
-        name: np.ravel(it) if it.ndim or name == "values" else it
-        for name, it in expectation.to_arrays().items()
+        name: np.ravel(array) if array.ndim or name == "values" else array
+        for name, array in expectation.to_arrays().items()
     }
     return Expectation.from_arrays(parts)
-
-
-def _npz(arrays: Mapping[str, np.ndarray]) -> bytes:
-    buffer = io.BytesIO()
-    write_npz(buffer, arrays)
-    return buffer.getvalue()

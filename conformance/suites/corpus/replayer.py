@@ -88,7 +88,7 @@ def read_index(corpus: Path, patterns: list[str]) -> Index:
         index: Index = json.loads(inside(corpus, INDEX_FILE).read_bytes())
         if index["version"] > CORPUS_VERSION:
             raise CannotReplay(
-                f"{corpus} has format version {index['version']}; replay reads up to version {CORPUS_VERSION}"
+                f"{corpus} has format version {index['version']}; this replayer reads up to {CORPUS_VERSION}"
             )
         index["target"] = str(index["target"])
         index["cases"] = [
@@ -126,7 +126,7 @@ def widened(array: np.ndarray, dtype: str) -> np.ndarray:
 class Output(NamedTuple):
     name: str
     dtype: str
-    padded: bool = False  # Its size depends on data, and what lies past that size means nothing.
+    padded: bool = False  # The output's size depends on data, and the padding past it means nothing.
 
 
 def _compared(result: Any, output: Output, expectation: Expectation) -> Comparison:
@@ -140,7 +140,7 @@ def judge(results: Any, outputs: list[Output], expected: list[Expectation]) -> t
     """The verdict on one call, and why."""
     if not isinstance(results, (list, tuple)) or len(results) != len(outputs):
         raise Failed("runtime-error", f"the runtime did not give a list of {len(outputs)} results")
-    found = {it.name: _compared(results[at], it, expected[at]) for at, it in enumerate(outputs)}
+    found = {output.name: _compared(results[at], output, expected[at]) for at, output in enumerate(outputs)}
     verdict = worst_verdict(each.verdict for each in found.values())
     details = [f"{name}: {each.detail}" for name, each in found.items() if each.verdict == verdict != PASS]
     return verdict, "; ".join(details[:3])

@@ -24,14 +24,14 @@ def _describe(case: Case) -> dict[str, Any]:
 
 
 class Examination:
-    """Making one checks the case. Shrinking then replaces the case by smaller ones that fail alike."""
+    """The constructor checks the case. Shrinking replaces the case by smaller ones that fail alike."""
 
     def __init__(self, name: str, case: Case, prepared: oracle.Case, context: Context) -> None:
         self.name, self.case, self.prepared, self.context = name, case, prepared, context
         self.outcome = self._judge(case, prepared)
 
     def _begin(self, case: Case) -> None:
-        """If the worker dies, this is all that is left of the case."""
+        """Sends the case's source ahead, since nothing else survives if the worker dies."""
         self.context.begin(self.name, reproducer=model_and_command(case, self.context.job), **_describe(case))
 
     def _judge(self, case: Case, prepared: oracle.Case) -> oracle.Outcome:
@@ -48,7 +48,7 @@ class Examination:
     def shrink(self, avoid: Avoid | None, steps_only: bool = False) -> None:
         verdict = self.outcome.verdict
         shrinker = Shrinker(self.case, self._fails_alike, avoid, _MOST_CHECKS.get(verdict, MOST_CHECKS))
-        # A refusal is only narrowed down, so that it is not laid at the door of the other operators.
+        # A refusal is only narrowed down, so that the model's other operators are not blamed.
         if verdict is Verdict.UNSUPPORTED or (verdict.is_failure and steps_only):
             shrinker.remove_steps()
         elif verdict.is_failure:

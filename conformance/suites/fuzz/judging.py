@@ -43,14 +43,14 @@ def judge(case: oracle.Case, context: Context) -> oracle.Outcome:
 
 
 def as_refusal(case: oracle.Case, outcome: oracle.Outcome) -> oracle.Outcome:
-    """PyTorch's trace of some operators fixes or bounds a dynamic size. Saying so is a refusal."""
+    """PyTorch's trace of some operators fixes or bounds a dynamic size. That error is a refusal."""
     if not case.dynamic_shapes or not isinstance(outcome.error, UsageError):
         return outcome
     if outcome.program is None:
         return dataclasses.replace(outcome, verdict=Verdict.UNSUPPORTED)
     for inputs in case.other_inputs:
         if reason := _why_refused(
-            outcome.program.manifest, dict(zip(case.dynamic_shapes, inputs, strict=True))
+            outcome.program.manifest, dict(zip(map(str, case.dynamic_shapes), inputs, strict=True))
         ):
             return dataclasses.replace(outcome, verdict=Verdict.UNSUPPORTED, detail=reason)
     return outcome

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import io
-from collections.abc import Iterable
 
 import numpy as np
 
@@ -14,8 +12,7 @@ from conformance.harness import oracle
 from conformance.harness.work import Context
 from conformance.jobs import Job
 from conformance.results import Reproducer
-from exporter.artifact.folder import as_folder
-from exporter.artifact.npz import write_npz
+from conformance.suites.case_files import artifact_files, positional_npz
 from exporter.artifact.padding import check_and_pad
 from exporter.artifact.storage import to_stored
 from exporter.checking.calls import Key, initial_seed
@@ -42,8 +39,7 @@ def model_and_command(case: Case, job: Job) -> Reproducer:
 def reproducer(case: Case, prepared: oracle.Case, outcome: oracle.Outcome, context: Context) -> Reproducer:
     files = {RECIPE_FILE: recipe_text(case.recipe).encode()}
     if program := outcome.program:
-        folder = as_folder(program.artifact)
-        files |= {f"artifact/{path.name}": path.read_bytes() for path in folder.iterdir() if path.is_file()}
+        files |= artifact_files(program.artifact)
         if baseline := _baseline(prepared, program):
             wrong = min(row.call for row in outcome.report.failures) if outcome.report else None
             files |= _values(program, baseline, wrong, context)
@@ -57,7 +53,8 @@ def _baseline(case: oracle.Case, program: Program) -> Baseline | None:
     if not isinstance(case, oracle.TrainingCase):
         return case.baseline
     batches = [
-        case.training.batch(it, None, case.labels) for it in (case.args, *(case.other_inputs or [case.args]))
+        case.training.batch(args, None, case.labels)
+        for args in (case.args, *(case.other_inputs or [case.args]))
     ]
     with contextlib.suppress(ExportError):
         return Baseline(TrainingCalls(case.training, program.manifest, batches, None, initial_seed(program)))
@@ -67,7 +64,7 @@ def _baseline(case: oracle.Case, program: Program) -> Baseline | None:
 def _values(
     program: Program, baseline: Baseline, wrong_call: int | None, context: Context
 ) -> dict[str, bytes]:
-    """The entry's arguments and results in the call that is wrong, or else in the one that fails."""
+    """The entry's arguments and results in the call that is wrong, or else in the call that raises."""
     manifest = program.manifest
     call, weights, actual = 0, dict(program.artifact.weights), None
     with contextlib.suppress(ExportError):
@@ -82,17 +79,11 @@ def _values(
     files = {}
     with contextlib.suppress(UsageError):  # The entry cannot take or give such values.
         arguments = weights | check_and_pad(manifest.signature, given)[0]
-        files["inputs.npz"] = _npz(arguments[spec.name] for spec in manifest.inputs)
+        files["inputs.npz"] = positional_npz(arguments[spec.name] for spec in manifest.inputs)
         if actual is not None:
-            files["actual.npz"] = _npz(map(to_stored, manifest.outputs, actual))
+            files["actual.npz"] = positional_npz(map(to_stored, manifest.outputs, actual))
         keys = [Key(call, spec.role, spec.of or spec.name) for spec in manifest.outputs]
         if all(key in baseline.evidence for key in keys):
             expected = (baseline.evidence[key].eager for key in keys)
-            files["expected.npz"] = _npz(map(to_stored, manifest.outputs, expected))
+            files["expected.npz"] = positional_npz(map(to_stored, manifest.outputs, expected))
     return files
-
-
-def _npz(arrays: Iterable[np.ndarray]) -> bytes:
-    buffer = io.BytesIO()
-    write_npz(buffer, {f"arr_{position}": array for position, array in enumerate(arrays)})
-    return buffer.getvalue()

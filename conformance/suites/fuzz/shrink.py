@@ -63,7 +63,9 @@ class Shrinker:
                 continue
             rest = [move for move in moves if move is not gone]
             results = self.case.steps[moves.index(gone)].results
-            bypassing = [replace(it, operand=gone.operand) if it.operand in results else it for it in rest]
+            bypassing = [
+                replace(move, operand=gone.operand) if move.operand in results else move for move in rest
+            ]
             removed |= self._keep(rest) or self._keep(bypassing)
         return removed
 
@@ -98,7 +100,8 @@ class Shrinker:
         if position >= len(moves):
             return False
         return any(
-            self._keep([*moves[:position], it, *moves[position + 1 :]]) for it in edits(moves[position])
+            self._keep([*moves[:position], edited, *moves[position + 1 :]])
+            for edited in edits(moves[position])
         )
 
     def shrink(self) -> Case:

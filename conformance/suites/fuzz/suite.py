@@ -29,9 +29,9 @@ from .replay import parse_recipe
 def space_of(job: Job) -> Space:
     """Unless the job asks for them, dtypes and dynamic sizes that the target lacks are left out."""
     limits = get_target(job.target).limits
-    held = {it.numpy.name for it in (*limits.dtypes, *limits.narrowed)}
+    held = {dtype.numpy.name for dtype in (*limits.dtypes, *limits.narrowed)}
     options: dict[str, Any] = {name: tuple(job.options.get(name) or ()) for name in ("ops", "profiles")}
-    options["dtypes"] = tuple(job.dtypes or (it for it in DTYPES if it in held))
+    options["dtypes"] = tuple(job.dtypes or (name for name in DTYPES if name in held))
     options |= {"modes": tuple(job.modes), "max_operators": job.options.get("max_operators")}
     dynamic = job.options.get("dynamic")
     return Space(
@@ -65,7 +65,7 @@ def run(item: Item, context: Context) -> Iterator[Result]:
         if case is None:
             yield each.result(item.name, Verdict.SKIPPED, detail="this release cannot build the stored model")
             continue
-        prepared = next((it for known, it in shared if known == case), None) or prepare(case)
+        prepared = next((traced for known, traced in shared if known == case), None) or prepare(case)
         shared.append((case, prepared))
         examination = Examination(item.name, case, prepared, each)
         if each.job.options.get("shrink", True):

@@ -33,7 +33,7 @@ def plan(job: Job) -> Iterator[Item]:
     modes = [mode for mode in oracle.MODES if mode in (job.modes or oracle.MODES)]
     dtypes = [dtype for dtype in job.dtypes or _DTYPES[:1] if dtype in _DTYPES]
     names = job.options.get("models") or [
-        key for key, it in ARCHITECTURES.items() if it.package != "torchvision"
+        key for key, architecture in ARCHITECTURES.items() if architecture.package != "torchvision"
     ]
     found = dict.fromkeys(each for name in names for each in _resolve(name))
     for kind, name in found:
@@ -46,7 +46,11 @@ def plan(job: Job) -> Iterator[Item]:
 
 def _resolve(name: str) -> list[tuple[str, str]]:
     path = Path(name)
-    built_in = [key for key, it in ARCHITECTURES.items() if fnmatch.fnmatch(key, name) or it.family == name]
+    built_in = [
+        key
+        for key, architecture in ARCHITECTURES.items()
+        if fnmatch.fnmatch(key, name) or architecture.family == name
+    ]
     if built_in:
         for package in sorted({ARCHITECTURES[key].package for key in built_in}):
             if importlib.util.find_spec(package) is None:
@@ -66,7 +70,11 @@ def _files_of(spec: str) -> tuple[str, tuple[str, ...]]:
     """The model file, with the modules and packages beside it that it may import."""
     path = Path(spec if Path(spec).is_file() else spec.rpartition(":")[0]).absolute()
     packages = [marker.parent for marker in path.parent.glob("*/__init__.py")]
-    files = {path, *path.parent.glob("*.py"), *(file for it in packages for file in it.rglob("*.py"))}
+    files = {
+        path,
+        *path.parent.glob("*.py"),
+        *(file for package in packages for file in package.rglob("*.py")),
+    }
     return str(path.parent), tuple(sorted(file.relative_to(path.parent).as_posix() for file in files))
 
 

@@ -42,7 +42,7 @@ _DIRECT = {
 
 @functools.cache
 def _entries() -> dict[str, Any]:
-    # Importing it seeds the generators and forbids setting torch.backends flags.
+    # Importing the database seeds the generators and forbids setting torch.backends flags.
     with sandbox(), warnings.catch_warnings(action="ignore"), torch.backends.__allow_nonbracketed_mutation():
         from torch.testing._internal.common_methods_invocations import op_db
     return {entry.full_name: entry for entry in sorted(op_db, key=lambda entry: entry.full_name)}
@@ -92,7 +92,7 @@ class Sample:
     def as_model(
         self, function: Callable[..., Any] | None = None
     ) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        """A function of tensors, and its inputs. Every tensor is one, however deep it lies in the call."""
+        """A function of tensors, and its inputs. Every tensor in the call is an input, at any depth."""
         inputs: list[torch.Tensor] = []
 
         def take(tensor: torch.Tensor) -> _Input:
@@ -111,7 +111,9 @@ class Sample:
     def facts(self, dtype: str) -> dict[str, Any]:
         """What a condition in an expectations file can match."""
         tensors = self.as_model()[1]
-        plain = {key: it for key, it in self.kwargs.items() if isinstance(it, (bool, int, float, str))}
+        plain = {
+            key: value for key, value in self.kwargs.items() if isinstance(value, (bool, int, float, str))
+        }
         if "mode" in plain:  # That name is taken by "forward" and "gradients".
             plain["mode_argument"] = plain.pop("mode")
         rank = tensors[0].ndim if tensors else 0
@@ -122,7 +124,7 @@ class Sample:
         args, kwargs = _replace(
             (self.args, self.kwargs),
             torch.Tensor,
-            lambda it: _Shown(f"{dtype_name(it.dtype)}{list(it.shape)}"),
+            lambda tensor: _Shown(f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"),
         )
         shown = [*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())]
         return " ".join(f"{self.name}({', '.join(shown)})".split())
@@ -138,5 +140,6 @@ def samples_of(name: str, dtype: str, mode: str, seed: int) -> list[Sample]:
             seed_generator(number)
         found = entry.sample_inputs_func(entry, "cpu", getattr(torch, dtype), mode != "forward")
         return [
-            Sample(name, index, function, (it.input, *it.args), it.kwargs) for index, it in enumerate(found)
+            Sample(name, index, function, (sample.input, *sample.args), sample.kwargs)
+            for index, sample in enumerate(found)
         ]

@@ -33,7 +33,7 @@ def _sort(op: Operator, x: Tensor, dim: int = -1, descending: bool = False, **op
 def _topk(op: Operator, x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     values, indices = op(x, k, dim, largest, sorted)
     picked, repeats = _picked(x, indices, dim)
-    return [it if sorted else it.sort(dim).values for it in (values, picked)], repeats
+    return [tensor if sorted else tensor.sort(dim).values for tensor in (values, picked)], repeats
 
 
 def _sharing_gradient(x: Tensor, value: Tensor, dim: int) -> Tensor:

@@ -12,7 +12,7 @@ import fnmatch
 import functools
 import random
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,6 +30,7 @@ from .exclusions import EXCLUDED
 from .specified import SPECIFIED
 
 DEFAULT_SAMPLES = 10
+_ModelAndInputs = tuple[Callable[..., object], tuple[torch.Tensor, ...]]
 # The first of these among its samples is an entry's verdict.
 _WORST_FIRST = (
     Verdict.WRONG, Verdict.CRASH, Verdict.TIMEOUT, Verdict.RUNTIME_ERROR, Verdict.INTERNAL_ERROR,
@@ -86,11 +87,13 @@ def _choose(samples: list[Sample], job: Job) -> list[Sample]:
     return samples
 
 
-def _model_of(sample: Sample, specified: bool) -> tuple[Any, tuple[Any, ...]]:
+def _model_of(sample: Sample, specified: bool) -> _ModelAndInputs:
     return sample.as_model(functools.partial(SPECIFIED[sample.name], sample.function) if specified else None)
 
 
-def load_sample(name: str, dtype: str, mode: str, seed: int, index: int, specified: bool = False) -> Any:
+def load_sample(
+    name: str, dtype: str, mode: str, seed: int, index: int, specified: bool = False
+) -> _ModelAndInputs:
     """A model and its inputs, for a reproducer."""
     return _model_of(database.samples_of(name, dtype, mode, seed)[index], specified)
 
@@ -102,7 +105,7 @@ class _Finding:
     detail: str
     cause: str
     specified: bool
-    listed: bool  # An expectations file covers it, so it must not hide another failure.
+    listed: bool  # An expectations file covers this finding, so it must not hide another failure.
 
 
 @dataclass
@@ -136,13 +139,13 @@ class _Tally:
     def result(self, name: str, dtype: str, mode: str) -> Result:
         common: dict[str, Any] = {"operators": (name,), "dtype": dtype, "mode": mode, "seconds": self.seconds}
         if not self.findings:
-            return self.context.result(name, Verdict.SKIPPED, detail="it has no such sample", **common)
-        failures = [it for it in self.findings if it.verdict.is_failure and not it.listed]
-        worst = min(failures or self.findings, key=lambda it: _WORST_FIRST.index(it.verdict))
-        counts = collections.Counter(it.verdict for it in self.findings)
+            return self.context.result(name, Verdict.SKIPPED, detail="the entry has no such sample", **common)
+        failures = [finding for finding in self.findings if finding.verdict.is_failure and not finding.listed]
+        worst = min(failures or self.findings, key=lambda finding: _WORST_FIRST.index(finding.verdict))
+        counts = collections.Counter(finding.verdict for finding in self.findings)
         detail = "samples: " + ", ".join(f"{counts[each]} {each}" for each in _WORST_FIRST if counts[each])
         if worst.verdict is Verdict.PASS:
-            facts = {str(row): row for row in (it.sample.facts(dtype) for it in self.findings)}
+            facts = {str(row): row for row in (finding.sample.facts(dtype) for finding in self.findings)}
             return self.context.result(name, Verdict.PASS, detail=detail, facts=(*facts.values(),), **common)
         return self.context.result(
             name,
@@ -169,7 +172,7 @@ def run(item: Item, context: Context) -> Iterator[Result]:
     job = context.job
     name, dtype, mode = item.data["name"], item.data["dtype"], item.data["mode"]
     others = [target for target in job.options.get("also", ()) if target != job.target]
-    tallies = [_Tally(each) for each in (context, *(context.for_target(it) for it in others))]
+    tallies = [_Tally(each) for each in (context, *(context.for_target(target) for target in others))]
     for sample in _choose(database.samples_of(name, dtype, mode, job.seed), job):
         case = oracle.Case(*sample.as_model(), mode=mode, seed=job.seed)
         for tally in tallies:

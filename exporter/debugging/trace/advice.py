@@ -19,8 +19,8 @@ _IDLE = ("detach", "alias", "clone", "ones_like", "zeros_like", "full_like")
 
 
 def propose_loss_scale(rows: Sequence[NodeRow], half: ir.DType, current: float) -> float:
-    """A power of two that brings the backward pass into range, if it is not."""
-    backward = [it for it in rows if it.is_gradient and it.dtype == "float32" and it.largest]
+    """A power of two that brings the backward pass into range, or `current` if it is in range."""
+    backward = [row for row in rows if row.is_gradient and row.dtype == "float32" and row.largest]
     if not any(is_out_of_range(row, half) for row in backward):
         return current
     room = float(half.finfo.max) / _HEADROOM / max(row.largest for row in backward)
@@ -38,12 +38,12 @@ def propose_keep_f32(rows: Sequence[NodeRow], precision: Precision, diverging: b
     """
     unfit = {row.name for row in rows if is_out_of_range(row, precision.dtype)}
     entries = list(precision.keep_f32)
-    for row in (it for it in rows if operator_name(it.origin.aten) not in _IDLE):
+    for row in (candidate for candidate in rows if operator_name(candidate.origin.aten) not in _IDLE):
         involved = (
             row.name in unfit or not unfit.isdisjoint(row.operands) or (diverging and row.verdict == "wrong")
         )
         if involved and not Precision(precision.dtype, tuple(entries)).exempts(row.origin):
             module, operator = row.origin.module, operator_name(row.origin.aten)
-            is_layer = module and not any(it.origin.module.startswith(f"{module}.") for it in rows)
+            is_layer = module and not any(other.origin.module.startswith(f"{module}.") for other in rows)
             entries.append(module if is_layer else f"{module}:{operator}" if module else operator)
     return entries

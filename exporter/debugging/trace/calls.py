@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 from exporter.artifact.manifest import Role
 from exporter.checking.calls import Calls, Tensors
@@ -13,6 +12,8 @@ from exporter.checking.report import Report
 from exporter.checking.training import batches_of
 from exporter.compiler.stages import Stages
 from exporter.execution.program import Program
+from exporter.frontend.signatures import Model
+from exporter.runtimes.base import Runtime
 
 from .findings import Divergence, Trace
 from .nodes import origin_of
@@ -23,13 +24,13 @@ from .search import trace
 def failing_call(
     stages: Stages,
     report: Report,
-    model: Any,
-    args: Any,
-    kwargs: Mapping[str, Any],
-    labels: Any,
-    other_inputs: Iterable[Any],
+    model: Model,
+    args: tuple[object, ...],
+    kwargs: Mapping[str, object],
+    labels: object,
+    other_inputs: Iterable[object],
     seed: int,
-    runtime: Any,
+    runtime: Runtime,
     options: Mapping[str, str],
 ) -> tuple[Tensors, Tensors]:
     """The inputs of the first call that did not pass, or else of the first, and the state before it."""

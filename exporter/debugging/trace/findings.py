@@ -18,9 +18,9 @@ from .reproducer import Reproducer
 _FIRST_VALUES = 3
 # How a diverging node was found to be at fault.
 CAUSES = {
-    "own": "its own error: it is also wrong when exported alone and given eager's operands",
-    "context": "not its own error: it is right alone, and wrong together with the nodes before it",
-    "hidden": "found by bisection: like a fusion fault, it vanishes when the intermediates are exposed",
+    "own": "its own error: the node is also wrong when exported alone and given eager's operands",
+    "context": "not its own error: the node is right alone, and wrong together with the nodes before it",
+    "hidden": "found by bisection: like a fusion fault, the error vanishes when intermediates are exposed",
     "capture": "the traced graph itself differs from the model, before any lowering",
 }
 
@@ -39,12 +39,12 @@ class NodeRow:
     # The runtime's largest error: against eager, and against eager on the runtime's own operands.
     error: float = 0.0
     own_error: float = 0.0
-    verdict: str = "pass"  # On the second of those.
-    # At a half precision: whether it overflows, the share that is flushed, and what rounding costs in norm.
+    verdict: str = "pass"  # Judges `own_error`.
+    # At half precision: whether a value overflows, the share flushed to zero, and the rounding error's norm.
     overflows: bool = False
     flushed: float = 0.0
     loss: float = 0.0
-    operator: str = ""  # The node of the operator, which is another where that has several results.
+    operator: str = ""  # The operator's own node: a different node if the operator has several results.
     operands: tuple[str, ...] = ()
     is_gradient: bool = False
 
@@ -53,13 +53,14 @@ class NodeRow:
         flat = (tensor.abs() if tensor.is_complex() else tensor).reshape(-1)
         flat = flat if flat.dtype in (torch.float32, torch.float64) else flat.double()
         finite = flat if flat.isfinite().all() else flat[flat.isfinite()]
-        low, high = (float(it) for it in finite.aminmax()) if finite.numel() else (None, None)
+        low, high = (float(extreme) for extreme in finite.aminmax()) if finite.numel() else (None, None)
         sizes = finite.abs().masked_fill_(finite == 0, torch.inf)
         smallest = float(sizes.min()) if low or high else None
         first = [
-            str(it) if isinstance(it, complex) else it for it in tensor.reshape(-1)[:_FIRST_VALUES].tolist()
+            str(value) if isinstance(value, complex) else value
+            for value in tensor.reshape(-1)[:_FIRST_VALUES].tolist()
         ]
-        operands = tuple(it.name for it in operator_node(node).all_input_nodes)
+        operands = tuple(operand.name for operand in operator_node(node).all_input_nodes)
         shape, dtype = tuple(tensor.shape), dtype_name(tensor.dtype)
         return cls(
             origin_of(node),

@@ -1,11 +1,13 @@
-"""One call of a captured graph, of which any node can be had from the runtime or from eager."""
+"""One call of a captured graph. Any node's value can be taken from the runtime or from eager."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, fx
 
@@ -45,14 +47,18 @@ class Probe:
         self.precision = stages.precision.dtype.value if stages.precision else None
         self._given = {name: tensor.detach() for name, tensor in given.items()}
         self._state = dict(state or {})
-        arrays = {it.name: to_array(given[it.name]) for it in self.captured.inputs if it.role == Role.INPUT}
+        arrays = {
+            slot.name: to_array(given[slot.name]) for slot in self.captured.inputs if slot.role == Role.INPUT
+        }
         self._sizes = check_call(stages.manifest_of(stages.lowered).signature, arrays)
 
     def tensor_nodes(self) -> list[fx.Node]:
         """The tensors that the results depend on, in order."""
         nodes = live_nodes(list(self.captured.graph.nodes), [slot.node for slot in self.captured.outputs])
         return [
-            it for it in nodes if isinstance(it.meta["val"], Tensor) and it in self.stages.lowering.values
+            node
+            for node in nodes
+            if isinstance(node.meta["val"], Tensor) and node in self.stages.lowering.values
         ]
 
     def gradient_nodes(self) -> set[fx.Node]:
@@ -68,8 +74,8 @@ class Probe:
     def replay(self) -> Replay:
         slots = self.captured.inputs
         tensors = [
-            self._given[it.name] if it.role in CALLER_ROLES else self._state.get(it.name, it.value)
-            for it in slots
+            self._given[slot.name] if slot.role in CALLER_ROLES else self._state.get(slot.name, slot.value)
+            for slot in slots
         ]
         return Replay(
             self.captured, [tensor.detach() for tensor in tensors if tensor is not None], self._sizes
@@ -77,7 +83,7 @@ class Probe:
 
     def in_eager(self, node: fx.Node) -> Tensor:
         run = self.replay()
-        return next(run.values[node] for it in run if it is node)
+        return next(run.values[node] for reached in run if reached is node)
 
     def on_runtime(self, nodes: Sequence[fx.Node]) -> Iterator[tuple[fx.Node, Tensor]]:
         """Exports the graph with just these nodes as its results, and runs that."""
@@ -117,7 +123,7 @@ class Probe:
         return found
 
 
-def _attempt(compute: Callable[[], Tensor], arithmetic: Any) -> Any:
+def _attempt(compute: Callable[[], Tensor], arithmetic: AbstractContextManager[object]) -> np.ndarray | None:
     """None where other arithmetic takes a value out of an operator's domain. That keeps limits tight."""
     try:
         with arithmetic, torch.no_grad():

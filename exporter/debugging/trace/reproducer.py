@@ -42,13 +42,13 @@ class Reproducer:
     def of(cls, probe: Probe, nodes: Sequence[fx.Node]) -> Reproducer | None:
         """The last of the nodes is the result. None if they hold a branch or a loop."""
         if any(
-            it.target is not operator.getitem and not isinstance(it.target, torch_private.OpOverload)
-            for it in nodes
+            node.target is not operator.getitem and not isinstance(node.target, torch_private.OpOverload)
+            for node in nodes
         ):
             return None
         run, inputs, lines = probe.replay(), {}, []
 
-        def spell(item: Any) -> str:
+        def spell(item: object) -> str:
             item = run.number(item)
             if isinstance(item, fx.Node):
                 if item not in nodes:
@@ -68,7 +68,7 @@ class Reproducer:
             elif node in nodes:
                 arguments = [
                     *map(spell, node.args),
-                    *(f"{key}={spell(it)}" for key, it in node.kwargs.items()),
+                    *(f"{key}={spell(value)}" for key, value in node.kwargs.items()),
                 ]
                 lines += [
                     f"# {str(origin_of(node))!r}",
@@ -85,7 +85,7 @@ class Reproducer:
         )
 
     def fails(self, probe: Probe) -> bool:
-        """Whether an ordinary export and check of it, on the same runtime, is wrong."""
+        """Whether an ordinary export and check of the reproducer, on the same runtime, is wrong."""
         names: dict[str, Any] = {"torch": torch}
         exec(self.function, names)
         options = dataclasses.replace(probe.stages.options, keep_f32=())

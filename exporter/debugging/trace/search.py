@@ -92,7 +92,9 @@ def _rows(probe: Probe) -> Iterator[tuple[fx.Node, NodeRow, str]]:
         if operator_node(node) is node:
             for gone in exposed.keys() - run.values.keys():
                 del exposed[gone]
-            operands = {it: exposed.get(it, run.values[it]) for it in node.all_input_nodes}
+            operands = {
+                operand: exposed.get(operand, run.values[operand]) for operand in node.all_input_nodes
+            }
         if node not in wanted:
             continue
         if not ahead:
@@ -120,20 +122,26 @@ def _rows(probe: Probe) -> Iterator[tuple[fx.Node, NodeRow, str]]:
 
 
 def _ancestors(probe: Probe, node: fx.Node) -> list[fx.Node]:
-    """In order, and ending with the node."""
+    """The operators that the node depends on, in order, ending with the node itself."""
     nodes = list(probe.captured.graph.nodes)
-    return [it for it in live_nodes(nodes[: nodes.index(node) + 1], [node]) if it.op == "call_function"]
+    return [
+        ancestor
+        for ancestor in live_nodes(nodes[: nodes.index(node) + 1], [node])
+        if ancestor.op == "call_function"
+    ]
 
 
 def _reproduce(probe: Probe, node: fx.Node) -> tuple[Reproducer | None, bool]:
-    """The fewest nodes up to this one that fail by themselves, and whether that is its operator alone."""
+    """The fewest nodes up to `node` that fail by themselves, and whether its operator fails alone."""
     ancestors, chosen = _ancestors(probe, node), {node, operator_node(node)}
     alone = True
     while len(chosen) <= _LONGEST_REPRODUCER:
-        reproducer = Reproducer.of(probe, [it for it in ancestors if it in chosen])
+        reproducer = Reproducer.of(probe, [ancestor for ancestor in ancestors if ancestor in chosen])
         if reproducer is None or reproducer.fails(probe):
             return reproducer, alone
-        makers = {it for known in chosen for it in known.all_input_nodes if it.op == "call_function"}
+        makers = {
+            operand for known in chosen for operand in known.all_input_nodes if operand.op == "call_function"
+        }
         if makers <= chosen:
             break
         chosen |= makers | set(map(operator_node, makers))
@@ -153,12 +161,16 @@ def _bisect(probe: Probe, result: fx.Node) -> Divergence:
     tensors = set(probe.tensor_nodes())
     detail = fault_at(result) if result in tensors else ""
     if not detail:
-        return Divergence(origin_of(result), "hidden", "it is wrong only beside the program's other results")
-    candidates = [it for it in _ancestors(probe, result)[:-1] if it in tensors]
+        return Divergence(
+            origin_of(result),
+            "hidden",
+            "the result is wrong only when it is computed together with the program's other results",
+        )
+    candidates = [node for node in _ancestors(probe, result)[:-1] if node in tensors]
     while candidates:
         middle = candidates[len(candidates) // 2]
         before = set(_ancestors(probe, middle))
         if found := fault_at(middle):
             result, detail = middle, found
-        candidates = [it for it in candidates if it is not middle and (it in before) == bool(found)]
+        candidates = [node for node in candidates if node is not middle and (node in before) == bool(found)]
     return Divergence(origin_of(result), "hidden", detail, _reproduce(probe, result)[0])
