@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from conformance.results import Verdict
+from exporter.checking.baseline import Baseline
 from exporter.checking.calls import Key, narrows_float64
-from exporter.checking.check import Baseline
 from exporter.checking.compare import Expectation
 from exporter.checking.report import Report
 from exporter.checking.training import Training, check_training

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -24,6 +25,7 @@ from exporter.frontend.torch_private import with_real_zeros
 
 from .arithmetic import Perturbed
 from .compare import distances, join_pairs
+from .plain_kernels import plain_kernels
 from .tolerance import NARROWED
 
 Tensors = dict[str, torch.Tensor]
@@ -108,18 +110,25 @@ class Calls:
         self.manifest = manifest
         self.computed_in = manifest.precision  # The half type that stands in for float32, if any.
         self.narrowed = narrows_float64(manifest)
+        self._kernels: Arithmetic = contextlib.nullcontext
         self._key = key  # The program's random seed before the first call, if it has one.
         self.inputs = [self._name_inputs(*call) for call in calls]
         # By output name. They are drawn in the first run, when the outputs' shapes are known.
         self.cotangents: list[Tensors] = [{} for _ in calls]
         self._generator = torch.Generator().manual_seed(seed % 2**63)
-        self._updated = {spec.of for spec in manifest.outputs if spec.role == Role.UPDATE}
-        self._differentiated = {spec.of for spec in manifest.outputs if spec.role == Role.GRADIENT}
+        self._updated = {spec.of for spec in manifest.outputs if spec.role is Role.UPDATE}
+        self._differentiated = {spec.of for spec in manifest.outputs if spec.role is Role.GRADIENT}
 
     def _name_inputs(self, args: Any, kwargs: Mapping[str, Any]) -> Tensors:
         tree = self.manifest.arguments
         named = structure.name_arguments(tree, args, kwargs)
         return {name: tensor for name, tensor, _ in structure.match(tree, named, "")}
+
+    def on_plain_kernels(self) -> Self:
+        """The same calls and cotangents, with vendor kernels switched off in every eager run."""
+        calls = copy.copy(self)
+        calls._kernels = plain_kernels
+        return calls
 
     def precision_of(self, tensor: torch.Tensor) -> str:
         """The dtype whose rounding the tensor is judged by."""
@@ -150,7 +159,7 @@ class Calls:
     ) -> None:
         """The tensors that `receive` gets may change when it returns."""
         before = {name: tensor.data for name, tensor in self.state().items()}
-        with sandbox(*self.roots(), wide=wide), warnings.catch_warnings(action="ignore"):
+        with sandbox(*self.roots(), wide=wide), warnings.catch_warnings(action="ignore"), self._kernels():
             for index, given in enumerate(self.inputs):
                 observed = self.step(index, Copier(wide), arithmetic, {**before, **given})
                 receive(observed)
@@ -165,9 +174,9 @@ class Calls:
         """Whether that perturbed run does more than round in another way."""
         return False
 
-    def step(self, index: int, copy: Copier, arithmetic: Arithmetic, before: Tensors) -> Observed:
+    def step(self, index: int, copier: Copier, arithmetic: Arithmetic, before: Tensors) -> Observed:
         with_gradients = self.manifest.kind == "gradients"
-        leaves = {name: copy(tensor) for name, tensor in self.inputs[index].items()}
+        leaves = {name: copier(tensor) for name, tensor in self.inputs[index].items()}
         for name, leaf in leaves.items():
             wanted = (
                 name in self._differentiated if with_gradients else self.inputs[index][name].requires_grad
@@ -186,7 +195,7 @@ class Calls:
         after = {**self.state(), **inputs}
         if any(spec.rebinds for spec in self.manifest.outputs):
             after |= structure.flatten_arguments(self.model, args, kwargs)[0]
-        return self.observe(index, tree, outputs, self._updates(before, after, copy), gradients)
+        return self.observe(index, tree, outputs, self._updates(before, after, copier), gradients)
 
     def observe(
         self, index: int, tree: Any, outputs: Tensors, updates: Tensors, gradients: Tensors
@@ -200,7 +209,7 @@ class Calls:
             observed.tensors |= {Key(index, role, name): tensor.detach() for name, tensor in tensors.items()}
         return observed
 
-    def _updates(self, before: Tensors, after: Tensors, copy: Copier) -> Tensors:
+    def _updates(self, before: Tensors, after: Tensors, copier: Copier) -> Tensors:
         """What the program updates, and whatever else eager changed."""
         updates = {name: tensor for name, tensor in after.items() if name in self._updated}
         known = {id(tensor) for tensor in updates.values()}
@@ -208,7 +217,7 @@ class Calls:
             if (
                 name in before
                 and id(tensor) not in known
-                and not copy.wide
+                and not copier.wide
                 and _changed(before[name], tensor)
             ):
                 updates[name] = tensor
@@ -240,7 +249,7 @@ class Calls:
         """The caller's arguments of the entry function, by manifest name."""
         tensors = {name: tensor.detach() for name, tensor in self.inputs[index].items()}
         for spec in self.manifest.inputs:
-            if spec.role == Role.COTANGENT:
+            if spec.role is Role.COTANGENT:
                 if spec.of not in self.cotangents[index]:
                     raise UsageError(f"the program takes a cotangent for {spec.of}, which the model lacks")
                 tensors[spec.name] = self.cotangents[index][spec.of]
@@ -250,12 +259,12 @@ class Calls:
         for index in range(len(self.inputs)):
             results = compiled.run_named(self.program_inputs(index))
             # Eager has no name for a tensor in a closure. Its update shows in the outputs of later calls.
-            named = [it for it in manifest.outputs if it.role != Role.SIZE and not _is_stray_update(it)]
+            named = [it for it in manifest.outputs if it.role is not Role.SIZE and not _is_stray_update(it)]
             yield {Key(index, spec.role, spec.of or spec.name): results[spec.name] for spec in named}
 
 
 def _is_stray_update(spec: TensorSpec) -> bool:
-    return spec.role == Role.UPDATE and str(spec.of).startswith(STRAY_PREFIX)
+    return spec.role is Role.UPDATE and str(spec.of).startswith(STRAY_PREFIX)
 
 
 def _changed(before: torch.Tensor, after: torch.Tensor) -> bool:

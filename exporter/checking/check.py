@@ -1,318 +1,66 @@
-"""Compares a program with the eager model, gathering only as much evidence as a verdict needs."""
+"""The public `check`: compares a program of any kind with the eager model."""
 
 from __future__ import annotations
 
-import contextlib
-import copy
-import dataclasses
-import functools
-import statistics
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping
 
-import numpy as np
 import torch
 
-from exporter._support.progress import announce
-from exporter.artifact.manifest import Role
-from exporter.errors import ExportError, ModelError
-from exporter.frontend.tensors import dtype_name
+from exporter.execution.program import Program
+from exporter.frontend.signatures import Arguments, LossFunction, Model
 
-from .arithmetic import in_float64
-from .calls import Calls, Key, Observed, as_array, initial_seed, split_call
-from .compare import INCONCLUSIVE, PASS, Comparison, Expectation, compare, computable, is_exact, mismatch
-from .report import Report, Row
-from .tolerance import Evidence, typical_and_scale
-
-if TYPE_CHECKING:
-    from exporter.execution.program import Program
-
-PERTURBED_RUNS = 16
+from .baseline import Baseline
+from .report import Report
+from .training import Training, check_training
 
 
 def check(
     program: Program,
-    model: Any,
-    args: Any = (),
-    kwargs: Mapping[str, Any] | None = None,
+    model: Model,
+    args: Arguments | Mapping[str, object] = (),
+    kwargs: Mapping[str, object] | None = None,
     *,
-    runtime: Any = None,
+    runtime: object = None,
     options: Mapping[str, str] | None = None,
-    other_inputs: Iterable[Any] = (),
+    other_inputs: Iterable[Arguments | Mapping[str, object]] = (),
     seed: int = 0,
-    loss_fn: Any = None,
+    loss_fn: LossFunction | None = None,
     optimizer: torch.optim.Optimizer | None = None,
-    labels: Any = None,
+    labels: object = None,
     steps: int | None = None,
 ) -> Report:
-    """Run the program and the model on the same inputs, and compare all that they give and update.
+    """Run the program and the eager model on the same inputs, and compare outputs, gradients and updates.
 
-    Each of `other_inputs` is one more call: a tuple of arguments or a dict of keyword arguments. `seed`
-    draws the cotangents. Nothing that is passed in is changed.
+    The model, the optimizer and the inputs are left unchanged.
 
-    A training step also needs its `loss_fn`, `optimizer` and `labels`, and each of `other_inputs` may end
-    with its own labels. It is checked for `steps` steps.
+    Args:
+        program: An exported or loaded program: a forward pass, gradients or a training step.
+        model: The model that `program` was exported from.
+        args: The positional arguments of the first call.
+        kwargs: The keyword arguments of the first call.
+        runtime: A built-in runtime's name, an entry point, "package.module:object" or a vendor's runtime
+            object. By default, the default runtime of the program's target.
+        options: The runtime's own options.
+        other_inputs: Further calls, each a tuple of arguments or a dict of keyword arguments. State carries
+            over from call to call. For a training step, each may end with its own labels.
+        seed: Seeds the random cotangents that gradients are checked with.
+        loss_fn: For a training step, the loss function that it was exported with.
+        optimizer: For a training step, the optimizer that it was exported with.
+        labels: For a training step with a `loss_fn`, the labels of the first batch.
+        steps: How many training steps to check. By default one for each batch, and at least two.
+
+    Returns:
+        A report with one row for each compared tensor. A wrong result does not raise: read `Report.passed`.
+
+    Raises:
+        UsageError: The arguments do not fit the program.
+        ModelError: The model fails in eager PyTorch.
+        RuntimeFailure: The runtime cannot compile or run the program.
+        RuntimeUnavailable: The runtime cannot start on this machine.
     """
     if program.manifest.kind == "train_step":
-        from .training import Training, check_training  # Which is built on this module.
-
         training = Training.of(program, model, loss_fn, optimizer)
         return check_training(
             program, training, training.batch(args, kwargs, labels), other_inputs, steps, runtime, options
         )
     return Baseline.of(program, model, args, kwargs, other_inputs, seed).check(program, runtime, options)
-
-
-def calls_of(
-    program: Program,
-    model: Any,
-    args: Any,
-    kwargs: Mapping[str, Any] | None,
-    other_inputs: Iterable[Any],
-    seed: int,
-) -> Calls:
-    positional, named = split_call(args)
-    first = (positional, {**named, **(kwargs or {})})
-    calls = [first]
-    for inputs in other_inputs:
-        positional, named = split_call(inputs)
-        # A tuple has no way to repeat the keyword arguments, so those that it leaves out stay the same.
-        given = {*program.manifest.arguments["positional"][: len(positional)], *named}
-        calls.append((positional, {key: it for key, it in first[1].items() if key not in given} | named))
-    return Calls(model, program.manifest, calls, seed, initial_seed(program))
-
-
-@contextlib.contextmanager
-def blaming_the_model(place: Callable[[], str]) -> Iterator[None]:
-    try:
-        yield
-    except ExportError:
-        raise
-    except Exception as error:
-        raise ModelError(f"the model fails in eager PyTorch on {place()}: {_one_line(error)}") from error
-
-
-class Running:
-    """Stands in for a program that is compiled already, so that a check judges its next real call."""
-
-    def __init__(self, compiled: Any) -> None:
-        self.manifest, self.precision = compiled.manifest, compiled.precision
-        self.notes: tuple[str, ...] = ()  # They were for its compilation, and not for each call.
-        self.results: dict[str, torch.Tensor] = {}  # Those of the latest call.
-        self._compiled = compiled
-
-    def compile(self, *_: Any) -> Running:
-        return self
-
-    def run_named(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        self.results = self._compiled.run_named(tensors)
-        return self.results
-
-
-class Baseline:
-    """What eager gives for some calls. One baseline can judge the programs of several targets."""
-
-    def __init__(self, calls: Calls) -> None:
-        self.calls = calls
-        self.evidence: dict[Key, Evidence] = {}
-        self._dtypes: dict[Key, str] = {}
-        self._differences: list[str] = []
-        self._reference_note: str | None = None
-        self._perturbed_note = ""
-        announce("running eager PyTorch")
-        done = self._differences
-        with blaming_the_model(lambda: f"other_inputs[{len(done) - 1}]" if done else "its inputs"):
-            calls.run_eager(self._keep)
-
-    @classmethod
-    def of(
-        cls,
-        program: Program,
-        model: Any,
-        args: Any = (),
-        kwargs: Mapping[str, Any] | None = None,
-        other_inputs: Iterable[Any] = (),
-        seed: int = 0,
-    ) -> Baseline:
-        return cls(calls_of(program, model, args, kwargs, other_inputs, seed))
-
-    def _keep(self, observed: Observed) -> None:
-        self._differences.append(observed.difference)
-        is_last = len(self._differences) == len(self.calls.inputs)
-        for key, tensor in observed.tensors.items():
-            self._dtypes[key] = dtype_name(tensor.dtype)
-            array = as_array(tensor if is_last or key.role == Role.GRADIENT else tensor.clone())
-            # State stays float32, so that a limit of a half rounding cannot hide a whole update.
-            computed_in = None if key.role == Role.UPDATE else self.calls.computed_in
-            self.evidence[key] = Evidence(array, self.calls.precision_of(tensor), computed_in)
-
-    def check(
-        self,
-        program: Program,
-        runtime: Any = None,
-        options: Mapping[str, str] | None = None,
-        *,
-        lazy: bool = False,
-    ) -> Report:
-        """With `lazy`, the float64 run is left out when the results are within rounding of eager's."""
-        rows = [
-            Row("output", Role.OUTPUT, (), "", np.inf, 0.0, "wrong", call, difference)
-            for call, difference in enumerate(self._differences)
-            if difference
-        ]
-        if rows:
-            return Report(tuple(rows))
-        if not lazy:
-            self._add_reference()
-        announce("compiling")
-        compiled = program.compile(runtime, options)
-        remarks = compiled.notes
-        if compiled.precision not in (None, self.calls.computed_in):
-            running: Any = Running(compiled)
-            report = self._computed_in(compiled.precision).check(running, lazy=lazy)
-            remark = f"the runtime computes in {compiled.precision}, so results were judged at that precision"
-            return dataclasses.replace(report, notes=(*report.notes, remark, *remarks))
-        announce("running the program")
-        found: dict[Key, Comparison] = {}
-        pending: dict[Key, np.ndarray] = {}
-        for call, results in enumerate(self.calls.run_program(compiled, program.manifest)):
-            for key in dict.fromkeys([*results, *(key for key in self.evidence if key.call == call)]):
-                if problem := self._malformed(key, results.get(key)):
-                    found[key] = mismatch(problem)
-                    continue
-                actual = as_array(results.pop(key))
-                found[key] = self._judge(actual, self.evidence[key])
-                if found[key].verdict != PASS:
-                    pending[key] = actual.copy()
-        del compiled
-        notes = self._look_closer(pending, found) if pending else []
-        if self.calls.narrowed:
-            notes.append("the target narrows float64, so float64 results were judged at float32's precision")
-        rows = [self._row(key, comparison) for key, comparison in found.items()]
-        return Report(tuple(rows), tuple(filter(None, [self._reference_note, *notes, *remarks])))
-
-    def _computed_in(self, precision: str | None) -> Baseline:
-        calls = copy.copy(self.calls)
-        calls.computed_in = precision
-        return Baseline(calls)
-
-    def expectations(self) -> dict[Key, Expectation]:
-        """For each tensor, what any right program gives, as plain data. It takes all the evidence."""
-        self._add_reference()
-        evidence = {key: copy.copy(each) for key, each in self.evidence.items()}
-        for run in range(PERTURBED_RUNS):
-            self._add_perturbed(run, evidence)
-        return {key: each.expectation(self._scale) for key, each in evidence.items()}
-
-    def _malformed(self, key: Key, actual: torch.Tensor | None) -> str:
-        if actual is None:
-            return "the program does not compute it"
-        if key not in self.evidence:
-            return "the model does not compute it"
-        if dtype_name(actual.dtype) != self._dtypes[key]:
-            return f"the dtype is {dtype_name(actual.dtype)}, but should be {self._dtypes[key]}"
-        return ""
-
-    def _judge(self, actual: np.ndarray, evidence: Evidence) -> Comparison:
-        scale = 0.0 if evidence.spread is None else self._scale
-        found = compare(actual, evidence.expectation(scale))
-        if evidence.shape_varies and actual.shape != evidence.eager.shape:
-            return dataclasses.replace(found, verdict=INCONCLUSIVE)
-        return found
-
-    def _look_closer(self, pending: dict[Key, np.ndarray], found: dict[Key, Comparison]) -> list[str]:
-        """Measure eager's own error better, until the tensors that missed pass or the runs are used up."""
-
-        def judge_again(evidence: Mapping[Key, Evidence]) -> None:
-            for key in list(pending):
-                found[key] = self._judge(pending[key], evidence[key])
-                if found[key].verdict == PASS:
-                    del pending[key]
-
-        if self._reference_note is None:
-            self._add_reference()
-            judge_again(self.evidence)
-        evidence = {key: copy.copy(self.evidence[key]) for key in pending}
-        runs = 0
-        while pending and runs < PERTURBED_RUNS:
-            announce(f"measuring eager's own error in {len(pending)} tensors")
-            for run in (runs, runs + 1):
-                self._add_perturbed(run, {key: evidence[key] for key in pending})
-            runs += 2
-            judge_again(evidence)
-        return [*_notes(evidence, found, runs), self._perturbed_note * bool(pending)]
-
-    def _add_reference(self) -> None:
-        if self._reference_note is not None:
-            return
-        self._reference_note = ""
-        inexact = {key: each for key, each in self.evidence.items() if not is_exact(each.eager.dtype)}
-        if not inexact:
-            return
-        references: dict[Key, np.ndarray] = {}
-
-        def keep(observed: Observed) -> None:
-            for key in observed.tensors.keys() & inexact.keys():
-                # Rounding the reference once costs less than the floor of any limit, and halves its memory.
-                with np.errstate(all="ignore"):
-                    dtype = computable(inexact[key].eager.flat[:0]).dtype
-                    references[key] = as_array(observed.tensors.pop(key)).astype(dtype)
-
-        announce("running eager PyTorch in float64")
-        try:
-            self.calls.run_eager(keep, in_float64, wide=True)
-        except Exception as error:
-            references.clear()
-            self._reference_note = (
-                f"the model cannot run in float64 ({_one_line(error)}), so per-dtype tolerances were used"
-            )
-        for key, each in inexact.items():
-            each.add_reference(references.get(key))
-
-    def _add_perturbed(self, run: int, evidence: Mapping[Key, Evidence]) -> None:
-        def keep(observed: Observed) -> None:
-            for key in observed.tensors.keys() & evidence.keys():
-                evidence[key].add_perturbed(as_array(observed.tensors[key]), self.calls.is_shifted(run))
-
-        try:
-            self.calls.run_perturbed(keep, run)
-        except Exception as error:  # As when a value leaves an operator's domain.
-            self._perturbed_note = (
-                f"limits are tighter, as a run with other roundings failed: {_one_line(error)}"
-            )
-
-    @functools.cached_property
-    def _scale(self) -> float:
-        """How large the floating tensors of the calls are, as a rule."""
-        given = [it for call in (*self.calls.inputs, *self.calls.cotangents) for it in call.values()]
-        scales = [
-            typical_and_scale(as_array(it))[1] for it in given if it.is_floating_point() or it.is_complex()
-        ]
-        scales += [each.scale for each in self.evidence.values() if each.precision]
-        return statistics.median_high([scale for scale in scales if scale] or [0.0])
-
-    def _row(self, key: Key, found: Comparison) -> Row:
-        shape = self.evidence[key].eager.shape if key in self.evidence else ()
-        dtype = self._dtypes.get(key, "")
-        return Row(
-            key.name, key.role, shape, dtype, found.error, found.limit, found.verdict, key.call, found.detail
-        )
-
-
-def _notes(evidence: Mapping[Key, Evidence], found: Mapping[Key, Comparison], runs: int) -> list[str]:
-    notes = []
-    if passed := sum(found[key].verdict == PASS for key in evidence):
-        notes.append(
-            f"the limits of {passed} tensor{'s' * (passed != 1)} come from up to {runs} more eager runs"
-            " with other roundings"
-        )
-    if any(found[key].verdict == INCONCLUSIVE for key in evidence):
-        notes.append(
-            "inconclusive: eager's own result moves as much when it rounds differently or runs in float64;"
-            " try other inputs"
-        )
-    return notes
-
-
-def _one_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"

@@ -33,7 +33,7 @@ class Row:
 
     @property
     def label(self) -> str:
-        name = self.name if self.role == Role.OUTPUT else f"{self.role} of {self.name}"
+        name = self.name if self.role is Role.OUTPUT else f"{self.role} of {self.name}"
         return f"{name} (call {self.call + 1})" if self.call else name
 
 
@@ -65,8 +65,8 @@ class Report:
         """The rows of the short table: a few outputs as they are, and the rest summed up, worst first."""
         shown = []
         for role, most in _SHOWN.items():
-            rows = [row for row in self.rows if row.role == role]
-            if role != Role.OUTPUT or len(rows) > most:
+            rows = [row for row in self.rows if row.role is role]
+            if role is not Role.OUTPUT or len(rows) > most:
                 rows.sort(key=_badness)
             count = max(most, min(sum(row.verdict != PASS for row in rows), _MOST_FAILURES))
             if len(rest := rows[count:]) > 1:

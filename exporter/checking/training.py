@@ -11,7 +11,7 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -26,8 +26,8 @@ from exporter.frontend.capture.optimizer import STARTED_KEY, parameter_names
 from exporter.frontend.capture.training import LOSS_NAME, StepSettings, compute_gradients
 from exporter.frontend.sandbox import Copier
 
+from .baseline import Baseline, Running, blaming_the_model
 from .calls import Arithmetic, Calls, Key, Observed, Tensors, as_array, initial_seed, split_call
-from .check import Baseline, Running, blaming_the_model
 from .compare import computable
 from .report import Report, Row
 from .tolerance import Evidence
@@ -81,6 +81,11 @@ class TrainingCalls(Calls):
     def roots(self) -> tuple[Any, ...]:
         return self.model, self.training.loss_fn, self.training.optimizer
 
+    def on_plain_kernels(self) -> Self:
+        calls = super().on_plain_kernels()
+        calls._gradients_seen = {}
+        return calls
+
     def run_perturbed(self, receive: Callable[[Observed], None], run: int) -> None:
         """The first two runs only shift the gradients, which is cheap and usually enough."""
         self._perturbed_run = run
@@ -115,12 +120,14 @@ class TrainingCalls(Calls):
             return gradient + torch.where(gradient != 0, shift, 0).to(gradient.dtype)
         return gradient
 
-    def step(self, index: int, copy: Copier, arithmetic: Arithmetic, before: Tensors) -> Observed:
+    def step(self, index: int, copier: Copier, arithmetic: Arithmetic, before: Tensors) -> Observed:
         optimizer = self.training.optimizer
         if index == 0 and self._start is not None:
-            write_state({name: copy(it) for name, it in self._start.items()}, self.model, optimizer)
+            write_state({name: copier(it) for name, it in self._start.items()}, self.model, optimizer)
             before = {**before, **self._start}
-        inputs = {name: copy(it).requires_grad_(it.requires_grad) for name, it in self.inputs[index].items()}
+        inputs = {
+            name: copier(it).requires_grad_(it.requires_grad) for name, it in self.inputs[index].items()
+        }
         args, kwargs = structure.unflatten_arguments(self.manifest.arguments, inputs)
         args, labels = (args, None) if self.training.loss_fn is None else (args[:-1], args[-1])
         names = parameter_names(self.model, optimizer)
@@ -139,13 +146,13 @@ class TrainingCalls(Calls):
             gradients = {name: it.grad.clone() for it, name in wanted.items() if it.grad is not None}
         for parameter, name in names.items() if len(self.inputs) == 1 else ():
             if parameter.grad is not None:
-                parameter.grad = self._weighed(name, parameter.grad, copy.wide)
-        with contextlib.nullcontext() if self.manifest.precision and not copy.wide else arithmetic():
+                parameter.grad = self._weighed(name, parameter.grad, copier.wide)
+        with contextlib.nullcontext() if self.manifest.precision and not copier.wide else arithmetic():
             # The class's own method, as a scheduler's wrapper would note the step in the scheduler.
             type(optimizer).step(optimizer)
         after = {**model_tensors(self.model, optimizer), **inputs}
         after |= {str(it): torch.tensor(True) for it in self._updated if str(it).endswith(f".{STARTED_KEY}")}
-        return self.observe(index, tree, outputs, self._updates(before, after, copy), gradients)
+        return self.observe(index, tree, outputs, self._updates(before, after, copier), gradients)
 
 
 def check_training(

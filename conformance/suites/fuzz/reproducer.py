@@ -15,8 +15,8 @@ from conformance.results import Reproducer
 from conformance.suites.case_files import artifact_files, positional_npz
 from exporter.artifact.padding import check_and_pad
 from exporter.artifact.storage import to_stored
+from exporter.checking.baseline import Baseline
 from exporter.checking.calls import Key, initial_seed
-from exporter.checking.check import Baseline
 from exporter.checking.training import TrainingCalls
 from exporter.errors import ExportError, UsageError
 from exporter.execution.program import Program

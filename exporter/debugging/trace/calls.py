@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 
 from exporter.artifact.manifest import Role
+from exporter.checking.baseline import calls_of
 from exporter.checking.calls import Calls, Tensors
-from exporter.checking.check import calls_of
 from exporter.checking.compare import WRONG
 from exporter.checking.report import Report
 from exporter.checking.training import batches_of

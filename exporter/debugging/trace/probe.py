@@ -14,9 +14,10 @@ from torch import Tensor, fx
 from exporter.artifact.call_checks import check_call
 from exporter.artifact.manifest import CALLER_ROLES, Role
 from exporter.checking.arithmetic import Perturbed, in_float64
+from exporter.checking.baseline import PERTURBED_RUNS
 from exporter.checking.calls import as_array
-from exporter.checking.check import PERTURBED_RUNS
 from exporter.checking.compare import PASS, Comparison, compare, is_exact
+from exporter.checking.plain_kernels import better_of, depends_on_kernels, plain_kernels
 from exporter.checking.tolerance import Evidence, typical_and_scale
 from exporter.compiler.precision import operator_name
 from exporter.compiler.stages import Stages, collector_paused
@@ -102,7 +103,13 @@ class Probe:
         self, actual: Tensor, compute: Callable[[], Tensor], expected: Tensor | None = None
     ) -> Comparison:
         """The check's comparison, for a tensor that `compute` makes in eager."""
-        expected = compute() if expected is None else expected
+        found = self._compare(actual, compute, compute() if expected is None else expected)
+        if found.verdict == PASS or not depends_on_kernels(compute):
+            return found
+        with plain_kernels():
+            return better_of(found, self._compare(actual, compute, compute()))
+
+    def _compare(self, actual: Tensor, compute: Callable[[], Tensor], expected: Tensor) -> Comparison:
         values, evidence = (
             as_array(actual),
             Evidence(as_array(expected), dtype_name(expected.dtype), self.precision),

@@ -12,7 +12,7 @@ from torch import nn
 
 import exporter
 from exporter.checking.arithmetic import in_float64
-from exporter.checking.check import Baseline
+from exporter.checking.baseline import Baseline
 from exporter.checking.compare import compare
 from exporter.errors import ModelError
 from exporter.frontend.sandbox import sandbox
