@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4
 
-.PHONY: demo test toolchains test-toolchains lint nightly nightly-merge constraints
+.PHONY: demo test toolchains test-toolchains test-old-cpu lint nightly nightly-matrix nightly-torch nightly-merge constraints
 
 demo: $(VENV)/.installed
 	$(BIN)/export-mlir docs/examples/mlp.py -o -
@@ -10,16 +11,20 @@ demo: $(VENV)/.installed
 	$(BIN)/export-mlir docs/examples/transformer.py --target onnx
 
 test: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(PYTEST_ARGS)
+	$(PYTEST) $(PYTEST_ARGS)
 
-# They take 1.3 GB in the user's cache, and tpu needs a Python 3.10 beside this one.
+# PyTorch and oneDNN pick kernels by the processor, and those differ in rounding and on infinities.
+test-old-cpu: nightly-torch
+	ATEN_CPU_CAPABILITY=default ONEDNN_MAX_CPU_ISA=SSE41 $(PYTEST) $(PYTEST_ARGS)
+
+# The toolchains take 1.3 GB in the user's cache, and tpu needs a Python 3.10 beside this one.
 TOOLCHAINS ?= tosa tpu
 
 toolchains: $(VENV)/.installed-dev
 	$(BIN)/export-mlir toolchain install $(TOOLCHAINS)
 
 test-toolchains: toolchains
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m toolchain tests/exporter/runtimes/toolchains $(PYTEST_ARGS)
+	$(PYTEST) -m toolchain tests/exporter/runtimes/toolchains $(PYTEST_ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -31,8 +36,14 @@ lint: $(VENV)/.installed-dev
 OUT ?= out/nightly
 REPORT_FLAGS = --out $(OUT) $(addprefix --baseline ,$(BASELINE))
 
-nightly: $(VENV)/.installed-dev
+# Both parts run even if one fails. Of several shards, only the first runs the tests.
+nightly:
+	$(MAKE) --keep-going nightly-matrix $(if $(filter 1/%,$(or $(SHARD),1/1)),test-old-cpu)
+
+nightly-torch: $(VENV)/.installed-dev
 	$(if $(TORCH),$(BIN)/python -m pip install -q --upgrade '$(TORCH)')
+
+nightly-matrix: nightly-torch
 	$(BIN)/mlir-conformance matrix nightly.toml $(REPORT_FLAGS) $(addprefix --targets ,$(TARGETS)) \
 		$(addprefix --shard ,$(SHARD)) $(addprefix --seed ,$(SEED)) $(NIGHTLY_ARGS)
 

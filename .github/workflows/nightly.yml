@@ -27,6 +27,21 @@ jobs:
       - id: date
         run: echo "seed=$(date -u +%Y%m%d)" >> "$GITHUB_OUTPUT"
 
+  # No job waits for this one, so a failure fails the run and the matrix still finishes.
+  old-cpu:
+    runs-on: ubuntu-latest
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+          cache: pip
+          cache-dependency-path: constraints.txt
+      - run: make test-old-cpu
+
   shard:
     needs: seed
     runs-on: ubuntu-latest
@@ -59,7 +74,7 @@ jobs:
       - if: matrix.target == 'tpu-top' || matrix.target == 'tosa'
         run: make toolchains TOOLCHAINS=${{ matrix.target == 'tosa' && 'tosa' || 'tpu' }}
       # The merge judges the results. A shard that wrote no report fails at the upload.
-      - run: make nightly
+      - run: make nightly-matrix
         continue-on-error: true
       - uses: actions/upload-artifact@v4
         with:
