@@ -14,8 +14,8 @@ from torch import Tensor, fx
 
 from exporter.artifact.call_checks import check_call
 from exporter.artifact.contents import Artifact
+from exporter.checking.baseline import Baseline, Running
 from exporter.checking.calls import Calls
-from exporter.checking.check import Baseline, Running
 from exporter.checking.report import aligned
 from exporter.compiler.precision import Precision, aten_origins
 from exporter.compiler.stages import Stages, collector_paused
@@ -29,19 +29,21 @@ from exporter.frontend import structure
 from exporter.frontend.capture import capture_forward
 from exporter.frontend.capture.draws import SEED_NAME
 from exporter.frontend.capture.origins import located_at
+from exporter.frontend.source_files import portable_name
 from exporter.frontend.tensors import to_array
 from exporter.ir import Origin
 
 from .options import Options
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
+_COMMENTED_FILE = re.compile(r"(?<=# File: ).*?(?=:\d+ in )")
 
 
 def origin_of(node: fx.Node, backward: bool) -> Origin:
     file, line = (_FRAME.findall(node.meta.get("stack_trace") or "") or [("", 0)])[-1]
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {"": ("",)}
     path = re.sub(r"^L\['\w+'\]\.?", "", list(stack.values())[-1][0])
-    return Origin(file, int(line), path, backward=backward)
+    return Origin(portable_name(file), int(line), path, backward=backward, path=file)
 
 
 class _Replay(fx.Interpreter):
@@ -177,7 +179,8 @@ class ExportedGraph:
         print("\n".join(lines), file=sys.stderr)
 
     def _dump(self, program: Program, folder: Path) -> None:
-        code = self._module.print_readable(print_output=False).encode()
+        listing = self._module.print_readable(print_output=False)
+        code = _COMMENTED_FILE.sub(lambda file: portable_name(file[0]), listing).encode()
         artifact = program.artifact
         with_code = Artifact(artifact.manifest, {**artifact.files, "fx_graph.py": code}, artifact.weights)
         Program(with_code).save(_numbered(folder, self._direction))

@@ -1,18 +1,16 @@
-"""Lets the user's model run, in any precision, and leaves no trace of that."""
+"""Runs the user's model on copies of its tensors, in any precision, and restores all that the run changed."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import random
-import sys
-import types
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
+
+from .reach import Reached, Variables, walk
 
 WIDER = {
     torch.float16: torch.float64,
@@ -21,8 +19,6 @@ WIDER = {
     torch.complex32: torch.complex128,
     torch.complex64: torch.complex128,
 }
-_ATOMS = (type(None), bool, int, float, str, type, types.ModuleType, torch.dtype)
-_LIBRARIES = sys.stdlib_module_names - {"types"} | {"torch", "numpy"}
 _SPARE_ELEMENTS = 1 << 18
 
 
@@ -48,80 +44,32 @@ class Copier:
         return self._storages[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()
 
 
-def is_library(thing: Any) -> bool:
-    return (getattr(thing, "__module__", None) or "").partition(".")[0] in _LIBRARIES
+def _reachable_tensors(roots: Iterable[object], undo: contextlib.ExitStack) -> list[torch.Tensor]:
+    """The tensors that the roots reach. `undo` gets the steps that restore every container on the way."""
+    tensors: list[torch.Tensor] = []
+
+    def enter(step: Reached) -> bool:
+        value = step.value
+        if isinstance(value, torch.Tensor):
+            tensors.append(value)
+        elif isinstance(value, Variables):
+            undo.callback(value.update, value.copy())
+        elif isinstance(value, dict):
+            undo.callback(_restore_items, value, list(value.items()))
+        elif isinstance(value, list):
+            undo.callback(list.__setitem__, value, slice(None), list(value))
+        elif isinstance(value, (collections.deque, set)):
+            undo.callback(value.update if isinstance(value, set) else value.extend, list(value))
+            undo.callback(value.clear)
+        elif isinstance(value, torch.Generator):
+            undo.callback(value.set_state, value.get_state())
+        return True
+
+    walk(map(Reached, roots), enter)
+    return tensors
 
 
-def names_used(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from names_used(constant)
-
-
-class _Reach:
-    """The tensors that a model can reach, and how to put back each container on the way to them."""
-
-    def __init__(self, roots: tuple[Any, ...], undo: contextlib.ExitStack) -> None:
-        self.tensors: list[torch.Tensor] = []
-        self._undo = undo
-        seen: dict[int, Any] = {}
-        pending = list(roots)
-        while pending:
-            thing = pending.pop()
-            if not isinstance(thing, _ATOMS) and id(thing) not in seen:
-                seen[id(thing)] = thing
-                pending.extend(self._open(thing))
-
-    def _open(self, thing: Any) -> Any:
-        if isinstance(thing, torch.Tensor):
-            self.tensors.append(thing)
-        elif isinstance(thing, dict):
-            self._undo.callback(_restore_items, thing, items := list(thing.items()))
-            return [value for _, value in items]
-        elif isinstance(thing, list):
-            self._undo.callback(list.__setitem__, thing, slice(None), list(thing))
-            return thing
-        elif isinstance(thing, collections.deque):
-            self._undo.callback(thing.extend, list(thing))
-            self._undo.callback(thing.clear)
-            return thing
-        elif isinstance(thing, set):
-            self._undo.callback(thing.update, set(thing))
-            self._undo.callback(thing.clear)
-        elif isinstance(thing, tuple):
-            return thing
-        elif isinstance(thing, torch.Generator):
-            self._undo.callback(thing.set_state, thing.get_state())
-        elif isinstance(thing, types.MethodType):
-            return thing.__self__, thing.__func__
-        elif isinstance(thing, functools.partial):
-            return thing.func, thing.args, thing.keywords
-        elif isinstance(thing, types.FunctionType):
-            return self._open_function(thing)
-        elif isinstance(thing, torch.nn.Module):
-            return vars(thing), type(thing).forward
-        elif isinstance(thing, torch.optim.Optimizer) or not is_library(type(thing)):
-            return [getattr(thing, "__dict__", None)]
-        return ()
-
-    def _open_function(self, function: types.FunctionType) -> Iterator[Any]:
-        if is_library(function):
-            yield getattr(function, "__wrapped__", None)
-            return
-        yield function.__defaults__
-        for cell in function.__closure__ or ():
-            with contextlib.suppress(ValueError):  # An empty cell.
-                self._undo.callback(setattr, cell, "cell_contents", cell.cell_contents)
-                yield cell.cell_contents
-        scope = function.__globals__
-        if "site-packages" not in function.__code__.co_filename:  # A package's globals are its caches.
-            for name in scope.keys() & set(names_used(function.__code__)):
-                self._undo.callback(scope.__setitem__, name, scope[name])
-                yield scope[name]
-
-
-def _restore_items(mapping: dict[Any, Any], items: list[tuple[Any, Any]]) -> None:
+def _restore_items(mapping: dict[object, object], items: list[tuple[object, object]]) -> None:
     if len(mapping) != len(items) or any(mapping.get(key, mapping) is not value for key, value in items):
         mapping.clear()
         for key, value in items:
@@ -129,7 +77,7 @@ def _restore_items(mapping: dict[Any, Any], items: list[tuple[Any, Any]]) -> Non
 
 
 @contextlib.contextmanager
-def sandbox(*roots: Any, wide: bool = False) -> Iterator[Copier]:
+def sandbox(*roots: object, wide: bool = False) -> Iterator[Copier]:
     """Inside, every tensor that the roots reach holds a copy of its data, in float64 if `wide`.
 
     The tensors keep their identity, so weight tying, closures and hooks work as they do outside.
@@ -142,7 +90,7 @@ def sandbox(*roots: Any, wide: bool = False) -> Iterator[Copier]:
         # The fused inference path zeroes padded positions, which the model as written does not.
         undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
-        for tensor in _Reach(roots, undo).tensors:
+        for tensor in _reachable_tensors(roots, undo):
             if not (tensor.is_meta or tensor.is_quantized or torch.nn.parameter.is_lazy(tensor)):
                 if tensor.is_leaf:
                     undo.callback(setattr, tensor, "grad", tensor.grad)

@@ -28,6 +28,8 @@ class Origin:
     backward: bool = False
     # Never computed in a half type: an optimizer's update, a random draw or the loss scale.
     full_precision: bool = False
+    # The full path of `file`, for quoting the line. Only `file`, which is relative, may go into an artifact.
+    path: str = ""
 
     def __str__(self) -> str:
         place = f"{self.file}:{self.line}" if self.file else "an unknown line"

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from exporter.frontend import torch_private
+from exporter.frontend.operator_table import OperatorTable
 
 from .exact_zeros import exact_zeros_like
 
 aten: Any = torch.ops.aten
 
-ANY_SIZE_OPERATORS: dict[Any, Callable[..., Any]] = {}
+ANY_SIZE_OPERATORS = OperatorTable[Callable[..., Any]]("kernel for dynamic sizes")
 
 
 def _when_dynamic(op: Any) -> Callable[[Callable[..., Any]], None]:
@@ -25,7 +26,7 @@ def _when_dynamic(op: Any) -> Callable[[Callable[..., Any]], None]:
                 return stand_in(*args, **kwargs)
             return torch_private.call_autograd_kernel(op, *args, **kwargs)
 
-        ANY_SIZE_OPERATORS[op] = call
+        ANY_SIZE_OPERATORS.register([op], call)
 
     return register
 

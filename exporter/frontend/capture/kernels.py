@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from exporter.frontend import torch_private
+from exporter.frontend.operator_table import OperatorTable
 
 from .any_size import ANY_SIZE_OPERATORS
 from .branchless import OPERATORS
@@ -20,14 +21,11 @@ from .recurrent import LAYERS, LONGEST_UNROLLED
 aten: Any = torch.ops.aten
 
 # Each makes an operator's results without data, in place of its meta kernel.
-FAKES: dict[Any, Callable[..., Any]] = {}
+FAKES = OperatorTable[Callable[..., Any]]("fake kernel")
 # Each runs above autograd, in place of the Python kernel that tracing would use. None leaves eager's own.
-COMPOSITES: dict[Any, Callable[..., Any] | None] = {
-    **LAYERS,
-    **OPERATORS,
-    **MARGIN_LOSSES,
-    **ANY_SIZE_OPERATORS,
-}
+COMPOSITES = OperatorTable[Callable[..., Any] | None](
+    "composite kernel", LAYERS, OPERATORS, MARGIN_LOSSES, ANY_SIZE_OPERATORS
+)
 
 # The name of each way to interpolate, and its number of spatial axes.
 RESIZES = {
@@ -41,7 +39,7 @@ RESIZES = {
 
 
 def _fake(*ops: Any) -> Callable[[Callable[..., Any]], None]:
-    return lambda function: FAKES.update(dict.fromkeys(ops, function))
+    return lambda function: FAKES.register(ops, function)
 
 
 def _in_format_of(x: Tensor, shape: Sequence[Any]) -> Tensor:
@@ -52,6 +50,10 @@ def _resized(x: Tensor, size: Sequence[Any], *_: Any) -> Tensor:
     if x.dim() != len(size) + 2 or not all(it > 0 for it in (*size, *x.shape[1:])):
         raise RuntimeError(f"cannot interpolate {list(x.shape)} to {list(size)}")
     return _in_format_of(x, (*x.shape[:2], *size))
+
+
+def _resized_gradient(grad: Tensor, _: Sequence[Any], shape: Sequence[Any], *__: Any) -> Tensor:
+    return _in_format_of(grad, shape)
 
 
 def _resize_by_size_or_factors(op: Any) -> Callable[..., Tensor]:
@@ -69,11 +71,10 @@ def _resize_by_size_or_factors(op: Any) -> Callable[..., Tensor]:
 
 for _name in RESIZES:
     _op = getattr(aten, _name)
-    COMPOSITES.update({_op.default: None, _op.vec: _resize_by_size_or_factors(_op.default)})
-    FAKES[_op.default] = _resized
-    FAKES[getattr(aten, f"{_name}_backward").default] = lambda grad, _, shape, *rest: _in_format_of(
-        grad, shape
-    )
+    COMPOSITES.register([_op.default], None)
+    COMPOSITES.register([_op.vec], _resize_by_size_or_factors(_op.default))
+    FAKES.register([_op.default], _resized)
+    FAKES.register([getattr(aten, f"{_name}_backward").default], _resized_gradient)
 
 
 @_fake(aten._ctc_loss.default, aten._ctc_loss.Tensor)
@@ -160,7 +161,8 @@ def _index_fill(x: Tensor, dim: int, indices: Tensor, fill: Tensor) -> Tensor:
     )
 
 
-COMPOSITES.update({aten.cumprod.default: _cumprod, aten.index_fill.int_Tensor: _index_fill})
+COMPOSITES.register([aten.cumprod.default], _cumprod)
+COMPOSITES.register([aten.index_fill.int_Tensor], _index_fill)
 
 
 @_fake(aten.masked_select.default)
@@ -177,8 +179,8 @@ def _unique_consecutive(
     return aten.unique_consecutive.default(x, inverse, counts, dim and dim % max(x.dim(), 1))
 
 
-FAKES[aten.linalg_lstsq.default] = least_squares
-FAKES[ZEROS] = torch.empty
+FAKES.register([aten.linalg_lstsq.default], least_squares)
+FAKES.register([ZEROS], torch.empty)
 
 
 @_fake(aten.geqrf.default)
@@ -199,7 +201,7 @@ def _conv_tbc(x: Tensor, weight: Tensor, bias: Tensor, pad: int = 0) -> Tensor:
     return result.permute(2, 0, 1).contiguous()
 
 
-COMPOSITES[aten.conv_tbc.default] = _conv_tbc
+COMPOSITES.register([aten.conv_tbc.default], _conv_tbc)
 
 
 @_fake(aten.grid_sampler_2d.default)

@@ -1,11 +1,9 @@
-"""Puts traced tensors into the user's modules for the length of a trace, and leaves no mark."""
+"""Puts traced tensors into the user's modules for the length of a trace, and restores them afterwards."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
-import sysconfig
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,26 +12,21 @@ from typing import Any
 import torch
 
 from exporter.artifact.manifest import Role
-from exporter.frontend.sandbox import is_library, names_used
-
-from .origins import is_users_file
+from exporter.frontend.reach import ABSENT, Link, Reached, Variables, is_library, walk
+from exporter.frontend.source_files import is_project_code
 
 _MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _TABLES = {"_parameters": Role.PARAMETER, "_buffers": Role.BUFFER}
-ABSENT = object()
-# The role of what the model's code reaches that is no attribute of a module, such as a global or a closure.
-OUTER = "outer"
-# A longer container out there is a data set, not state.
+# A longer list or dict outside the modules is taken for a data set, not for state.
 _LONGEST_OUTER = 1000
 
 
 @dataclass
 class Place:
-    """One item of a module's state: where it is kept, and what it held before the trace."""
+    """One item of the model's state: where it is kept, and what it held before the trace."""
 
     name: str
-    role: str
+    role: Role | None  # None outside the modules' own attributes, as for a global or a closure's variable.
     container: Any
     key: Any
     original: Any
@@ -45,135 +38,130 @@ class Place:
             return ABSENT
 
 
-def reachable_modules(model: Any) -> dict[str, torch.nn.Module]:
+@dataclass
+class _Snapshot:
+    """A list, dict, set or `Variables`, with a copy of what it held before the trace."""
+
+    container: Any
+    before: Any
+    prefix: str
+    role: Role | None
+    has_places: bool  # False for a container that is only restored.
+
+    def restore(self) -> None:
+        if not isinstance(self.container, Variables):
+            self.container.clear()
+        (self.container.extend if isinstance(self.container, list) else self.container.update)(self.before)
+
+
+def reachable_modules(model: object) -> dict[str, torch.nn.Module]:
     """A module's own tree, or the modules that a function names, by path."""
-    roots: dict[str, Any] = {"": model}
-    if not isinstance(model, torch.nn.Module):
-        function = inspect.unwrap(model.func if isinstance(model, functools.partial) else model)
-        roots = {"self": getattr(function, "__self__", function)}
-        if inspect.isfunction(function):
-            with contextlib.suppress(ValueError):  # A closure cell that is still empty.
-                named = inspect.getclosurevars(function)
-                roots.update({**named.globals, **named.nonlocals})
+    roots = {"": model} if isinstance(model, torch.nn.Module) else _named_by(model)
     seen: set[torch.nn.Module] = set()
-    modules = [it.named_modules(seen, name) for name, it in roots.items() if isinstance(it, torch.nn.Module)]
-    return {path: module for tree in modules for path, module in tree}
+    return {
+        path: module
+        for name, root in roots.items()
+        if isinstance(root, torch.nn.Module)
+        for path, module in root.named_modules(seen, name)
+    }
 
 
-class _Variables(dict[str, Any]):
-    """The closure and the globals that a function uses, as one dict that reads and writes them."""
-
-    def __init__(self, function: Any) -> None:
-        super().__init__()
-        self._cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        self._globals = function.__globals__
-        self._names = [*self._cells, *sorted(self._globals.keys() & set(names_used(function.__code__)))]
-
-    def __getitem__(self, name: str) -> Any:
-        try:
-            return self._cells[name].cell_contents if name in self._cells else self._globals[name]
-        except ValueError:  # A cell that is still empty.
-            return ABSENT
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        if name in self._cells and value is not ABSENT:
-            self._cells[name].cell_contents = value
-        elif value is not ABSENT:
-            self._globals[name] = value
-
-    def copy(self) -> dict[str, Any]:
-        return {name: self[name] for name in self._names}
-
-
-def _is_users_own(code: Any) -> bool:
-    """An installed package keeps its caches and settings in globals, and those are not the model's state."""
-    file = code.co_filename
-    return is_users_file(file) and "site-packages" not in file and not file.startswith(_STANDARD_LIBRARY)
+def _named_by(model: Any) -> dict[str, object]:
+    """In the order of the code. From Python 3.12.8, `inspect.getclosurevars` gives them in hash order."""
+    function = inspect.unwrap(model.func if isinstance(model, functools.partial) else model)
+    named = {"self": getattr(function, "__self__", function)}
+    if inspect.isfunction(function):
+        code, variables = function.__code__, Variables(function)
+        closure = {name: variables[name] for name in code.co_freevars}
+        if all(value is not ABSENT for value in closure.values()):
+            scope = function.__globals__
+            named |= {name: scope[name] for name in code.co_names if name in scope} | closure
+    return named
 
 
 class ModuleState:
-    def __init__(self, model: Any) -> None:
+    """Every place where the model may keep a tensor or other state from one call to the next."""
+
+    def __init__(self, model: object) -> None:
         self.modules = reachable_modules(model)
         self.paths = {id(module): path for path, module in self.modules.items()}
-        self._containers: dict[int, tuple[str, str, Any, Any]] = {}
+        self._snapshots: dict[int, _Snapshot] = {}
         for path, module in self.modules.items():
-            prefix = f"{path}." if path else ""
             for table, role in _TABLES.items():
-                self._remember(prefix, role, getattr(module, table))
+                self._remember(getattr(module, table), f"{path}." if path else "", role)
         for path, module in self.modules.items():
-            self._remember(f"{path}." if path else "", Role.CONSTANT, vars(module))
-            for field in _MODULE_FIELDS:  # Submodules and hooks, which are only put back.
-                self._remember("", "", vars(module).get(field))
-        self._opened: dict[int, Any] = {}
-        is_module = isinstance(model, torch.nn.Module)
-        attributes = [(it.name, it.original) for it in self.places() if it.role == Role.CONSTANT]
-        methods = [("globals", it) for it in dict.fromkeys(type(it).forward for it in self.modules.values())]
-        for name, thing in (*attributes, *methods, *([] if is_module else [("", model)])):
-            self._open(f"{name}." if name else "", thing)
+            self._remember_attributes(vars(module), f"{path}." if path else "")
+            for field in _MODULE_FIELDS:  # Submodules and hooks.
+                self._remember(vars(module).get(field), "", None, has_places=False)
+        roots = [
+            Reached(place.original, key=place.name) for place in self.places() if place.role is Role.CONSTANT
+        ]
+        methods = dict.fromkeys(type(module).forward for module in self.modules.values())
+        roots += [Reached(method, key="globals") for method in methods]
+        walk([*roots, Reached(model)], self._enter_outer)
 
-    def _remember(self, prefix: str, role: str, container: Any) -> None:
-        if id(container) in self._containers or not isinstance(container, (list, dict, set)):
-            return
-        self._containers[id(container)] = prefix, role, container, container.copy()
-        if role in (Role.CONSTANT, OUTER) and not isinstance(container, set):
+    def _remember(self, container: object, prefix: str, role: Role | None, has_places: bool = True) -> bool:
+        """False if the container is known already, or is no container."""
+        if id(container) in self._snapshots or not isinstance(container, (list, dict, set, Variables)):
+            return False
+        has_places = has_places and not isinstance(container, set)
+        self._snapshots[id(container)] = _Snapshot(container, container.copy(), prefix, role, has_places)
+        return True
+
+    def _remember_attributes(self, container: object, prefix: str) -> None:
+        if self._remember(container, prefix, Role.CONSTANT) and not isinstance(container, set):
             for key, item in _items(container):
-                if role == OUTER:
-                    self._open(f"{prefix}{key}.", item)
-                else:
-                    self._remember(f"{prefix}{key}.", role, item)
+                self._remember_attributes(item, f"{prefix}{key}.")
 
-    def _open(self, prefix: str, thing: Any) -> None:
-        """Remember the state in a container, a function or a plain object of the user's own."""
-        if (
-            isinstance(thing, (torch.Tensor, torch.nn.Module, type, str, int, float))
-            or id(thing) in self._opened
-        ):
-            return
-        self._opened[id(thing)] = thing
-        if isinstance(thing, (list, dict)) and len(thing) <= _LONGEST_OUTER:
-            self._remember(prefix, OUTER, thing)
-        elif isinstance(thing, types.MethodType):
-            self._open(prefix, thing.__func__)
-            self._open(f"{prefix}self.", thing.__self__)
-        elif isinstance(thing, types.FunctionType):
-            if _is_users_own(thing.__code__):
-                self._remember(prefix, OUTER, _Variables(thing))
-            self._open(prefix, getattr(thing, "__wrapped__", None))
-        elif isinstance(thing, types.SimpleNamespace) or _is_users_class(type(thing)):
-            self._remember(prefix, OUTER, getattr(thing, "__dict__", None))
+    def _enter_outer(self, step: Reached) -> bool:
+        """Follow the lists, dicts, functions and plain objects of the user's own code."""
+        value = step.value
+        if isinstance(value, (torch.Tensor, torch.nn.Module)):
+            return False
+        if step.holder and step.link is Link.ITEM:
+            is_remembered = id(step.holder.value) in self._snapshots
+            if not is_remembered or step.key in _MODULE_FIELDS:
+                return False
+        if isinstance(value, Variables):
+            return is_project_code(value.code.co_filename) and self._remember(value, step.prefix, None)
+        if isinstance(value, (list, dict)) and (len(value) <= _LONGEST_OUTER or step.link is Link.ATTRIBUTES):
+            return self._remember(value, step.prefix, None)
+        is_plain = isinstance(value, (types.MethodType, types.FunctionType, types.SimpleNamespace))
+        return is_plain or _is_project_class(type(value))
 
     def places(self) -> Iterator[Place]:
         """Every item that is there now or was there before."""
-        for prefix, role, container, before in self._containers.values():
-            if role and not isinstance(container, set):
-                old = dict(_items(before))
+        for snapshot in self._snapshots.values():
+            if snapshot.has_places:
+                container, old = snapshot.container, dict(_items(snapshot.before))
                 for key in {**old, **dict(_items(container))}:
-                    yield Place(f"{prefix}{key}", role, container, key, old.get(key, ABSENT))
+                    yield Place(
+                        f"{snapshot.prefix}{key}", snapshot.role, container, key, old.get(key, ABSENT)
+                    )
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        """What the places hold now, under each of their names."""
-        return {it.name: tensor for it in self.places() if isinstance(tensor := it.get(), torch.Tensor)}
+        """The tensors that the places hold now, under each of their names."""
+        held = ((place.name, place.get()) for place in self.places())
+        return {name: value for name, value in held if isinstance(value, torch.Tensor)}
 
-    def substitute(self, stand_in: Callable[[Place], torch.Tensor]) -> None:
+    def substitute(self, stand_in: Callable[[Place, Role], torch.Tensor]) -> None:
+        """Replace each tensor in the modules' own attributes."""
         for place in list(self.places()):
-            if isinstance(place.original, torch.Tensor) and place.role != OUTER:
-                place.container[place.key] = stand_in(place)
+            if isinstance(place.original, torch.Tensor) and place.role is not None:
+                place.container[place.key] = stand_in(place, place.role)
 
     def restore(self) -> None:
-        for _, _, container, before in self._containers.values():
-            if isinstance(container, _Variables):
-                for name, value in before.items():
-                    container[name] = value
-            else:
-                container.clear()
-                container.extend(before) if isinstance(container, list) else container.update(before)
+        for snapshot in self._snapshots.values():
+            snapshot.restore()
 
 
-def _is_users_class(kind: type) -> bool:
-    methods = [it.__code__ for it in vars(kind).values() if isinstance(it, types.FunctionType)]
-    return not is_library(kind) and all(map(_is_users_own, methods[:1]))
+def _is_project_class(kind: type) -> bool:
+    if is_library(kind):
+        return False
+    methods = [member for member in vars(kind).values() if isinstance(member, types.FunctionType)]
+    return not methods or is_project_code(methods[0].__code__.co_filename)
 
 
 def _items(container: Any) -> list[tuple[Any, Any]]:
-    items = container.copy().items() if isinstance(container, dict) else enumerate(container)
+    items = container.copy().items() if isinstance(container, (dict, Variables)) else enumerate(container)
     return [(key, item) for key, item in items if key not in _MODULE_FIELDS]

@@ -5,49 +5,41 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import dataclasses
-import functools
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
-import sympy
 import torch
 
 from exporter._support.package import PACKAGE_FOLDER
 from exporter.frontend import torch_private
+from exporter.frontend.source_files import is_model_code, portable_name
 from exporter.ir import Origin
 
-_LIBRARIES = (
-    PACKAGE_FOLDER,
-    *(os.path.dirname(it.__file__) + os.sep for it in (torch, sympy)),
-    "<frozen",
-    "<eval_with_key",
-)
 _LAYERS = os.path.join(os.path.dirname(torch.__file__), "nn", "modules") + os.sep
 
 
-@functools.cache
-def is_users_file(file: str) -> bool:
-    return not file.startswith(_LIBRARIES) and file != contextlib.__file__
-
-
 def locate(frames: Iterable[tuple[FrameType, int]], module_paths: Mapping[int, str]) -> Origin:
-    """The innermost line outside PyTorch, or else that of one of its layers. Frames come innermost first."""
+    """The innermost line outside PyTorch, or else in a torch.nn layer. Frames come innermost first."""
     line = layer_line = module = None
     for frame, number in frames:
         code = frame.f_code
         if code is torch_private.MODULE_CALL_CODE:
             module = module if module is not None else module_paths.get(id(frame.f_locals["self"]))
-        elif line is None and is_users_file(code.co_filename):
-            line = code.co_filename, number
+        elif line is None and is_model_code(code.co_filename):
+            line = frame, number
         elif layer_line is None and code.co_name == "forward" and code.co_filename.startswith(_LAYERS):
-            layer_line = code.co_filename, number
+            layer_line = frame, number
         if line and module is not None:
             break
-    file, number = line or layer_line or ("", 0)
-    return Origin(file, number, module or "")
+    if (found := line or layer_line) is None:
+        return Origin(module=module or "")
+    frame, number = found
+    path = frame.f_code.co_filename
+    file = portable_name(path, str(frame.f_globals.get("__name__")))
+    return Origin(file, number, module or "", path=path)
 
 
 _GIVEN: contextvars.ContextVar[Origin | None] = contextvars.ContextVar("given_origin", default=None)
@@ -71,12 +63,12 @@ def located_at(origin: Origin) -> contextlib.AbstractContextManager[None]:
 
 
 def in_full_precision() -> contextlib.AbstractContextManager[None]:
-    """What is traced inside stays float32 at any precision."""
+    """Operators traced inside stay float32 at any precision."""
     return _setting(_FULL_PRECISION, True)
 
 
 class OriginTracker:
-    """Looks no further out than the frame that started the trace."""
+    """Gives the origin of the current operator, from the frames inside the one that began the trace."""
 
     def __init__(self, outermost: FrameType, module_paths: Mapping[int, str]) -> None:
         self._outermost = id(outermost)
@@ -93,7 +85,7 @@ class OriginTracker:
         """A backward operator gets the place of the forward operator that it differentiates."""
         running = torch_private.running_autograd_number()
         if running is not None and (forward := self._forward.get(running)):
-            origin = Origin(forward.file, forward.line, forward.module, backward=True)
+            origin = Origin(forward.file, forward.line, forward.module, backward=True, path=forward.path)
         else:
             origin = _GIVEN.get() or locate(self._frames(), self._module_paths)
         self._forward.setdefault(torch_private.latest_autograd_number(), origin)

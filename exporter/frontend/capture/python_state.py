@@ -42,7 +42,7 @@ def _tensors_in(item: Any) -> list[torch.Tensor]:
 
 
 def _depends_on_arguments(session: Session, node: fx.Node) -> bool:
-    arguments = {slot.node for slot in session.inputs.values() if slot.role == Role.INPUT}
+    arguments = {slot.node for slot in session.inputs.values() if slot.role is Role.INPUT}
     seen, pending = {node}, [node]
     while pending:
         fresh = set(pending.pop().all_input_nodes) - seen

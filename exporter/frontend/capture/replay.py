@@ -32,7 +32,7 @@ class Replay:
     def __iter__(self) -> Iterator[fx.Node]:
         *nodes, output = (node for node in self._captured.graph.nodes if node.op != "placeholder")
         last_use = {used: node for node in (*nodes, output) for used in (node, *node.all_input_nodes)}
-        unfitted = {it.node for it in self._captured.inputs if it.role == Role.COTANGENT}
+        unfitted = {it.node for it in self._captured.inputs if it.role is Role.COTANGENT}
         values = self.values
         for node in nodes:
             for used in unfitted.intersection(node.all_input_nodes):

@@ -24,7 +24,7 @@ from .control_flow import ControlFlow
 from .draws import SEED_NAME, SeededDraws, next_seed, numbered_streams, seed_tensor
 from .dynamic_sizes import DynamicSizes
 from .kernels import COMPOSITES
-from .module_state import OUTER, ModuleState, Place
+from .module_state import ModuleState, Place
 from .origins import OriginTracker
 from .recorder import Recorder
 from .regions import Region
@@ -66,7 +66,9 @@ class Session:
         self._user_seed = torch.initial_seed()
         self._names: dict[int, str] = {}  # The input for each real tensor of the model.
         outer = [
-            it for it in self.state.places() if it.role == OUTER and isinstance(it.original, torch.Tensor)
+            place
+            for place in self.state.places()
+            if place.role is None and isinstance(place.original, torch.Tensor)
         ]
         self._outer_names = {id(place.original): place.name for place in reversed(outer)}
         examples, self.arguments = structure.flatten_arguments(
@@ -135,11 +137,11 @@ class Session:
         name = self._outer_names.get(id(tensor), f"{STRAY_PREFIX}{len(self._names)}")
         return self.adopt(tensor, name, Role.CONSTANT)
 
-    def _adopt_place(self, place: Place) -> torch.Tensor:
-        owned = isinstance(self.call.model, torch.nn.Module) or place.role != Role.PARAMETER
-        traced = self.adopt(place.original, place.name, Role(place.role) if owned else Role.CONSTANT)
+    def _adopt_place(self, place: Place, role: Role) -> torch.Tensor:
+        owned = isinstance(self.call.model, torch.nn.Module) or role is not Role.PARAMETER
+        traced = self.adopt(place.original, place.name, role if owned else Role.CONSTANT)
         slot = self.inputs[self._names[id(place.original)]]
-        if place.role != Role.CONSTANT and place.name != slot.name:
+        if role is not Role.CONSTANT and place.name != slot.name:
             slot.aliases += (place.name,)
         return traced
 
@@ -214,9 +216,9 @@ class Session:
                 by_storage.setdefault(storage_key(slot.value), []).append(slot)
         for name, slot in list(self.inputs.items()):
             final = rebound.get(name, self.traced[name])
-            if self.node_of(final) is slot.node or (slot.role == Role.CONSTANT and not slot.node.users):
+            if self.node_of(final) is slot.node or (slot.role is Role.CONSTANT and not slot.node.users):
                 continue
-            rebinds = slot.role == Role.INPUT and name in rebound
+            rebinds = slot.role is Role.INPUT and name in rebound
             if rebinds and self.node_of(self.traced[name]) is not slot.node:
                 raise Inexpressible(f"{name} is both written to and replaced in its container")
             if not rebinds and (final.dtype != slot.fake.dtype or final.shape != slot.fake.shape):
@@ -225,7 +227,7 @@ class Session:
                     f"{name} changes from {old} to {new}, so it cannot carry over to the next call"
                 )
             self._refuse_shared_memory(slot, by_storage)
-            slot.role = Role.BUFFER if slot.role == Role.CONSTANT else slot.role
+            slot.role = Role.BUFFER if slot.role is Role.CONSTANT else slot.role
             self.add_output(f"{name}.updated", Role.UPDATE, final, of=name, rebinds=rebinds)
 
     def _rebound_state(self) -> dict[str, torch.Tensor]:
@@ -238,7 +240,7 @@ class Session:
                 if not isinstance(now, torch.Tensor):
                     if self.inputs[name].node.users:
                         raise Inexpressible(f"{place.name} stops being a tensor during the call")
-                elif finals.setdefault(name, now) is not now and place.role != Role.CONSTANT:
+                elif finals.setdefault(name, now) is not now and place.role is not Role.CONSTANT:
                     raise Inexpressible(
                         f"{place.name} and {name} are one tensor before the call, but not after it"
                     )
@@ -268,7 +270,7 @@ class Session:
         outputs = list(self.outputs.values())
         graph = self.recorder.graph
         graph.output([slot.node for slot in outputs])
-        inputs = [slot for slot in self.inputs.values() if slot.role != Role.CONSTANT or slot.node.users]
+        inputs = [slot for slot in self.inputs.values() if slot.role is not Role.CONSTANT or slot.node.users]
         inputs.sort(key=lambda slot: INPUT_ROLES.index(slot.role))
         self.sizes.settle()
         return Captured(

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 from exporter.frontend import torch_private
+from exporter.frontend.operator_table import OperatorTable
 from exporter.ir import Inexpressible, Origin
 
 from .any_size import ANY_SIZE_FUNCTIONS
 from .branchless import FUNCTIONS
 from .scalar_reads import SCALAR_READS
 
-_STAND_INS = FUNCTIONS | SCALAR_READS | ANY_SIZE_FUNCTIONS
+_STAND_INS = OperatorTable("stand-in", FUNCTIONS, SCALAR_READS, ANY_SIZE_FUNCTIONS)
 _READS_DATA = {
     torch.Tensor.numpy: "Tensor.numpy()",
     torch.Tensor.__array__: "conversion to a NumPy array",

@@ -82,7 +82,7 @@ def _trace(
 
 
 def _quoted(origin: Origin) -> str:
-    text = linecache.getline(origin.file, origin.line).strip()
+    text = linecache.getline(origin.path, origin.line).strip()
     return f"{origin}\n    {text}" if text else str(origin)
 
 

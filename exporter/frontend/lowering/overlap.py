@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import numpy as np
+from collections.abc import Sequence
+
 import torch
 from torch import fx
 
@@ -20,13 +21,21 @@ def _example(number: int | torch.SymInt) -> int:
     return number if isinstance(number, int) else number.node.hint or 1
 
 
+def is_nested(axes: Sequence[tuple[ir.Size, ir.Size]]) -> bool:
+    """Whether each axis steps over all the later ones. `axes` are (stride, size), longest stride first."""
+    return all(
+        1 + sum((size - 1) * inner for inner, size in axes[at + 1 :]) <= stride
+        for at, (stride, _) in enumerate(axes)
+    )
+
+
 def _overlaps(fake: torch.Tensor) -> bool:
+    """Judged at the example's sizes, since comparing symbolic ones would add guards."""
     pairs = zip(map(_example, fake.stride()), map(_example, fake.shape), strict=True)
-    axes = sorted((stride, size) for stride, size in pairs if size != 1)
+    axes = sorted(((stride, size) for stride, size in pairs if size != 1), reverse=True)
     if any(0 in axis for axis in axes):  # Eager gives an expanded tensor memory of its own first.
         return False
-    spans = np.cumsum([0, *((size - 1) * stride for stride, size in axes)])
-    return any(stride <= inner for (stride, _), inner in zip(axes, spans, strict=False))
+    return not is_nested(axes)
 
 
 def refuse_overlapping_write(node: fx.Node) -> None:

@@ -21,6 +21,7 @@ import torch
 
 from exporter import ir
 from exporter.frontend import torch_private
+from exporter.frontend.operator_table import OperatorTable
 
 from .pairs import Complex
 from .promotion import numeric, widen
@@ -58,13 +59,13 @@ class Rule:
     keywords: frozenset[str]  # The names of the rule's parameters.
 
 
-RULES: dict[Any, Rule] = {}
-FALLBACK_RULES: dict[Any, Rule] = {}
-COMPLEX_RULES: dict[Any, Rule] = {}
+RULES = OperatorTable[Rule]("rule")
+FALLBACK_RULES = OperatorTable[Rule]("fallback rule")
+COMPLEX_RULES = OperatorTable[Rule]("complex rule")
 # Operators that are linear over the reals, so that their real rule serves each part of a complex tensor.
 PARTWISE: set[Any] = set()
 # Written in torch code, and tried before PyTorch's own.
-DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
+DECOMPOSITIONS = OperatorTable[Callable[..., Any]]("decomposition")
 
 
 def overloads(*ops: Any) -> Iterator[Any]:
@@ -80,11 +81,11 @@ def _keywords(function: Callable[..., Any]) -> frozenset[str]:
     return frozenset(inspect.signature(function).parameters)
 
 
-def rule(*ops: Any, table: dict[Any, Rule] = RULES) -> Callable[[F], F]:
+def rule(*ops: Any, table: OperatorTable[Rule] = RULES) -> Callable[[F], F]:
     """The rule sees its operands as they are, and must give the result's exact type."""
 
     def register(function: F) -> F:
-        table.update(dict.fromkeys(overloads(*ops), Rule(function, _keywords(function))))
+        table.register(overloads(*ops), Rule(function, _keywords(function)))
         return function
 
     return register
@@ -95,7 +96,7 @@ fallback_rule = functools.partial(rule, table=FALLBACK_RULES)
 
 
 def _converting(
-    prepare: Callable[[Any, Any], Any], table: dict[Any, Rule] = RULES
+    prepare: Callable[[Any, Any], Any], table: OperatorTable[Rule] = RULES
 ) -> Callable[..., Callable[[F], F]]:
     """A kind of rule whose operands go through `prepare`, and whose results are converted to their types."""
 
@@ -108,7 +109,7 @@ def _converting(
                 extra = {"out": out} if "out" in keywords else {}
                 return _fit(function(*[prepare(it, out) for it in args], **kwargs, **extra), out)
 
-            table.update(dict.fromkeys(overloads(*ops), Rule(lower, keywords | {"out"})))
+            table.register(overloads(*ops), Rule(lower, keywords | {"out"}))
             return function
 
         return register
@@ -153,7 +154,7 @@ def decomposition(*ops: Any) -> Callable[[F], F]:
     """Writes an operator in torch code. It may return NotImplemented to leave the node to PyTorch's own."""
 
     def register(function: F) -> F:
-        DECOMPOSITIONS.update(dict.fromkeys(overloads(*ops), function))
+        DECOMPOSITIONS.register(overloads(*ops), function)
         return function
 
     return register

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import importlib
 import importlib.machinery
@@ -21,6 +20,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from exporter._support.text import as_utf8
 from exporter.errors import ExportError, ModelError, UsageError
 
 # The package of a file that is in none, so that `from .layers import Block` works there too.
@@ -129,10 +129,9 @@ class FileScope:
 
     def execute(self) -> types.ModuleType:
         """Run the file under a name other than `__main__`. Call this inside `active`."""
-        source = _read_source(self.path)
         name = f"{self._package}.{re.sub(r'[.]', '_', self.path.stem)}"
         with users_code(f"running {self.path.name}"):
-            code = compile(source, str(self.path), "exec", dont_inherit=True)
+            code = _compile_file(self.path)
             if not self._import_own_package():
                 self._package, name = _IMPLICIT_PACKAGE, f"{_IMPLICIT_PACKAGE}.{name.rpartition('.')[2]}"
                 spec = importlib.machinery.ModuleSpec(_IMPLICIT_PACKAGE, None, is_package=True)
@@ -172,30 +171,31 @@ def _homes(module: types.ModuleType) -> set[str]:
     return {os.path.dirname(os.path.abspath(place)) for place in places if isinstance(place, str)}
 
 
-def _read_source(path: Path) -> str:
+def _compile_file(path: Path) -> types.CodeType:
     try:
         data = path.read_bytes()
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    source = _decode(data)
-    if "\0" in source:
-        raise UsageError(f"{path} is not Python source in UTF-8. If it is a model file, save it as UTF-8.")
-    # Tracebacks and errors quote the text that ran. Without a time, the entry is never read again.
-    lines = re.findall(r"[^\n]*\n|[^\n]+", re.sub(r"\r\n?", "\n", source))
-    linecache.cache[str(path)] = (len(data), None, lines, str(path))
-    return source
+    not_text = UsageError(f"{path} is not Python source in UTF-8. If it is a model file, save it as UTF-8.")
+    try:
+        source = as_utf8(data)
+        if b"\0" in source:
+            raise not_text
+        # A byte order mark overrules a `coding:` line, which Python ignores in a str.
+        is_marked = source != data
+        encoding = "utf-8" if is_marked else _declared_encoding(source)
+        # Tracebacks and errors quote the text that ran. Without a time, the entry is never read again.
+        lines = io.StringIO(source.decode(encoding, "replace"), newline=None).readlines()
+        linecache.cache[str(path)] = (len(data), None, lines, str(path))
+        return compile(source.decode() if is_marked else source, str(path), "exec", dont_inherit=True)
+    except UnicodeError:
+        raise not_text from None
+    except SyntaxError as error:
+        if "'utf-8' codec" in error.msg:  # Python's parser found undecodable bytes outside a comment.
+            raise not_text from None
+        raise
 
 
-def _decode(data: bytes) -> str:
-    """The text, or a NUL if it cannot be known."""
-    with contextlib.suppress(SyntaxError, UnicodeError):
-        # PowerShell writes UTF-16, which Python itself does not read.
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return data.decode("utf-16") if is_wide else importlib.util.decode_source(data)
-    # An undeclared code page does no harm as long as only comments need it.
-    text = data.decode("cp1252", errors="replace")
-    with contextlib.suppress(SyntaxError, tokenize.TokenError):
-        tokens = tokenize.generate_tokens(io.StringIO(text, newline=None).readline)
-        if all(token.string.isascii() or token.type == tokenize.COMMENT for token in tokens):
-            return text
-    return "\0"
+def _declared_encoding(source: bytes) -> str:
+    lines = (line.decode("ascii", "ignore").encode() for line in source.splitlines())
+    return tokenize.detect_encoding(lines.__next__)[0]

@@ -13,6 +13,7 @@ from torch import fx
 from exporter import ir
 from exporter.artifact.manifest import Role
 from exporter.frontend.lowering.driver import Site
+from exporter.frontend.lowering.overlap import is_nested
 from exporter.frontend.lowering.registry import aten, prims, rule, widened
 from exporter.ir import DType, Size, TensorType, Value
 
@@ -52,8 +53,7 @@ class _Layout:
     @property
     def is_nested(self) -> bool:
         """Whether each axis steps over all the inner ones, so that slices and reshapes can follow it."""
-        axes = self.axes
-        return all(self.span(axes[at + 1 :]) <= self.strides[axis] for at, axis in enumerate(axes))
+        return is_nested([(self.strides[axis], self.shape[axis]) for axis in self.axes])
 
     def addresses(self) -> Value:
         steps = [ir.positions(self.shape, axis) * stride for axis, stride in enumerate(self.strides)]
@@ -117,7 +117,7 @@ def _storage(x: Value, layout: _Layout, length: Size) -> Value:
 def _refuse_moved_storage(site: Site) -> None:
     """The new value of an updated input is laid out afresh, so addresses no longer mean what they did."""
     captured = site.lowering.captured
-    updated = {slot.of for slot in captured.outputs if slot.role == Role.UPDATE}
+    updated = {slot.of for slot in captured.outputs if slot.role is Role.UPDATE}
     if any(it.name in updated and not _Layout.of(it.node, site).is_dense for it in captured.inputs):
         raise ir.Inexpressible("it addresses storage, and the model updates an input that is a partial view")
 

@@ -298,7 +298,7 @@ def test_backward_nodes_point_at_their_forward_line():
         for it in capture_gradients(model, (torch.ones(3, 2),)).graph.nodes
         if "origin" in it.meta
     ]
-    backward = {(it.file, it.line, it.module) for it in origins if it.backward}
+    backward = {(it.path, it.line, it.module) for it in origins if it.backward}
     line = forward.__code__.co_firstlineno + 1
     assert backward == {(__file__, line, ""), (__file__, line, "inner")}
 

@@ -1,5 +1,6 @@
 import os
 import sys
+import traceback
 
 import pytest
 import safetensors.torch
@@ -89,6 +90,19 @@ def test_however_it_was_saved(load, source):
     assert result(load(source, "Net", file="mes modèles/réseau v1.2.py")) == 2
 
 
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("first_line", "encoding"),
+    [("# é", "utf-8-sig"), ("# coding: latin-1", "latin-1"), ("# coding: latin-1", "utf-16")],
+)
+def test_a_traceback_quotes_the_line_that_ran(load, first_line, encoding, line_end):
+    source = line_end.join([first_line, "x = 1  # \f", "raise KeyError('é')", ""])
+    with pytest.raises(ModelError, match="KeyError: 'é'") as raised:
+        load(source.encode(encoding))
+    frame = traceback.extract_tb(raised.value.__cause__.__traceback__)[-1]
+    assert (frame.lineno, frame.line) == (3, "raise KeyError('é')")
+
+
 @pytest.mark.parametrize(
     ("source", "name", "error", "message"),
     [
@@ -107,6 +121,9 @@ def test_however_it_was_saved(load, source):
         ("raise SystemExit(0)", "", ModelError, "__main__"),
         (b"\x80\x02\0\0", "", UsageError, "not Python source"),
         ("name = 'é'".encode("cp1252"), "", UsageError, "save it as UTF-8"),
+        ("café = 1".encode("cp1252"), "", UsageError, "save it as UTF-8"),
+        ("x = 1".encode("utf-16")[:-1], "", UsageError, "save it as UTF-8"),
+        ("# é\ndef model(:".encode("cp1252"), "", ModelError, "SyntaxError"),
     ],
 )
 def test_a_bad_file_names_the_cause(load, source, name, error, message):
