@@ -28,7 +28,7 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# These move, select or count values. No implementation rounds in them.
+# Operators that move, select or count values. No implementation rounds in them.
 _EXACT = _names(
     """
     eq ne lt le gt ge
@@ -48,11 +48,11 @@ _EXACT = _names(
     zeros zeros_like bernoulli normal rand rand_like randn randn_like uniform
     """
 )
-# These round once, correctly, on every machine.
+# Operators that round once, correctly, on every machine.
 _BASIC = _names("add sub rsub mul div reciprocal sqrt leaky_relu multilabel_margin_loss_forward")
 # Eager sums in a tree, where others may sum in a row.
 _SUMS = _names("sum nansum mean prod var std var_mean std_mean linalg_vector_norm")
-# These cancel inside, where perturbing their operands and results does not show it.
+# Operators that cancel inside, where perturbing their operands and results does not show it.
 _FUSED = _names(
     """
     native_layer_norm native_layer_norm_backward native_group_norm native_group_norm_backward
@@ -73,7 +73,9 @@ _LOW_BITS = {torch.bfloat16: 0xF, torch.float16: 0x3F, torch.float32: 0xFFF, tor
 def _map(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, (list, tuple)):
         return type(value)([_map(function, item) for item in value])
-    return {key: _map(function, it) for key, it in value.items()} if type(value) is dict else function(value)
+    return (
+        {key: _map(function, item) for key, item in value.items()} if type(value) is dict else function(value)
+    )
 
 
 def _is_float(value: Any) -> bool:
@@ -128,7 +130,9 @@ class _Float64(_Mode):
         if args and _is_float(args[0]) and args[0].dtype in WIDER:
             first = schema_of(op).arguments[0].alias_info
             if first is not None and first.is_write:
-                raise TypeError(f"the model writes to a {dtype_name(args[0].dtype)} tensor from outside")
+                raise TypeError(
+                    f"the model writes to a {dtype_name(args[0].dtype)} tensor that it does not own"
+                )
         return result
 
 
@@ -165,10 +169,10 @@ def _has_rounded(tensor: torch.Tensor) -> bool:
 
 def _selects(name: str, args: Any, kwargs: Any) -> bool:
     """Whether an argument makes the operator pick or floor a value."""
-    options = [it for it in (*args, *kwargs.values()) if isinstance(it, (str, float))]
+    options = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, (str, float))]
     if name == "linalg_vector_norm":
-        return any(it in (math.inf, -math.inf) for it in options)
-    return any(it in ("amax", "amin", "max", "min", "floor", "trunc") for it in options)
+        return any(option in (math.inf, -math.inf) for option in options)
+    return any(option in ("amax", "amin", "max", "min", "floor", "trunc") for option in options)
 
 
 def _error_in_a_row(name: str, x: torch.Tensor, args: Any, result: torch.Tensor) -> torch.Tensor | None:
@@ -217,7 +221,9 @@ class Perturbed(_Mode):
         if name in _FUSED and not schema_of(op).is_mutable and (parts := library_decomposition(op)):
             return self._run_fused(op, parts, args, kwargs)
         operands = _floats(args)
-        rounds_operands = self._float32_as or any(it.is_complex() or self._is_narrowed(it) for it in operands)
+        rounds_operands = self._float32_as or any(
+            operand.is_complex() or self._is_narrowed(operand) for operand in operands
+        )
         if name in _BASIC and not rounds_operands:
             return self._settle(op(*args, **kwargs), 1, everywhere=False)
         steps = 1.0
@@ -226,12 +232,12 @@ class Perturbed(_Mode):
             steps = max(1.0, math.sqrt(terms) / 8)
         is_function = torch.Tag.pointwise in op.tags
         everywhere = is_function or any(map(_has_rounded, operands))
-        if "batch_norm" in name and _is_float(args[0]):  # It may write to its statistics, but not its input.
+        if "batch_norm" in name and _is_float(args[0]):  # Batch norm may write to its statistics only.
             result = op(self._moved(args[0], steps), *args[1:], **kwargs)
         elif schema_of(op).is_mutable or "batch_norm" in name:
             result = op(*args, **kwargs)
         else:
-            result = op(*_map(lambda it: self._moved(it, steps) if _is_float(it) else it, args), **kwargs)
+            result = op(*_map(lambda arg: self._moved(arg, steps) if _is_float(arg) else arg, args), **kwargs)
             if not _floats(result):  # A comparison or a search, which is exact.
                 return op(*args, **kwargs)
         if name in _SUMS and name not in ("nansum", "prod") and operands:
@@ -252,7 +258,10 @@ class Perturbed(_Mode):
         with self:
             moved = parts(*copies(), **kwargs)
         result = op(*args, **kwargs)
-        lists = (it if isinstance(it, (tuple, list)) else [it] for it in (result, still, moved))
+        lists = (
+            returned if isinstance(returned, (tuple, list)) else [returned]
+            for returned in (result, still, moved)
+        )
         for tensor, before, after in zip(*lists, strict=False):
             if _is_float(tensor) and _is_float(before) and tensor.shape == before.shape:
                 tensor.add_((after - before).nan_to_num(0, 0, 0))

@@ -33,9 +33,9 @@ PERTURBED_RUNS = 16
 def calls_of(
     program: Program,
     model: Model,
-    args: Any,
-    kwargs: Mapping[str, Any] | None,
-    other_inputs: Iterable[Any],
+    args: object,
+    kwargs: Mapping[str, object] | None,
+    other_inputs: Iterable[object],
     seed: int,
 ) -> Calls:
     positional, named = split_call(args)
@@ -45,7 +45,9 @@ def calls_of(
         positional, named = split_call(inputs)
         # A tuple has no way to repeat the keyword arguments, so those that it leaves out stay the same.
         given = {*program.manifest.arguments["positional"][: len(positional)], *named}
-        calls.append((positional, {key: it for key, it in first[1].items() if key not in given} | named))
+        calls.append(
+            (positional, {key: value for key, value in first[1].items() if key not in given} | named)
+        )
     return Calls(model, program.manifest, calls, seed, initial_seed(program))
 
 
@@ -64,11 +66,11 @@ class Running:
 
     def __init__(self, compiled: Any) -> None:
         self.manifest, self.precision = compiled.manifest, compiled.precision
-        self.notes: tuple[str, ...] = ()  # They were for its compilation, and not for each call.
-        self.results: dict[str, torch.Tensor] = {}  # Those of the latest call.
+        self.notes: tuple[str, ...] = ()  # The compiler's notes are not repeated for each call.
+        self.results: dict[str, torch.Tensor] = {}  # The results of the latest call.
         self._compiled = compiled
 
-    def compile(self, *_: Any) -> Running:
+    def compile(self, *_: object) -> Running:
         return self
 
     def run_named(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -77,7 +79,7 @@ class Running:
 
 
 class Baseline:
-    """What eager gives for some calls. One baseline can judge the programs of several targets."""
+    """Eager's results for a series of calls. One baseline can judge the programs of several targets."""
 
     def __init__(self, calls: Calls) -> None:
         self.calls = calls
@@ -97,9 +99,9 @@ class Baseline:
         cls,
         program: Program,
         model: Model,
-        args: Any = (),
-        kwargs: Mapping[str, Any] | None = None,
-        other_inputs: Iterable[Any] = (),
+        args: object = (),
+        kwargs: Mapping[str, object] | None = None,
+        other_inputs: Iterable[object] = (),
         seed: int = 0,
     ) -> Baseline:
         return cls(calls_of(program, model, args, kwargs, other_inputs, seed))
@@ -117,7 +119,7 @@ class Baseline:
     def check(
         self,
         program: Program,
-        runtime: Any = None,
+        runtime: object = None,
         options: Mapping[str, str] | None = None,
         *,
         lazy: bool = False,
@@ -292,17 +294,19 @@ class Baseline:
 
         try:
             self.calls.run_perturbed(keep, run)
-        except Exception as error:  # As when a value leaves an operator's domain.
+        except Exception as error:  # For example, a perturbed value leaves an operator's domain.
             self._perturbed_note = (
-                f"limits are tighter, as a run with other roundings failed: {_one_line(error)}"
+                f"limits are tighter, because an eager run with other roundings failed: {_one_line(error)}"
             )
 
     @functools.cached_property
     def _scale(self) -> float:
-        """How large the floating tensors of the calls are, as a rule."""
-        given = [it for call in (*self.calls.inputs, *self.calls.cotangents) for it in call.values()]
+        """The median scale of the floating tensors in the calls."""
+        given = [tensor for call in (*self.calls.inputs, *self.calls.cotangents) for tensor in call.values()]
         scales = [
-            typical_and_scale(as_array(it))[1] for it in given if it.is_floating_point() or it.is_complex()
+            typical_and_scale(as_array(tensor))[1]
+            for tensor in given
+            if tensor.is_floating_point() or tensor.is_complex()
         ]
         scales += [each.scale for each in self.evidence.values() if each.precision]
         return statistics.median_high([scale for scale in scales if scale] or [0.0])

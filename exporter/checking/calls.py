@@ -14,12 +14,15 @@ import torch
 
 from exporter.artifact.manifest import Manifest, Role, TensorSpec
 from exporter.errors import UsageError
+from exporter.execution.program import Program
 from exporter.frontend import structure
 from exporter.frontend.capture.draws import SEED_NAME, SeededDraws, next_seed, numbered_streams
 from exporter.frontend.capture.modes import differentiate
 from exporter.frontend.capture.module_state import ModuleState
 from exporter.frontend.capture.session import STRAY_PREFIX
 from exporter.frontend.sandbox import WIDER, Copier, sandbox
+from exporter.frontend.signatures import Model
+from exporter.frontend.structure import Tree
 from exporter.frontend.tensors import dtype_name, to_array
 from exporter.frontend.torch_private import with_real_zeros
 
@@ -42,7 +45,7 @@ class Key(NamedTuple):
 
 @dataclass
 class Observed:
-    """What one call gave."""
+    """The results of one call."""
 
     tensors: dict[Key, torch.Tensor] = field(default_factory=dict)
     difference: str = ""  # How the result's structure differs from the program's.
@@ -62,7 +65,7 @@ def narrows_float64(manifest: Manifest) -> bool:
     return any(spec.logical_dtype in NARROWED and spec.dtype == "float32" for spec in manifest.outputs)
 
 
-def initial_seed(program: Any) -> torch.Tensor | None:
+def initial_seed(program: Program) -> torch.Tensor | None:
     weights = program.artifact.weights
     return torch.tensor(weights[SEED_NAME]) if SEED_NAME in weights else None
 
@@ -74,8 +77,8 @@ def split_call(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return (tuple(inputs) if type(inputs) in (tuple, list) else (inputs,)), {}
 
 
-def _difference(exported: Any, eager: Any, path: str, numbers: Tensors) -> str:
-    """Where two result trees part. A number that the program computes is collected, to be compared."""
+def _difference(exported: Tree, eager: Tree, path: str, numbers: Tensors) -> str:
+    """Where two result trees differ. A number that the program computes is collected, to be compared."""
     if exported.get("number") and isinstance(number := eager.get("value"), (bool, int, float, dict)):
         numbers[exported["tensor"]] = torch.from_numpy(np.array(structure.unflatten(eager, {}) or number))
         return ""
@@ -87,7 +90,7 @@ def _difference(exported: Any, eager: Any, path: str, numbers: Tensors) -> str:
     return next(filter(None, found), "")
 
 
-def _describe(tree: Any) -> str:
+def _describe(tree: Tree) -> str:
     if "items" in tree:
         # A model file is a module of another name each time that it is loaded.
         kind = tree.get("class", tree["kind"]).rpartition(":")[2]
@@ -100,7 +103,7 @@ class Calls:
 
     def __init__(
         self,
-        model: Any,
+        model: Model,
         manifest: Manifest,
         calls: Sequence[tuple[Any, Mapping[str, Any]]],
         seed: int = 0,
@@ -135,8 +138,8 @@ class Calls:
         name = dtype_name(tensor.dtype)
         return NARROWED.get(name, name) if self.narrowed else name
 
-    def roots(self) -> tuple[Any, ...]:
-        """All that an eager run may change."""
+    def roots(self) -> tuple[object, ...]:
+        """The objects that an eager run may change."""
         return (self.model,)
 
     def state(self) -> Tensors:
@@ -171,7 +174,7 @@ class Calls:
         self.run_eager(receive, lambda: mode)
 
     def is_shifted(self, run: int) -> bool:
-        """Whether that perturbed run does more than round in another way."""
+        """Whether the perturbed run numbered `run` does more than round in another way."""
         return False
 
     def step(self, index: int, copier: Copier, arithmetic: Arithmetic, before: Tensors) -> Observed:
@@ -198,7 +201,7 @@ class Calls:
         return self.observe(index, tree, outputs, self._updates(before, after, copier), gradients)
 
     def observe(
-        self, index: int, tree: Any, outputs: Tensors, updates: Tensors, gradients: Tensors
+        self, index: int, tree: Tree, outputs: Tensors, updates: Tensors, gradients: Tensors
     ) -> Observed:
         numbers: Tensors = {}
         observed = Observed(difference=_difference(self.manifest.results, tree, "output", numbers))
@@ -210,7 +213,7 @@ class Calls:
         return observed
 
     def _updates(self, before: Tensors, after: Tensors, copier: Copier) -> Tensors:
-        """What the program updates, and whatever else eager changed."""
+        """The tensors that the program updates, and any others that eager changed."""
         updates = {name: tensor for name, tensor in after.items() if name in self._updated}
         known = {id(tensor) for tensor in updates.values()}
         for name, tensor in after.items():
@@ -227,11 +230,13 @@ class Calls:
         parameters = self.model.named_parameters() if isinstance(self.model, torch.nn.Module) else ()
         wanted = {name: tensor for name, tensor in (*parameters, *leaves.items()) if tensor.requires_grad}
         cotangents = {
-            name: self._cotangent(index, name, it) for name, it in outputs.items() if _is_floating(it)
+            name: self._cotangent(index, name, output)
+            for name, output in outputs.items()
+            if _is_floating(output)
         }
         flowing = [name for name in cotangents if outputs[name].requires_grad]
         found = differentiate(
-            [outputs[it] for it in flowing], list(wanted.values()), [cotangents[it] for it in flowing]
+            [outputs[name] for name in flowing], list(wanted.values()), [cotangents[name] for name in flowing]
         )
         return {
             name: torch.zeros_like(tensor) if gradient is None else gradient.to_dense()
@@ -259,7 +264,9 @@ class Calls:
         for index in range(len(self.inputs)):
             results = compiled.run_named(self.program_inputs(index))
             # Eager has no name for a tensor in a closure. Its update shows in the outputs of later calls.
-            named = [it for it in manifest.outputs if it.role is not Role.SIZE and not _is_stray_update(it)]
+            named = [
+                spec for spec in manifest.outputs if spec.role is not Role.SIZE and not _is_stray_update(spec)
+            ]
             yield {Key(index, spec.role, spec.of or spec.name): results[spec.name] for spec in named}
 
 

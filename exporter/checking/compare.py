@@ -63,10 +63,10 @@ def pieces(first: np.ndarray, *others: Any) -> Iterator[list[Any]]:
     """Matching flat slices, so small that their temporaries stay in the cache. A number stays as it is."""
     flat = [
         first.reshape(-1),
-        *(it.reshape(-1) if np.ndim(it) or _is_like(it, first) else it for it in others),
+        *(other.reshape(-1) if np.ndim(other) or _is_like(other, first) else other for other in others),
     ]
     for start in range(0, first.size, _PIECE):
-        yield [it[start : start + _PIECE] if np.ndim(it) else it for it in flat]
+        yield [array[start : start + _PIECE] if np.ndim(array) else array for array in flat]
 
 
 def _is_like(item: Any, array: np.ndarray) -> bool:

@@ -1,4 +1,4 @@
-"""What a check found."""
+"""The result of a check."""
 
 from __future__ import annotations
 
@@ -19,7 +19,19 @@ _RANK = {WRONG: 0, INCONCLUSIVE: 1, PASS: 2}
 
 @dataclass(frozen=True)
 class Row:
-    """One tensor of one call. `error` and `limit` are those of its worst element."""
+    """The comparison of one tensor in one call.
+
+    Attributes:
+        name: The output's name. A gradient or an update has the name of its input.
+        role: `Role.OUTPUT`, `Role.GRADIENT` or `Role.UPDATE`.
+        shape: The shape of eager's tensor.
+        dtype: The dtype of eager's tensor.
+        error: The error of the element that used the greatest share of its limit.
+        limit: That element's limit.
+        verdict: "pass", "inconclusive" or "wrong".
+        call: 0 for the example inputs, and then one more for each of `other_inputs` or each training step.
+        detail: For a tensor that did not pass, where and how it differs.
+    """
 
     name: str
     role: Role
@@ -27,12 +39,13 @@ class Row:
     dtype: str
     error: float
     limit: float
-    verdict: str  # "pass", "inconclusive" or "wrong"
-    call: int = 0  # 0 for the example inputs, then each of `other_inputs`.
+    verdict: str
+    call: int = 0
     detail: str = ""
 
     @property
     def label(self) -> str:
+        """The name as the table shows it, with the role and the call."""
         name = self.name if self.role is Role.OUTPUT else f"{self.role} of {self.name}"
         return f"{name} (call {self.call + 1})" if self.call else name
 
@@ -43,17 +56,26 @@ def _badness(row: Row) -> tuple[int, float]:
 
 @dataclass(frozen=True)
 class Report:
+    """The result of `check`. `str(report)` is the table that the command line prints.
+
+    Attributes:
+        rows: One row for each compared tensor of each call.
+        notes: Remarks on how the limits were found, and the runtime's own remarks.
+        losses: For a training step, each step's loss in the program and in an independent eager run.
+    """
+
     rows: tuple[Row, ...]
     notes: tuple[str, ...] = ()
-    # For a training step: each step's loss, and that of eager training left to itself.
     losses: tuple[tuple[float, float], ...] = ()
 
     @property
     def verdict(self) -> str:
+        """The worst verdict of any row: "pass", "inconclusive" or "wrong"."""
         return worst_verdict(row.verdict for row in self.rows)
 
     @property
     def passed(self) -> bool:
+        """Whether every row passed. An inconclusive check has not passed."""
         return self.verdict == PASS
 
     @property
@@ -77,7 +99,7 @@ class Report:
         return shown
 
     def to_json(self) -> dict[str, Any]:
-        """An error that is not finite becomes null."""
+        """The report as JSON data. An error, a limit or a loss that is not finite becomes null."""
         rows = [
             dataclasses.asdict(row)
             | {"shape": list(row.shape), "error": _finite(row.error), "limit": _finite(row.limit)}

@@ -112,7 +112,7 @@ class Evidence:
 
         def widened(spread: np.ndarray | None) -> np.ndarray:
             old = 0.0 if spread is None else spread
-            return _each(lambda a, b, it: np.maximum(distances(a, b), it), values, self.eager, old)
+            return _each(lambda a, b, known: np.maximum(distances(a, b), known), values, self.eager, old)
 
         if values.shape != self.eager.shape:
             self.shape_varies = True
@@ -195,12 +195,14 @@ class Evidence:
         if largest <= bound:
             return MULTIPLE * max(largest, 0.0)
         errors = _each(excess, *arrays)
-        samples = [_sample(it[(it != 0) & np.isfinite(it)], errors.size) for (it,) in pieces(errors)]
+        samples = [
+            _sample(piece[(piece != 0) & np.isfinite(piece)], errors.size) for (piece,) in pieces(errors)
+        ]
         if (live := np.sort(np.concatenate(samples))).size:
             bound = max(bound, _JUMP * float(live[live.size * 3 // 4]))
         if largest <= bound:
             return MULTIPLE * largest
-        common = max(float(it.max(where=it <= bound, initial=0)) for (it,) in pieces(errors))
-        jump = max(float(it.max(where=it < np.inf, initial=0)) for (it,) in pieces(errors))
+        common = max(float(piece.max(where=piece <= bound, initial=0)) for (piece,) in pieces(errors))
+        jump = max(float(piece.max(where=piece < np.inf, initial=0)) for (piece,) in pieces(errors))
         limits = np.array([common, jump, np.inf], errors.dtype) * MULTIPLE
-        return _each(lambda it: limits[(it > bound).astype(np.int8) + np.isposinf(it)], errors)
+        return _each(lambda error: limits[(error > bound).astype(np.int8) + np.isposinf(error)], errors)

@@ -25,6 +25,7 @@ from exporter.frontend.capture.draws import SEED_NAME, next_seed
 from exporter.frontend.capture.optimizer import STARTED_KEY, parameter_names
 from exporter.frontend.capture.training import LOSS_NAME, StepSettings, compute_gradients
 from exporter.frontend.sandbox import Copier
+from exporter.frontend.signatures import LossFunction, Model
 
 from .baseline import Baseline, Running, blaming_the_model
 from .calls import Arithmetic, Calls, Key, Observed, Tensors, as_array, initial_seed, split_call
@@ -34,7 +35,7 @@ from .tolerance import Evidence
 
 # The share of its own limit by which a gradient is shifted.
 _SHIFT = 0.5
-# These perturbed runs leave the gradients as they come out, to show how large the true noise is.
+# The perturbed runs that leave the gradients as they come out, to show how large the true noise is.
 _UNSHIFTED_RUNS = (4, 5)
 
 Batch = tuple[tuple[Any, ...], Mapping[str, Any]]
@@ -42,17 +43,23 @@ Batch = tuple[tuple[Any, ...], Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class Training:
-    model: Any
-    loss_fn: Any
+    model: Model
+    loss_fn: LossFunction | None
     optimizer: torch.optim.Optimizer
 
     @classmethod
-    def of(cls, program: Program, model: Any, loss_fn: Any, optimizer: Any) -> Training:
+    def of(
+        cls,
+        program: Program,
+        model: Model,
+        loss_fn: LossFunction | None,
+        optimizer: torch.optim.Optimizer | None,
+    ) -> Training:
         if optimizer is None or (loss_fn is None) == ("labels" in program.manifest.arguments):
-            raise UsageError("checking a training step takes the loss_fn, optimizer and labels of its export")
+            raise UsageError("to check a training step, pass the loss_fn, optimizer and labels of its export")
         return cls(model, loss_fn, optimizer)
 
-    def batch(self, args: Any, kwargs: Mapping[str, Any] | None, labels: Any) -> Batch:
+    def batch(self, args: object, kwargs: Mapping[str, object] | None, labels: object) -> Batch:
         positional, named = split_call(args)
         return positional if self.loss_fn is None else (*positional, labels), {**named, **(kwargs or {})}
 
@@ -66,7 +73,7 @@ class TrainingCalls(Calls):
         manifest: Manifest,
         batches: Sequence[Batch],
         start: Tensors | None,
-        key: Any,
+        key: torch.Tensor | None,
     ) -> None:
         super().__init__(training.model, manifest, batches, key=key)
         self.training = training
@@ -75,10 +82,10 @@ class TrainingCalls(Calls):
         self._perturbed_run: int | None = None
         known = {field.name for field in dataclasses.fields(StepSettings)}
         self.settings = StepSettings(
-            **{name: it for name, it in (manifest.training or {}).items() if name in known}
+            **{name: value for name, value in (manifest.training or {}).items() if name in known}
         )
 
-    def roots(self) -> tuple[Any, ...]:
+    def roots(self) -> tuple[object, ...]:
         return self.model, self.training.loss_fn, self.training.optimizer
 
     def on_plain_kernels(self) -> Self:
@@ -123,10 +130,11 @@ class TrainingCalls(Calls):
     def step(self, index: int, copier: Copier, arithmetic: Arithmetic, before: Tensors) -> Observed:
         optimizer = self.training.optimizer
         if index == 0 and self._start is not None:
-            write_state({name: copier(it) for name, it in self._start.items()}, self.model, optimizer)
+            write_state({name: copier(tensor) for name, tensor in self._start.items()}, self.model, optimizer)
             before = {**before, **self._start}
         inputs = {
-            name: copier(it).requires_grad_(it.requires_grad) for name, it in self.inputs[index].items()
+            name: copier(tensor).requires_grad_(tensor.requires_grad)
+            for name, tensor in self.inputs[index].items()
         }
         args, kwargs = structure.unflatten_arguments(self.manifest.arguments, inputs)
         args, labels = (args, None) if self.training.loss_fn is None else (args[:-1], args[-1])
@@ -143,7 +151,11 @@ class TrainingCalls(Calls):
             outputs, tree = structure.flatten({LOSS_NAME: loss, "output": predictions}, "")
             outputs = {name: tensor.detach().clone() for name, tensor in outputs.items()}
             wanted = names if self.settings.gradients else {}
-            gradients = {name: it.grad.clone() for it, name in wanted.items() if it.grad is not None}
+            gradients = {
+                name: parameter.grad.clone()
+                for parameter, name in wanted.items()
+                if parameter.grad is not None
+            }
         for parameter, name in names.items() if len(self.inputs) == 1 else ():
             if parameter.grad is not None:
                 parameter.grad = self._weighed(name, parameter.grad, copier.wide)
@@ -151,7 +163,9 @@ class TrainingCalls(Calls):
             # The class's own method, as a scheduler's wrapper would note the step in the scheduler.
             type(optimizer).step(optimizer)
         after = {**model_tensors(self.model, optimizer), **inputs}
-        after |= {str(it): torch.tensor(True) for it in self._updated if str(it).endswith(f".{STARTED_KEY}")}
+        after |= {
+            str(name): torch.tensor(True) for name in self._updated if str(name).endswith(f".{STARTED_KEY}")
+        }
         return self.observe(index, tree, outputs, self._updates(before, after, copier), gradients)
 
 
@@ -159,9 +173,9 @@ def check_training(
     program: Program,
     training: Training,
     first: Batch,
-    others: Iterable[Any],
+    others: Iterable[object],
     steps: int | None,
-    runtime: Any,
+    runtime: object,
     options: Mapping[str, str] | None,
     lazy: bool = False,
     on_step: Callable[[Baseline], None] = lambda baseline: None,
@@ -176,11 +190,13 @@ def check_training(
     losses = []
     for index, batch in enumerate(batches):
         announce(f"checking step {index + 1} of {len(batches)}")
-        start = {name: it for name, it in compiled.state.items() if name != SEED_NAME} if index else None
+        start = (
+            {name: tensor for name, tensor in compiled.state.items() if name != SEED_NAME} if index else None
+        )
         baseline = Baseline(TrainingCalls(training, program.manifest, [batch], start, key))
         report = baseline.check(running, lazy=lazy)
         on_step(baseline)
-        del baseline  # It holds several copies of the whole state.
+        del baseline  # A baseline holds several copies of the whole state.
         rows += [dataclasses.replace(row, call=index) for row in report.rows]
         notes += [f"step {index + 1}: {note}" for note in report.notes]
         losses.append((float(running.results[program.manifest.outputs[0].name]), eager_losses[index]))
@@ -190,7 +206,7 @@ def check_training(
     return Report(tuple(rows), (*notes, *compiled.notes), tuple(losses))
 
 
-def batches_of(manifest: Manifest, first: Batch, others: Iterable[Any], steps: int | None) -> list[Batch]:
+def batches_of(manifest: Manifest, first: Batch, others: Iterable[object], steps: int | None) -> list[Batch]:
     """Steps go through the batches in turn. By default there is one for each, and at least two."""
     distinct = [first, *(_batch(manifest, first, inputs) for inputs in others)]
     if steps is not None and steps < 1:
@@ -198,7 +214,7 @@ def batches_of(manifest: Manifest, first: Batch, others: Iterable[Any], steps: i
     return list(itertools.islice(itertools.cycle(distinct), steps or max(2, len(distinct))))
 
 
-def _batch(manifest: Manifest, first: Batch, inputs: Any) -> Batch:
+def _batch(manifest: Manifest, first: Batch, inputs: object) -> Batch:
     """Another batch may leave out its labels, and keyword arguments, to keep those of the first."""
     args, kwargs = split_call(inputs)
     named = {**structure.name_arguments(manifest.arguments, *first), **kwargs}

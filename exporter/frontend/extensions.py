@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 
 from exporter.errors import UsageError
 from exporter.frontend import torch_private
+from exporter.frontend.signatures import Operator
 from exporter.ir import Inexpressible
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 
 _DEEPEST_RECURSION = 16
 
@@ -18,7 +19,7 @@ _DEEPEST_RECURSION = 16
 USER_RULES: dict[Any, Callable[..., Any] | str] = {}
 
 
-def _overloads(op: Any) -> list[Any]:
+def _overloads(op: Operator) -> list[Any]:
     op = torch_private.operator_of(op)
     if isinstance(op, torch_private.OpOverloadPacket):
         found = [getattr(op, name) for name in op.overloads()]
@@ -26,19 +27,32 @@ def _overloads(op: Any) -> list[Any]:
         found = [op]
     else:
         raise UsageError(
-            f"{op!r} is not an operator; give one such as torch.ops.aten.gelu, "
+            f"{op!r} is not an operator; pass one such as torch.ops.aten.gelu, "
             "or the result of torch.library.custom_op"
         )
-    if not (functional := [it for it in found if not torch_private.schema_of(it).is_mutable]):
+    if not (
+        functional := [overload for overload in found if not torch_private.schema_of(overload).is_mutable]
+    ):
         raise UsageError(f"{op} writes to its arguments; a rule is for an operator that returns new tensors")
     return functional
 
 
-def register_decomposition(op: Any) -> Callable[[F], F]:
-    """A decorator for a function that computes `op` with other operators, from the same arguments.
+def register_decomposition(op: Operator) -> Callable[[F], F]:
+    """Return a decorator that registers a function as the decomposition of `op`.
 
-    The operators that it uses are lowered in turn. It may return NotImplemented to leave a call to the
-    built-in rule. Without an overload's name, `op` stands for all its overloads.
+    The function takes the arguments of `op` and computes its results with other PyTorch operators, which
+    are lowered in turn. It may return NotImplemented to leave a call to the built-in rule. The registration
+    lasts for the process, wins over the built-in rule, and replaces an earlier registration for `op`.
+
+    Args:
+        op: An operator such as `torch.ops.aten.gelu`, which stands for all its overloads, one overload
+            such as `torch.ops.aten.gelu.default`, or the result of `torch.library.custom_op`.
+
+    Returns:
+        A decorator that returns the function unchanged.
+
+    Raises:
+        UsageError: `op` is not an operator, or writes to its arguments.
     """
     overloads = _overloads(op)
 
@@ -52,7 +66,7 @@ def register_decomposition(op: Any) -> Callable[[F], F]:
 
 
 def user_composites() -> dict[Any, Callable[..., Any]]:
-    """The decompositions of operators that PyTorch takes apart before tracing, to be used for that."""
+    """The decompositions that replace PyTorch's own for operators that it decomposes before tracing."""
     running: list[Any] = []
 
     def kernel(op: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -74,14 +88,23 @@ def user_composites() -> dict[Any, Callable[..., Any]]:
     }
 
 
-def register_custom_call(op: Any, name: str) -> None:
-    """Keep `op` whole, for a runtime that has its own kernel.
+def register_custom_call(op: Operator, name: str) -> None:
+    """Export `op` as one custom call, for a runtime that has its own kernel.
 
-    It becomes a `stablehlo.custom_call` of that name. In ONNX, "domain::Type" names the node.
+    The registration lasts for the process, wins over the built-in rule, and replaces an earlier
+    registration for `op`.
+
+    Args:
+        op: An operator, one of its overloads, or the result of `torch.library.custom_op`.
+        name: The target name of the `stablehlo.custom_call`. In ONNX, "domain::Type" names the node.
+
+    Raises:
+        UsageError: `name` is not valid, or `op` is not an operator, writes to its arguments, or is
+            decomposed by PyTorch before it can be traced.
     """
     if not isinstance(name, str) or not name.rstrip(":.") or name != name.rstrip(":."):
         raise UsageError(f"{name!r} cannot be the name of a custom call")
-    overloads = [it for it in _overloads(op) if not torch_private.is_implicit_composite(it)]
+    overloads = [overload for overload in _overloads(op) if not torch_private.is_implicit_composite(overload)]
     if not overloads:
         raise UsageError(
             f"PyTorch takes {op} apart before it can be traced, so it cannot be kept whole; "

@@ -13,3 +13,5 @@ Arguments: TypeAlias = "Sequence[object] | torch.Tensor"
 # As torch.export takes them: by argument name or by position.
 DynamicShapes: TypeAlias = Mapping[str, object] | Sequence[object] | None
 LossFunction: TypeAlias = Callable[..., object]
+# An operator of `torch.ops`, one of its overloads, or the result of `torch.library.custom_op`.
+Operator: TypeAlias = Callable[..., object]

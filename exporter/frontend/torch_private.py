@@ -117,7 +117,7 @@ def python_composites(kernels: dict[Any, Callable[..., Any] | None]) -> Iterator
     before = {op: op.py_kernels for op in kernels}
     try:
         for op, kernel in kernels.items():
-            op.py_kernels = {key: it for key, it in before[op].items() if key not in keys}
+            op.py_kernels = {key: registered for key, registered in before[op].items() if key not in keys}
             if kernel:
                 op.py_kernels.update(dict.fromkeys(keys if is_implicit_composite(op) else keys[1:], kernel))
             op._dispatch_cache.clear()
@@ -129,7 +129,7 @@ def python_composites(kernels: dict[Any, Callable[..., Any] | None]) -> Iterator
 
 
 def call_autograd_kernel(op: Any, *args: Any, **kwargs: Any) -> Any:
-    """What the operator would have done without a kernel from `python_composites`."""
+    """Runs the operator as PyTorch does, without a kernel from `python_composites`."""
     with python_composites({op: None}):
         return op(*args, **kwargs)
 
@@ -218,15 +218,17 @@ def version_of(tensor: torch.Tensor) -> int:
 
 
 def is_zero_tensor(tensor: torch.Tensor) -> bool:
-    """Whether it is one of autograd's own zeros, which have no memory to read."""
+    """Whether the tensor is one of autograd's ZeroTensors, which have no memory to read."""
     return tensor._is_zerotensor()
 
 
 def with_real_zeros(args: Any) -> list[Any]:
-    """Below a dispatch mode, a kernel would read the memory that autograd's own zeros do not have."""
+    """Below a dispatch mode, a kernel would read the memory that a ZeroTensor does not have."""
     return [
-        torch.zeros(it.shape, dtype=it.dtype) if isinstance(it, torch.Tensor) and is_zero_tensor(it) else it
-        for it in args
+        torch.zeros(arg.shape, dtype=arg.dtype)
+        if isinstance(arg, torch.Tensor) and is_zero_tensor(arg)
+        else arg
+        for arg in args
     ]
 
 
@@ -245,7 +247,7 @@ def expression_as_made(number: Any) -> Any:
 
 
 def library_decomposition(op: Any) -> Callable[..., Any] | None:
-    """PyTorch's own way to write the operator with other operators."""
+    """PyTorch's decomposition of the operator."""
     if op.namespace == "prims":
         return op.impl_aten
     if (known := torch._decomp.decomposition_table.get(op)) is not None:

@@ -21,7 +21,7 @@ ANY_SIZE_OPERATORS = OperatorTable[Callable[..., Any]]("kernel for dynamic sizes
 def _when_dynamic(op: Any) -> Callable[[Callable[..., Any]], None]:
     def register(stand_in: Callable[..., Any]) -> None:
         def call(*args: Any, **kwargs: Any) -> Any:
-            sizes = (size for it in args if isinstance(it, Tensor) for size in it.shape)
+            sizes = (size for arg in args if isinstance(arg, Tensor) for size in arg.shape)
             if any(isinstance(size, torch.SymInt) for size in sizes):
                 return stand_in(*args, **kwargs)
             return torch_private.call_autograd_kernel(op, *args, **kwargs)
@@ -34,9 +34,9 @@ def _when_dynamic(op: Any) -> Callable[[Callable[..., Any]], None]:
 @_when_dynamic(aten.kron.default)
 def _kron(a: Tensor, b: Tensor) -> Tensor:
     rank = max(a.dim(), b.dim())
-    left, right = ((1,) * (rank - it.dim()) + it.shape for it in (a, b))
-    outer = a.reshape([it for size in left for it in (size, 1)])
-    inner = b.reshape([it for size in right for it in (1, size)])
+    left, right = ((1,) * (rank - operand.dim()) + operand.shape for operand in (a, b))
+    outer = a.reshape([extent for size in left for extent in (size, 1)])
+    inner = b.reshape([extent for size in right for extent in (1, size)])
     return (outer * inner).reshape([m * n for m, n in zip(left, right, strict=True)])
 
 
@@ -47,8 +47,10 @@ def _take_along_dim(x: Tensor, indices: Tensor, dim: int | None = None) -> Tenso
     if x.dim() != indices.dim():
         raise RuntimeError("take_along_dim needs as many axes in the indices as in the input")
     axis = range(x.dim())[dim]
-    shape = torch.broadcast_shapes(*((*it.shape[:axis], 1, *it.shape[axis + 1 :]) for it in (x, indices)))
-    x, indices = (it.expand(*shape[:axis], -1, *shape[axis + 1 :]) for it in (x, indices))
+    shape = torch.broadcast_shapes(
+        *((*operand.shape[:axis], 1, *operand.shape[axis + 1 :]) for operand in (x, indices))
+    )
+    x, indices = (operand.expand(*shape[:axis], -1, *shape[axis + 1 :]) for operand in (x, indices))
     return x.gather(axis, indices % x.shape[axis])
 
 
@@ -72,7 +74,7 @@ def _sgn(x: Tensor) -> Tensor:
     if x.is_complex():
         return torch_private.call_autograd_kernel(aten.sgn.default, x)
     result = x.sign()
-    if result.grad_fn:  # Its gradient is plain zeros, which an infinite slope further back would make NaN.
+    if result.grad_fn:  # The gradient is plain zeros, which an infinite slope further back would make NaN.
         result.grad_fn.register_hook(lambda slopes, _: tuple(map(exact_zeros_like, slopes)))
     return result
 
@@ -86,7 +88,7 @@ def _tensor_split(x: Tensor, sections: int, dim: int = 0) -> Sequence[Tensor]:
 
 def _linspace(start: Any, end: Any, steps: Any, **options: Any) -> Tensor:
     dtype = options.get("dtype") or torch.get_default_dtype()
-    is_plain = all(isinstance(it, (int, float)) for it in (start, end)) and "out" not in options
+    is_plain = all(isinstance(bound, (int, float)) for bound in (start, end)) and "out" not in options
     if not (isinstance(steps, torch.SymInt) and is_plain and dtype.is_floating_point):
         return torch.linspace(start, end, steps, **options)
     places = torch.arange(steps, dtype=torch.float64)

@@ -38,7 +38,7 @@ def _gaussian_nll_loss(
     floored.detach().clamp_(min=eps)  # The gradient passes through the floor.
     loss = 0.5 * (floored.log() + (x - target) ** 2 / floored)
     loss = loss + 0.5 * math.log(math.tau) if full else loss
-    return {"none": lambda it: it, "mean": torch.mean, "sum": torch.sum}[reduction](loss)
+    return {"none": lambda unreduced: unreduced, "mean": torch.mean, "sum": torch.sum}[reduction](loss)
 
 
 def _linear_cross_entropy(*args: Any, options: Any, **kwargs: Any) -> Tensor:

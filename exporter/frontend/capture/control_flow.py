@@ -29,7 +29,7 @@ _NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 class _WithGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, results: Tensors, pull: Callable[[Tensors], Tensors], *_: Tensor) -> Any:
-        ctx.pull, ctx.flowing = pull, [is_differentiable(it) for it in results]
+        ctx.pull, ctx.flowing = pull, [is_differentiable(result) for result in results]
         return tuple(map(snapshot, results))
 
     @staticmethod
@@ -49,7 +49,7 @@ def _as_tensor(leaf: Any) -> Tensor:
         return leaf.clone()
     kind = leaf.node.pytype if isinstance(leaf, SYMBOLIC) else type(leaf)
     if kind not in _NUMBER_DTYPES:
-        raise Inexpressible(f"a branch or a loop cannot pass on a {kind.__name__}")
+        raise Inexpressible(f"a branch or a loop cannot return or carry a {kind.__name__}")
     return torch.scalar_tensor(leaf, dtype=_NUMBER_DTYPES[kind])
 
 
@@ -58,8 +58,8 @@ class _Tree:
 
     def flatten(self, tree: Any) -> Tensors:
         self._leaves, self._spec = pytree.tree_flatten(tree)
-        self.form = self._spec, [it is None for it in self._leaves]
-        return [_as_tensor(it) for it in self._leaves if it is not None]
+        self.form = self._spec, [leaf is None for leaf in self._leaves]
+        return [_as_tensor(leaf) for leaf in self._leaves if leaf is not None]
 
     def unflatten(self, tensors: Sequence[Tensor]) -> Any:
         remaining = iter(tensors)
@@ -84,7 +84,9 @@ def _split(tensors: Sequence[Tensor], *counts: int) -> list[Tensors]:
 
 def _require_same(ours: Sequence[Tensor], theirs: Sequence[Tensor], what: str) -> None:
     if types_of(ours) != types_of(theirs):
-        one, other = (", ".join(f"{it.dtype}{list(it.shape)}" for it in side) for side in (ours, theirs))
+        one, other = (
+            ", ".join(f"{tensor.dtype}{list(tensor.shape)}" for tensor in side) for side in (ours, theirs)
+        )
         raise Inexpressible(f"{what} must have the same shapes and dtypes, not ({one}) and ({other})")
 
 
@@ -111,7 +113,7 @@ class ControlFlow(torch.overrides.TorchFunctionMode):
             args, kwargs = pytree.tree_map_only(Tensor, self._tracer.admit, (args, kwargs))
         if isinstance(func, torch_private.HigherOrderOperator) and func.name() in self._handlers:
             # The tracer finds a function's writes itself, and refuses them.
-            named = {key: it for key, it in (kwargs or {}).items() if key != "mutated_arg_indices"}
+            named = {key: value for key, value in (kwargs or {}).items() if key != "mutated_arg_indices"}
             return self._handlers[func.name()](*args, **named)
         return func(*args, **(kwargs or {}))
 
@@ -128,7 +130,7 @@ class ControlFlow(torch.overrides.TorchFunctionMode):
         return step
 
     def _region(self, function: Callable[..., Tensors], like: Sequence[Any]) -> Region:
-        """For code of our own, which is not differentiated."""
+        """Traces the exporter's own code, which is not differentiated."""
         with torch.no_grad():
             return self._tracer.trace(function, like).region
 
@@ -141,14 +143,15 @@ class ControlFlow(torch.overrides.TorchFunctionMode):
         if trees[0].form != trees[1].form:
             raise Inexpressible("the branches of torch.cond must return the same structure")
         _require_same(first.results, second.results, "the results of the branches of torch.cond")
-        sources = list({id(it): it for it in (*first.sources, *second.sources)}.values())
+        sources = list({id(source): source for source in (*first.sources, *second.sources)}.values())
 
         def pull_branch(step: Step, cotangents: Tensors) -> Tensors:
             found = dict(
                 zip(map(id, step.sources), self._tracer.call(step.pullback, cotangents), strict=True)
             )
             return [
-                found[id(it)] if id(it) in found else torch.zeros(it.shape, dtype=it.dtype) for it in sources
+                found[id(source)] if id(source) in found else torch.zeros(source.shape, dtype=source.dtype)
+                for source in sources
             ]
 
         def pull(cotangents: Tensors) -> Tensors:
@@ -193,7 +196,7 @@ class ControlFlow(torch.overrides.TorchFunctionMode):
                 return [left - 1, *outgoing, *_summed(totals, terms)]
 
             steps = advance(lambda _, state: call(decide, state)[0])[0]
-            zeros = [torch.zeros(it.shape, dtype=it.dtype) for it in step.sources]
+            zeros = [torch.zeros(source.shape, dtype=source.dtype) for source in step.sources]
             return self._repeat(lambda left, *_: left > 0, back, [steps, *cotangents, *zeros])[1:]
 
         results = self._tracer.emit(regions.while_loop, [decide, step.region, start], like)
@@ -210,7 +213,7 @@ class ControlFlow(torch.overrides.TorchFunctionMode):
         extra, tree = named.get("additional_inputs", extra), _Tree()
         initial, given = [*map(_as_tensor, init)], [*map(_as_tensor, xs)]
         start, sequences, count = [*map(snapshot, initial)], [*map(snapshot, given)], len(initial)
-        like = [*types_of(start), *((it.shape[1:], it.dtype) for it in sequences)]
+        like = [*types_of(start), *((sequence.shape[1:], sequence.dtype) for sequence in sequences)]
         step = self._step(lambda *inputs: body(*inputs, *extra), like, tree)
         _require_same(
             initial, step.results[:count], "the carried values that enter and leave the body of scan"
@@ -228,9 +231,14 @@ class ControlFlow(torch.overrides.TorchFunctionMode):
             return [*outgoing, *_summed(totals, terms), *to_slices]
 
         def pull(cotangents: Tensors) -> Tensors:
-            carried = [*cotangents[:flowing], *(torch.zeros(it.shape, dtype=it.dtype) for it in step.sources)]
+            carried = [
+                *cotangents[:flowing],
+                *(torch.zeros(source.shape, dtype=source.dtype) for source in step.sources),
+            ]
             stacked = [*history, *sequences, *cotangents[flowing:]]
-            region = self._region(back, [*types_of(carried), *((it.shape[1:], it.dtype) for it in stacked)])
+            region = self._region(
+                back, [*types_of(carried), *((stack.shape[1:], stack.dtype) for stack in stacked)]
+            )
             return self._sweep(region, carried, stacked, True)
 
         sources = [*differentiable(initial), *step.sources, *differentiable(given)]

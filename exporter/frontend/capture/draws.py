@@ -28,7 +28,7 @@ RANDOM_BITS = torch.ops.export_mlir.random_bits.default
 
 
 def _compute_bits(key: Tensor, stream: int, count: int) -> Tensor:
-    graph = ir.build(lambda it: ir.random_bits(it, stream, count), [ir.TensorType((2,), ir.DType.I32)])
+    graph = ir.build(lambda seed: ir.random_bits(seed, stream, count), [ir.TensorType((2,), ir.DType.I32)])
     return torch.from_numpy(ir.interpret(graph, [key.numpy()])[0])
 
 
@@ -53,7 +53,9 @@ class _Source:
         # checkpointing does, gets the same draws again.
         with torch_private.outside_the_trace():
             if torch.initial_seed() != _STREAM_SEED:
-                raise ir.Inexpressible("it reseeds PyTorch's generator; an exported program has its own seed")
+                raise ir.Inexpressible(
+                    "the call reseeds PyTorch's generator; an exported program has its own seed"
+                )
             stream = int(torch.randint(-(2**31), 2**31, ()))
         return RANDOM_BITS(self._key(), stream, math.prod(shape)).view(shape)
 
@@ -81,7 +83,7 @@ class _Source:
 
     def integers(self, shape: Any, low: Any, high: Any, dtype: torch.dtype) -> Tensor:
         if high is None or high - low > 2**48:
-            raise ir.Inexpressible("it draws integers from a range wider than 2**48")
+            raise ir.Inexpressible("random integers from a range wider than 2**48 are not supported")
         upper, lower = self.bits([2, *shape]).long() & 0x7FFFFFFF
         return ((upper << 31 | lower) % (high - low) + low).to(dtype)
 
@@ -98,8 +100,8 @@ def _dropout(source: _Source, x: Tensor, rate: float, train: bool | None) -> tup
 
 
 def _normal(source: _Source, mean: Any, std: Any = 1.0, size: Any = None, **options: Any) -> Tensor:
-    tensors = [it for it in (mean, std) if isinstance(it, Tensor)]
-    shape = torch.broadcast_shapes(*(it.shape for it in tensors)) if tensors else size
+    tensors = [operand for operand in (mean, std) if isinstance(operand, Tensor)]
+    shape = torch.broadcast_shapes(*(tensor.shape for tensor in tensors)) if tensors else size
     return source.normal(shape, _made(options, *tensors[:1])) * std + mean
 
 
@@ -131,7 +133,7 @@ def _range(bounds: tuple[Any, ...]) -> tuple[Any, Any]:
     return (0, *bounds)[-2:] if bounds else (0, None)  # type: ignore[return-value]
 
 
-# These give the new values of their first argument, for the operator and for its in-place form.
+# Each fill gives the new values of its first argument, for the operator and for its in-place form.
 _FILLS: dict[str, Callable[..., Tensor]] = {
     "bernoulli": lambda s, x, p=None: s.chance(x.shape, x if p is None else p),
     "uniform": lambda s, x, low=0.0, high=1.0: s.uniform(x.shape, x.dtype) * (high - low) + low,
@@ -189,11 +191,13 @@ class SeededDraws(torch_private.TorchDispatchMode):
             return self.draw(op, args, kwargs or {})
 
     def draw(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        options = {key: it for key, it in kwargs.items() if key not in ("generator", "out")}
-        if any(isinstance(it, torch.Generator) for it in (*args, *kwargs.values())):
+        options = {key: value for key, value in kwargs.items() if key not in ("generator", "out")}
+        if any(isinstance(arg, torch.Generator) for arg in (*args, *kwargs.values())):
             if self._own_generators:
                 return op(*args, **kwargs)
-            raise ir.Inexpressible("it draws from a torch.Generator; an exported program has its own seed")
+            raise ir.Inexpressible(
+                "the call draws from a torch.Generator; an exported program has its own seed"
+            )
         name = _table_name(op)
         if name in _DRAWS:
             result = _DRAWS[name](self._source, *args, **options)

@@ -20,7 +20,7 @@ class Axis:
     """One dynamic size, as the user asked for it."""
 
     name: str
-    given: int  # Its size in the example.
+    given: int  # The size in the example.
     low: int = 0
     high: int | None = None
     may_be_fixed: bool = False
@@ -68,7 +68,9 @@ class DynamicSizes:
             tree = {**tree, "items": [item for item in tree["items"] if item[1] is not labels]}
         specs = dict(_specs_by_tensor(tree, dynamic_shapes))
         requests = [
-            (name, *it) for name, spec in specs.items() for it in _axes_of(name, tensors[name].dim(), spec)
+            (name, *request)
+            for name, spec in specs.items()
+            for request in _axes_of(name, tensors[name].dim(), spec)
         ]
         # Unless the user says otherwise, labels may vary where an input of the same size does.
         varying = {(axis, tensors[name].shape[axis]) for name, axis, _ in requests}
@@ -76,7 +78,9 @@ class DynamicSizes:
             alike = varying.intersection(enumerate(tensors[name].shape)) if name not in specs else ()
             requests += [(name, axis, torch.export.Dim.AUTO) for axis, _ in sorted(alike)]
         shapes: dict[str, list[Any]] = {}
-        for name, axis, dim in sorted(requests, key=lambda it: isinstance(it[2], torch_private.DerivedDim)):
+        for name, axis, dim in sorted(
+            requests, key=lambda request: isinstance(request[2], torch_private.DerivedDim)
+        ):
             shape = shapes.setdefault(name, list(tensors[name].shape))
             shape[axis] = self._size(dim, shape[axis], f"{name}.size({axis})")
         return shapes
@@ -91,7 +95,9 @@ class DynamicSizes:
         if isinstance(dim, torch_private.DimHint):
             if dim.type.name == "STATIC":
                 return given
-            name = unique_name("".join(it if it.isalnum() else "_" for it in place).rstrip("_"), self.axes)
+            name = unique_name(
+                "".join(letter if letter.isalnum() else "_" for letter in place).rstrip("_"), self.axes
+            )
             return self._declare(
                 Axis(name, given, dim.min or 0, _finite(dim.max), dim.type.name == "AUTO"), place
             )
@@ -142,7 +148,7 @@ class DynamicSizes:
         return [axis for axis in traced if axis.symbol.node.expr.is_number and axis.low != axis.high]
 
     def free_axes(self) -> Collection[Axis]:
-        """The axes that still are symbols of their own."""
+        """The axes that are still independent symbols."""
         return [
             self.axes[name] for symbol, name in self.names.items() if self.shape_env.replace(symbol) == symbol
         ]
@@ -196,7 +202,7 @@ def _specs_by_tensor(tree: Tree, spec: Any, path: str = "the arguments") -> Iter
             raise UsageError(f"dynamic_shapes for {path} must have one entry for each of {keys}")
         spec = dict(zip(keys, spec, strict=True))
     for key, child in spec.items():
-        starred = [it for it in children if str(it).startswith(f"{key}.")]
+        starred = [child_key for child_key in children if str(child_key).startswith(f"{key}.")]
         if key in children:
             yield from _specs_by_tensor(children[key], child, str(key))
         elif key in _tensor_names(tree):

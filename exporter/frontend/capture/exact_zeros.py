@@ -1,4 +1,4 @@
-"""Autograd's own zeros, such as the gradient of `sgn`, which stay zero even when multiplied by infinity.
+"""Autograd's ZeroTensors, such as the gradient of `sgn`, which stay zero even when multiplied by infinity.
 
 PyTorch marks them with a dispatch key. Under functionalization that key fixes dynamic sizes, and crashes
 the process on some views. So a trace gets plain tensors, and follows eager's rules here.
@@ -14,7 +14,7 @@ import torch
 aten: Any = torch.ops.aten
 ZEROS = aten._efficientzerotensor.default
 
-# From which of the first two operands are such zeros, whether the result is.
+# Given which of the first two operands are ZeroTensors, says whether the result is one.
 _RULES: dict[Any, Callable[[Sequence[bool]], bool]] = {
     **dict.fromkeys((aten.mul.Tensor, aten.mul.Scalar, aten.linalg_cross.default), any),
     **dict.fromkeys((aten.dot.default, aten.vdot.default), any),
@@ -32,12 +32,14 @@ class ExactZeros:
         self._known: dict[int, torch.Tensor] = {}
 
     def absorbs(self, op: Any, args: Sequence[Any], result: Any) -> bool:
-        """Takes note of a call. True if eager gives zeros for it without computing anything."""
+        """Records a call. True if eager returns a ZeroTensor for the call without computing anything."""
         if op is not ZEROS and not self._known:
             return False
-        zero = [id(it) in self._known for it in args[:2]]
+        zero = [id(arg) in self._known for arg in args[:2]]
         absorbed = op in _RULES and _RULES[op](zero)
         is_view = op.is_view or op is aten._unsafe_view.default
         if absorbed or op is ZEROS or (is_view and zero[0]):
-            self._known.update({id(it): it for it in (result if isinstance(result, list) else [result])})
+            self._known.update(
+                {id(tensor): tensor for tensor in (result if isinstance(result, list) else [result])}
+            )
         return absorbed

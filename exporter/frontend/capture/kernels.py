@@ -20,9 +20,9 @@ from .recurrent import LAYERS, LONGEST_UNROLLED
 
 aten: Any = torch.ops.aten
 
-# Each makes an operator's results without data, in place of its meta kernel.
+# Fake kernels, which make an operator's results without data, in place of its meta kernel.
 FAKES = OperatorTable[Callable[..., Any]]("fake kernel")
-# Each runs above autograd, in place of the Python kernel that tracing would use. None leaves eager's own.
+# Composite kernels, which run above autograd in place of tracing's Python kernel. None keeps eager's kernel.
 COMPOSITES = OperatorTable[Callable[..., Any] | None](
     "composite kernel", LAYERS, OPERATORS, MARGIN_LOSSES, ANY_SIZE_OPERATORS
 )
@@ -47,7 +47,7 @@ def _in_format_of(x: Tensor, shape: Sequence[Any]) -> Tensor:
 
 
 def _resized(x: Tensor, size: Sequence[Any], *_: Any) -> Tensor:
-    if x.dim() != len(size) + 2 or not all(it > 0 for it in (*size, *x.shape[1:])):
+    if x.dim() != len(size) + 2 or not all(extent > 0 for extent in (*size, *x.shape[1:])):
         raise RuntimeError(f"cannot interpolate {list(x.shape)} to {list(size)}")
     return _in_format_of(x, (*x.shape[:2], *size))
 
@@ -109,7 +109,9 @@ def _histogram_edges(x: Tensor, bins: Sequence[int], **_: Any) -> Any:
 
 @_fake(aten._histogramdd_from_bin_cts.default, aten._histogramdd_from_bin_tensors.default)
 def _histogram_counts(x: Tensor, bins: Sequence[Any], **_: Any) -> Tensor:
-    return x.new_empty([it.shape[0] - 1 if isinstance(it, Tensor) else it for it in bins])
+    return x.new_empty(
+        [axis_bins.shape[0] - 1 if isinstance(axis_bins, Tensor) else axis_bins for axis_bins in bins]
+    )
 
 
 @_fake(aten._weight_norm_interface_backward.default)
@@ -137,8 +139,8 @@ class _RunningProduct(torch.autograd.Function):
         zeros = (x == 0).cumsum(dim)
         first_zero = (x == 0) & (zeros == 1)
         usual, without_zero = (
-            (grad * it).flip(dim).cumsum(dim).flip(dim)
-            for it in (result, x.masked_fill(first_zero, 1).cumprod(dim))
+            (grad * product).flip(dim).cumsum(dim).flip(dim)
+            for product in (result, x.masked_fill(first_zero, 1).cumprod(dim))
         )
         at_zeros = torch.where(first_zero, without_zero, 0)
         return torch.where(zeros == 0, usual / x.masked_fill(x == 0, 1), at_zeros), None
@@ -175,7 +177,7 @@ def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
 def _unique_consecutive(
     x: Tensor, inverse: bool = False, counts: bool = False, dim: int | None = None
 ) -> Any:
-    # PyTorch's own gives a wrong shape for an axis that is counted from the end.
+    # PyTorch's fake kernel gives a wrong shape for a negative axis.
     return aten.unique_consecutive.default(x, inverse, counts, dim and dim % max(x.dim(), 1))
 
 

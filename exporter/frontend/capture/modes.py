@@ -82,7 +82,7 @@ def differentiate(
     except RuntimeError as error:
         if "use_reentrant" not in str(error):
             raise
-    # That kind of activation checkpointing works only with a whole backward pass.
+    # Reentrant activation checkpointing works only with a whole backward pass.
     for leaf in leaves:
         leaf.grad = None
     torch.autograd.backward(outputs, cotangents, retain_graph=True)
@@ -101,8 +101,8 @@ def rescaled(tensor: Tensor, factor: float) -> Tensor:
 
 
 def _gradients(loss_scale: float, session: Session) -> structure.Tree:
-    trainable = [name for name, it in session.inputs.items() if it.role is Role.PARAMETER]
-    trainable += [name for name, it in session.inputs.items() if it.role is Role.INPUT]
+    trainable = [name for name, slot in session.inputs.items() if slot.role is Role.PARAMETER]
+    trainable += [name for name, slot in session.inputs.items() if slot.role is Role.INPUT]
     trainable = [name for name in trainable if session.traced[name].requires_grad]
     with torch.enable_grad():
         results, tree = session.add_results(session.run_model())
@@ -120,8 +120,8 @@ def _gradients(loss_scale: float, session: Session) -> structure.Tree:
         gradient = torch.zeros_like(leaf) if gradient is None else rescaled(gradient, 1 / loss_scale)
         session.add_output(f"grad.{name}", Role.GRADIENT, gradient, of=name)
     if any(
-        it.role is Role.CONSTANT and isinstance(it.value, torch.nn.Parameter)
-        for it in session.inputs.values()
+        slot.role is Role.CONSTANT and isinstance(slot.value, torch.nn.Parameter)
+        for slot in session.inputs.values()
     ):
         session.notices.append("parameters that are not in model.named_parameters() get no gradient")
     return tree

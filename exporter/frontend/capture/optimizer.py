@@ -35,13 +35,17 @@ def parameter_names(model: Any, optimizer: torch.optim.Optimizer) -> dict[Tensor
     """The manifest name of each of the optimizer's parameters. Those outside the model go by their place."""
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise UsageError(f"the optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}")
-    own = {it: name for name, it in model.named_parameters()} if isinstance(model, torch.nn.Module) else {}
+    own = (
+        {parameter: name for name, parameter in model.named_parameters()}
+        if isinstance(model, torch.nn.Module)
+        else {}
+    )
     listed = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     return {parameter: own.get(parameter, f"extra.{index}") for index, parameter in enumerate(listed)}
 
 
 class _State(dict[str, Any]):
-    """One parameter's state. What the optimizer first puts here becomes an argument of the graph."""
+    """One parameter's state. The first value stored under each key becomes an argument of the graph."""
 
     def __init__(self, session: Session, parameter: str) -> None:
         super().__init__()
@@ -73,7 +77,7 @@ class _State(dict[str, Any]):
     def _initial_value(self, key: str, node: fx.Node, depth: int) -> Tensor:
         if node.op == "get_attr":
             return node.meta["constant"]
-        slot = next((it for it in self._session.inputs.values() if it.node is node), None)
+        slot = next((known for known in self._session.inputs.values() if known.node is node), None)
         if slot and slot.role not in (Role.INPUT, Role.COTANGENT) and slot.value is not None:
             return slot.value.detach()
         if slot or not depth:
@@ -82,9 +86,9 @@ class _State(dict[str, Any]):
             like = node.args[0].meta["val"]
             first = torch.empty([int(size) for size in like.shape], dtype=like.dtype)
         else:
-            first = fx.map_arg(node.args[0], lambda it: self._initial_value(key, it, depth - 1))
+            first = fx.map_arg(node.args[0], lambda operand: self._initial_value(key, operand, depth - 1))
         rest, kwargs = fx.map_arg(
-            (node.args[1:], node.kwargs), lambda it: self._initial_value(key, it, depth - 1)
+            (node.args[1:], node.kwargs), lambda operand: self._initial_value(key, operand, depth - 1)
         )
         return node.target(first, *rest, **kwargs)
 
@@ -109,12 +113,15 @@ class TracedOptimizer:
     def step(self) -> None:
         """Call this once the gradients are in the traced parameters."""
         stand_in = object.__new__(type(self._real))
-        vars(stand_in).update({key: it for key, it in vars(self._real).items() if key != "step"})
+        vars(stand_in).update({key: value for key, value in vars(self._real).items() if key != "step"})
         stand_in.state = _Table()
         stand_in.param_groups = [
             self._group(*pair, stand_in.state) for pair in enumerate(self._real.param_groups)
         ]
-        if any(isinstance(it, OrderedDict) and it and "_step_" in key for key, it in vars(stand_in).items()):
+        if any(
+            isinstance(value, OrderedDict) and value and "_step_" in key
+            for key, value in vars(stand_in).items()
+        ):
             raise Inexpressible("the optimizer has step hooks, which an exported step cannot run")
         inspect.unwrap(type(stand_in).step, stop=_is_past_profiler)(stand_in)
         for state in stand_in.state.values():
@@ -127,7 +134,7 @@ class TracedOptimizer:
         group = {**real, **{key: plain for key, plain in _PLAIN.items() if key in real}}
         group["params"] = [self.parameters[parameter] for parameter in real["params"]]
         if real.get("lr") is not None:
-            wide = any(it.dtype in (torch.float64, torch.complex128) for it in group["params"])
+            wide = any(parameter.dtype in (torch.float64, torch.complex128) for parameter in group["params"])
             with torch_private.outside_the_trace():
                 rate = torch.tensor(float(real["lr"]), dtype=torch.float64 if wide else torch.float32)
             group["lr"] = self._session.add_input(rate_name(index), Role.STATE, rate).double()

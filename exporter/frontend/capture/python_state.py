@@ -28,7 +28,7 @@ def python_changes(session: Session) -> Changes:
             continue
         if isinstance(now, (int, float)) and isinstance(place.original, (int, float)):
             changes += [(place, now)] * (now != place.original)
-        elif any(_depends_on_arguments(session, session.node_of(it)) for it in _tensors_in(now)):
+        elif any(_depends_on_arguments(session, session.node_of(tensor)) for tensor in _tensors_in(now)):
             changes.append((place, now))
     return changes
 
@@ -36,7 +36,9 @@ def python_changes(session: Session) -> Changes:
 def _tensors_in(item: Any) -> list[torch.Tensor]:
     if isinstance(item, (list, tuple, dict)):
         return [
-            it for part in (item.values() if isinstance(item, dict) else item) for it in _tensors_in(part)
+            tensor
+            for part in (item.values() if isinstance(item, dict) else item)
+            for tensor in _tensors_in(part)
         ]
     return [item] if isinstance(item, torch.Tensor) else []
 
@@ -72,7 +74,7 @@ def _hint(size: Any) -> int:
 
 
 def listing(graph: fx.Graph) -> list[str]:
-    """What the results are computed from, for comparing two traces."""
+    """The live nodes as text, for comparing two traces."""
     live = set(graph.find_nodes(op="output"))
     for node in reversed(graph.nodes):
         if node in live:

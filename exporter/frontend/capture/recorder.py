@@ -54,7 +54,7 @@ class Recorder(torch_private.TorchDispatchMode):
 
     @contextlib.contextmanager
     def resuming(self, graph: fx.Graph) -> Iterator[None]:
-        """New nodes go into that graph for a while."""
+        """Inside, new nodes go into `graph`."""
         current, self.graph = self.graph, graph
         try:
             yield
@@ -84,9 +84,7 @@ class Recorder(torch_private.TorchDispatchMode):
             if known[1].graph in self._open:
                 return known[1]
             if known[1].op != "get_attr":
-                raise Inexpressible(
-                    "a branch or a loop's body passes a tensor out other than by returning it"
-                )
+                raise Inexpressible("a branch or a loop's body leaks a tensor that it does not return")
         if isinstance(tensor, torch_private.FakeTensor):
             raise RuntimeError("the model uses a tensor that is left over from another trace")
         node = self.graph.create_node("get_attr", "constant", name="constant")
@@ -97,7 +95,7 @@ class Recorder(torch_private.TorchDispatchMode):
     def as_argument(self, item: Any) -> Any:
         if isinstance(item, torch.Tensor):
             return self.node_of(item)
-        return [self.as_argument(it) for it in item] if isinstance(item, (list, tuple)) else item
+        return [self.as_argument(element) for element in item] if isinstance(item, (list, tuple)) else item
 
     def _track(self, result: Any, node: fx.Node) -> None:
         node.meta["val"] = result
@@ -111,17 +109,19 @@ class Recorder(torch_private.TorchDispatchMode):
                     )
 
     def record(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any, name: str) -> None:
-        arguments = tuple(self.as_argument(it) for it in args)
-        keywords = {key: self.as_argument(it) for key, it in kwargs.items()}
+        arguments = tuple(self.as_argument(arg) for arg in args)
+        keywords = {key: self.as_argument(value) for key, value in kwargs.items()}
         node = self.graph.create_node("call_function", func, name=name)
         torch_private.set_arguments(node, arguments, keywords)
         node.meta["origin"] = self._origin()
         self._track(result, node)
 
     def _ask_for_check(self, info: torch.Tensor) -> None:
-        """The factorization that gave this status is one that raises in eager when it fails."""
+        """Marks the factorization behind this status tensor as raising in eager when it fails."""
         node = self.node_of(info).args[0]
-        if any(it.name == "check_errors" for it in torch_private.schema_of(node.target).arguments):
+        if any(
+            argument.name == "check_errors" for argument in torch_private.schema_of(node.target).arguments
+        ):
             torch_private.set_arguments(node, node.args, {**node.kwargs, "check_errors": True})
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -163,7 +163,9 @@ def trace_function(
                     result = function(*operands)
                 result = fx.node.map_aggregate(
                     result,
-                    lambda it: torch_private.from_functional(it) if isinstance(it, torch.Tensor) else it,
+                    lambda item: (
+                        torch_private.from_functional(item) if isinstance(item, torch.Tensor) else item
+                    ),
                 )
             else:
                 result = function(*operands)

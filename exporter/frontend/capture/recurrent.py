@@ -22,13 +22,15 @@ _LIBRARY = torch.library.Library("export_mlir", "FRAGMENT")
 
 def _define(name: str, results: int, builder: Callable[..., Any], shapes: Callable[..., Any]) -> Any:
     def compute(operands: Sequence[Tensor], kind: str) -> tuple[Tensor, ...]:
-        arrays = [it.detach().double().numpy() for it in operands]
-        types = [ir.TensorType(it.shape, ir.DType.F64) for it in arrays]
+        arrays = [operand.detach().double().numpy() for operand in operands]
+        types = [ir.TensorType(array.shape, ir.DType.F64) for array in arrays]
         found = ir.interpret(ir.build(functools.partial(builder, kind=kind), types), arrays)
-        return tuple(torch.tensor(it, dtype=operands[0].dtype) for it in found)
+        return tuple(torch.tensor(array, dtype=operands[0].dtype) for array in found)
 
     def fake(operands: Sequence[Tensor], _: str) -> tuple[Tensor, ...]:
-        return tuple(operands[0].new_empty(shape) for shape in shapes(*(it.shape for it in operands)))
+        return tuple(
+            operands[0].new_empty(shape) for shape in shapes(*(operand.shape for operand in operands))
+        )
 
     _LIBRARY.define(f"{name}(Tensor[] operands, str kind) -> ({', '.join(['Tensor'] * results)})")
     _LIBRARY.impl(name, compute, "CPU")

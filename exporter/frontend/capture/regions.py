@@ -28,7 +28,9 @@ def defines_symbols(node: fx.Node) -> bool:
         return isinstance(result, SYMBOLIC)
     results = result if isinstance(result, (list, tuple)) else [result]
     return any(
-        isinstance(size, torch.SymInt) and size.node.hint is None for it in results for size in it.shape
+        isinstance(size, torch.SymInt) and size.node.hint is None
+        for result in results
+        for size in result.shape
     )
 
 
@@ -52,8 +54,8 @@ class Region:
 
     def outer_nodes(self) -> list[fx.Node]:
         own = {*self.inputs, *self.nodes}
-        used = (*(it for node in self.nodes for it in node.all_input_nodes), *self.outputs)
-        return list(dict.fromkeys(it for it in used if it not in own))
+        used = (*(operand for node in self.nodes for operand in node.all_input_nodes), *self.outputs)
+        return list(dict.fromkeys(node for node in used if node not in own))
 
     def __repr__(self) -> str:
         """The same for two traces that did the same."""
@@ -63,7 +65,7 @@ class Region:
             for node in self.nodes
             if node.target is not operator.getitem
         ]
-        return f"Region({steps} -> {[numbers[it] for it in self.outputs]})"
+        return f"Region({steps} -> {[numbers[node] for node in self.outputs]})"
 
 
 class Control:
@@ -106,7 +108,7 @@ def scan(body: Any, carried: Tensors, sequences: Tensors, reverse: bool) -> Tens
     order = -1 if reverse else 1
     count, slices = len(carried), []
     for index in range(len(sequences[0]))[::order]:
-        results = body(*carried, *(it[index] for it in sequences))
+        results = body(*carried, *(sequence[index] for sequence in sequences))
         carried = results[:count]
         slices.append(results[count:])
     return [*carried, *(torch.stack(parts[::order]) for parts in zip(*slices, strict=True))]

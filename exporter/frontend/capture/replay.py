@@ -27,16 +27,16 @@ class Replay:
         names = captured.sizes.names.items()
         self._known = {symbol: sympy.Integer(sizes[name]) for symbol, name in names if name in sizes}
         pairs = zip(captured.inputs, tensors, strict=True)
-        self.values: dict[fx.Node, Any] = {it.node: laid_out(tensor, it.fake) for it, tensor in pairs}
+        self.values: dict[fx.Node, Any] = {slot.node: laid_out(tensor, slot.fake) for slot, tensor in pairs}
 
     def __iter__(self) -> Iterator[fx.Node]:
         *nodes, output = (node for node in self._captured.graph.nodes if node.op != "placeholder")
         last_use = {used: node for node in (*nodes, output) for used in (node, *node.all_input_nodes)}
-        unfitted = {it.node for it in self._captured.inputs if it.role is Role.COTANGENT}
+        unfitted = {slot.node for slot in self._captured.inputs if slot.role is Role.COTANGENT}
         values = self.values
         for node in nodes:
             for used in unfitted.intersection(node.all_input_nodes):
-                values[used] = _fitted(values[used], [self.number(it) for it in used.meta["val"].shape])
+                values[used] = _fitted(values[used], [self.number(size) for size in used.meta["val"].shape])
             values[node] = self.compute(node, values)
             yield node
             for used in (node, *node.all_input_nodes):
@@ -79,13 +79,15 @@ def _run(node: fx.Node, values: MutableMapping[fx.Node, Any], known: dict[Any, A
     else:
         args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), resolve)
         values[node] = node.target(*args, **kwargs)
-    if isinstance(node.target, Control):  # As they were traced.
-        values[node] = [it.contiguous() for it in values[node]]
+    if isinstance(node.target, Control):  # Contiguous, as they were traced.
+        values[node] = [result.contiguous() for result in values[node]]
     _bind(node.meta["val"], values[node], known)
 
 
 def _run_region(region: Region, outer: Any, known: dict[Any, Any], *tensors: torch.Tensor) -> list[Any]:
-    values = ChainMap({node: it.contiguous() for node, it in zip(region.inputs, tensors, strict=True)}, outer)
+    values = ChainMap(
+        {node: tensor.contiguous() for node, tensor in zip(region.inputs, tensors, strict=True)}, outer
+    )
     known = dict(known)
     for node in region.nodes:
         _run(node, values, known)
@@ -94,14 +96,14 @@ def _run_region(region: Region, outer: Any, known: dict[Any, Any], *tensors: tor
 
 def _fitted(cotangent: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """Where its output's size depends on data, a cotangent is cut to that size, or filled up with ones."""
-    gaps = [it for size, have in zip(shape, cotangent.shape, strict=True) for it in (size - have, 0)]
+    gaps = [gap for size, have in zip(shape, cotangent.shape, strict=True) for gap in (size - have, 0)]
     return torch.nn.functional.pad(cotangent, gaps[::-1], value=1) if any(gaps) else cotangent
 
 
 def laid_out(tensor: torch.Tensor, fake: torch.Tensor) -> torch.Tensor:
     """The graph's views assume the strides that were traced."""
     strides = fake.stride()
-    if not all(isinstance(it, int) for it in (*fake.shape, *strides)) or 0 in strides:
+    if not all(isinstance(number, int) for number in (*fake.shape, *strides)) or 0 in strides:
         return tensor.contiguous()
     if tensor.stride() == strides and not tensor.storage_offset():
         return tensor

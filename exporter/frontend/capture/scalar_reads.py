@@ -37,7 +37,7 @@ def _select_by_data(x: Tensor, key: Any) -> tuple[Tensor, Any]:
     rest = [*map(_as_number, key if isinstance(key, tuple) else [key])]
     for place, item in reversed(list(enumerate(rest))):
         if isinstance(item, torch.SymInt) and item.node.hint is None:
-            if any(it is Ellipsis for it in rest[:place]):
+            if any(entry is Ellipsis for entry in rest[:place]):
                 x = x.select(-sum(map(_axes_taken, rest[place:])), item)
             else:
                 x = x.select(sum(map(_axes_taken, rest[:place])), item)
@@ -53,7 +53,7 @@ def _set_item(x: Tensor, key: Any, value: Any) -> None:
 def _to_list(x: Tensor) -> Any:
     if x.numel() > _LONGEST_LIST:
         return x.tolist()
-    return [_to_list(it) for it in x.unbind()] if x.dim() else x.item()
+    return [_to_list(row) for row in x.unbind()] if x.dim() else x.item()
 
 
 SCALAR_READS: dict[Any, Callable[..., Any]] = {

@@ -30,14 +30,14 @@ from .recorder import Recorder
 from .regions import Region
 from .torch_calls import TorchCalls
 
-# Begins the name of a tensor that the model reaches by itself, as through a closure.
+# Prefixes the name of a tensor that the model uses but no known place holds.
 STRAY_PREFIX = "unnamed."
 _NUMBER_DTYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
 
 
 @dataclass
 class Call:
-    """What is to be traced."""
+    """The model and the example call to trace."""
 
     model: Any
     args: tuple[Any, ...]
@@ -178,7 +178,7 @@ class Session:
         old = module._buffers.get(name)
         if id(module) not in self.state.paths and old is not None and not torch_private.is_traced(old):
             raise Inexpressible(
-                f"it rebinds the buffer {name} of a module that is not a submodule of the model"
+                f"the call rebinds the buffer {name} of a module that is not a submodule of the model"
             )
 
     def run_model(self) -> Any:
@@ -189,7 +189,7 @@ class Session:
         return self.args[-1] if self.call.labels else None
 
     def _seed(self) -> torch.Tensor:
-        """Asked for by the first random operator, below functionalization."""
+        """The seed input. The first random operator creates it, below functionalization."""
         if SEED_NAME not in self.inputs:
             with torch_private.outside_the_trace():
                 seed = seed_tensor(self._user_seed)
@@ -222,7 +222,7 @@ class Session:
             if rebinds and self.node_of(self.traced[name]) is not slot.node:
                 raise Inexpressible(f"{name} is both written to and replaced in its container")
             if not rebinds and (final.dtype != slot.fake.dtype or final.shape != slot.fake.shape):
-                old, new = (f"{it.dtype}{list(it.shape)}" for it in (slot.fake, final))
+                old, new = (f"{tensor.dtype}{list(tensor.shape)}" for tensor in (slot.fake, final))
                 raise Inexpressible(
                     f"{name} changes from {old} to {new}, so it cannot carry over to the next call"
                 )
@@ -253,7 +253,9 @@ class Session:
             try:
                 found = list(structure.match(tree, named[key], key))
             except UsageError:
-                self.notices.append(f"the model changes the layout of its argument {key}; a call will not")
+                self.notices.append(
+                    f"the model changes the layout of its argument {key}; the exported program does not"
+                )
                 continue
             rebound.update({name: tensor for name, tensor, _ in found if tensor is not self.traced[name]})
         return rebound

@@ -22,7 +22,7 @@ def is_differentiable(tensor: Tensor) -> bool:
 
 
 def differentiable(tensors: Sequence[Tensor]) -> Tensors:
-    return [it for it in tensors if is_differentiable(it)]
+    return [tensor for tensor in tensors if is_differentiable(tensor)]
 
 
 def snapshot(tensor: Tensor) -> Tensor:
@@ -46,7 +46,7 @@ class Step:
 
 @dataclass
 class _Boundary:
-    """What an open region has taken from outside."""
+    """The outer tensors that an open region has used."""
 
     graph: fx.Graph
     last_outer_number: int
@@ -69,22 +69,22 @@ class StepTracer:
             return torch.empty(shape, dtype=dtype, device="cpu")
 
     def _placeholders(self, types: Sequence[tuple[Any, torch.dtype]]) -> tuple[list[fx.Node], Tensors]:
-        fakes = [self._empty(*it) for it in types]
+        fakes = [self._empty(*tensor_type) for tensor_type in types]
         nodes = [self._recorder.add_input(fake, self._recorder.graph) for fake in fakes]
         return nodes, [torch_private.to_functional(fake) for fake in fakes]
 
     def _region(self, inputs: list[fx.Node], results: Sequence[Tensor]) -> Region:
-        outputs = [self._recorder.node_of(torch_private.from_functional(it)) for it in results]
+        outputs = [self._recorder.node_of(torch_private.from_functional(result)) for result in results]
         for node in outputs:
             node.meta["returned"] = True
         return Region(inputs, regions.live_nodes(list(self._recorder.graph.nodes), outputs), outputs)
 
     def admit(self, tensor: Tensor) -> Tensor:
-        """What stands for a tensor that the user's function is about to use."""
+        """The stand-in for a tensor that the user's function is about to use."""
         if not torch_private.is_functional(tensor):
             return tensor
         home = self._recorder.graph_of(torch_private.last_value(tensor))
-        inside = [it for it in self._boundaries if self._recorder.encloses(home, it.graph)]
+        inside = [boundary for boundary in self._boundaries if self._recorder.encloses(home, boundary.graph)]
         if not inside:
             return tensor
         with self._recorder.resuming(home):  # Updates through its views are applied where they were made.
@@ -104,13 +104,15 @@ class StepTracer:
             for tensor in differentiable(inputs):
                 tensor.requires_grad_(torch.is_grad_enabled())
             boundary = _Boundary(graph, torch_private.latest_autograd_number())
-            boundary.versions = {id(it): (it, torch_private.version_of(it)) for it in inputs}
+            boundary.versions = {id(tensor): (tensor, torch_private.version_of(tensor)) for tensor in inputs}
             self._boundaries.append(boundary)
             try:
                 results = function(*inputs)
             finally:
                 self._boundaries.pop()
-            if any(torch_private.version_of(it) != version for it, version in boundary.versions.values()):
+            if any(
+                torch_private.version_of(tensor) != version for tensor, version in boundary.versions.values()
+            ):
                 raise Inexpressible("a branch or a loop's body writes to a tensor that it did not make")
             step = Step(self._region(nodes, results))
             if torch.is_grad_enabled():
@@ -126,7 +128,7 @@ class StepTracer:
         ]
         originals = {id(leaf): original for original, leaf in boundary.leaves.values()}
         step.sources = [originals.get(id(leaf), leaf) for leaf in outer]
-        nodes, cotangents = self._placeholders([(it.shape, it.dtype) for it in results])
+        nodes, cotangents = self._placeholders([(result.shape, result.dtype) for result in results])
         flowing = [pair for pair in zip(results, cotangents, strict=True) if pair[0].requires_grad]
         leaves = [*own, *outer]
         found: Sequence[Tensor | None] = [None] * len(leaves)
@@ -134,11 +136,12 @@ class StepTracer:
             if flowing and leaves:
                 ends, seeds = zip(*flowing, strict=True)
                 found = torch.autograd.grad(ends, leaves, seeds, allow_unused=True, retain_graph=True)
-        except Exception as error:  # It matters only if the gradient is asked for.
+        except Exception as error:  # The failure matters only if the gradient is asked for.
             step.pullback = error
             return
         gradients = [
-            torch.zeros_like(leaf) if it is None else it for leaf, it in zip(leaves, found, strict=True)
+            torch.zeros_like(leaf) if gradient is None else gradient
+            for leaf, gradient in zip(leaves, found, strict=True)
         ]
         step.pullback = self._region([*step.region.inputs, *nodes], gradients)
 
@@ -150,9 +153,14 @@ class StepTracer:
         def unwrapped(item: Any) -> Any:
             return torch_private.from_functional(item) if isinstance(item, Tensor) else item
 
-        arguments = [[*map(unwrapped, it)] if isinstance(it, list) else unwrapped(it) for it in arguments]
-        outer = [node for it in arguments if isinstance(it, Region) for node in it.outer_nodes()]
-        fakes = [self._empty(*it) for it in like]
+        arguments = [
+            [*map(unwrapped, argument)] if isinstance(argument, list) else unwrapped(argument)
+            for argument in arguments
+        ]
+        outer = [
+            node for argument in arguments if isinstance(argument, Region) for node in argument.outer_nodes()
+        ]
+        fakes = [self._empty(*tensor_type) for tensor_type in like]
         self._recorder.record(control, arguments, {"outer": outer}, fakes, control.__name__)
         return [torch_private.to_functional(fake) for fake in fakes]
 
@@ -160,16 +168,16 @@ class StepTracer:
         if not isinstance(region, Region):
             raise region or Inexpressible("a branch or a loop was traced without gradients")
         return self.emit(
-            regions.call, [region, list(operands)], types_of(it.meta["val"] for it in region.outputs)
+            regions.call, [region, list(operands)], types_of(node.meta["val"] for node in region.outputs)
         )
 
 
 def types_of(tensors: Any) -> list[tuple[Any, torch.dtype]]:
-    return [(it.shape, it.dtype) for it in tensors]
+    return [(tensor.shape, tensor.dtype) for tensor in tensors]
 
 
 def _leaves_under(results: Tensors) -> Tensors:
-    pending = [it.grad_fn for it in results if it.grad_fn is not None]
+    pending = [result.grad_fn for result in results if result.grad_fn is not None]
     seen, leaves = set(pending), []
     while pending:
         node = pending.pop()

@@ -43,7 +43,9 @@ class TorchCalls(torch.overrides.TorchFunctionMode):
     def _traced(self, item: Any) -> Any:
         if isinstance(item, torch.Tensor):
             return item if torch_private.is_traced(item) else self._stand_in(item)
-        return type(item)([self._traced(it) for it in item]) if type(item) in (list, tuple) else item
+        return (
+            type(item)([self._traced(element) for element in item]) if type(item) in (list, tuple) else item
+        )
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _READS_DATA and torch_private.is_traced(args[0]):
@@ -52,7 +54,7 @@ class TorchCalls(torch.overrides.TorchFunctionMode):
             with torch_private.outside_the_trace():
                 return func(*args, **(kwargs or {}))
         operands = self._traced(args)
-        keywords = {key: self._traced(it) for key, it in kwargs.items()} if kwargs else {}
+        keywords = {key: self._traced(value) for key, value in kwargs.items()} if kwargs else {}
         # Functionalization cannot see `.data`, so an update through it would be lost.
         if func == _GET_DATA:
             result = operands[0].detach()

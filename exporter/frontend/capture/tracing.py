@@ -1,4 +1,4 @@
-"""Runs a trace, and turns what goes wrong in it into errors that name the user's line."""
+"""Runs a trace, and turns its failures into errors that name the user's line."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from .session import Call, Session
 # Runs the model in a session, adds the outputs, and returns the tree of the result.
 Body = Callable[[Session], Tree]
 
-# These log a traceback of each error that they also raise.
+# PyTorch logs a traceback to these loggers for errors that it also raises.
 _NOISY_LOGGERS = (
     "torch._subclasses.fake_tensor",
     "torch.fx.experimental.symbolic_shapes",
@@ -49,7 +49,7 @@ def capture(kind: str, call: Call, body: Body, pinned: Mapping[str, int] | None 
         _refuse_fixed_sizes(captured)
     if isinstance(call.model, torch.nn.Module) and call.model.training and kind != "train_step":
         captured.notices.append(
-            "the model is in training mode and is exported as it is; .eval() would change that"
+            "the model is in training mode and is exported in that mode; call .eval() first for inference"
         )
     captured.pinned = functools.partial(capture, kind, call, body)
     return captured
@@ -95,7 +95,7 @@ def _refuse(what: str, reason: str, origin: Origin, advice: str, cause: Exceptio
 def _explain(error: Exception, call: Call, origin: Origin) -> NoReturn:
     if isinstance(error, torch_private.DATA_DEPENDENT_ERRORS):
         what = str(getattr(error, "func", "Python control flow, or a Python number,"))
-        advice = "One graph cannot follow such a choice. Use torch.where, torch.cond or a mask."
+        advice = "A tensor's values are not known at export time. Use torch.where, torch.cond or a mask."
         _refuse(what.split(",")[0], f"{what} depends on the data in a tensor", origin, advice, error)
     if isinstance(error, Inexpressible):
         _refuse("capture", f"the model cannot be exported: {error}", origin, "", error)
@@ -103,7 +103,10 @@ def _explain(error: Exception, call: Call, origin: Origin) -> NoReturn:
     if not _runs_in_eager(call):
         raise ModelError(f"the model fails on the example inputs: {summary}") from error
     what = str(getattr(error, "func", "capture"))
-    advice = "It runs in eager, but not without data. A custom operator needs torch.library.register_fake."
+    advice = (
+        "The model runs in eager PyTorch, but not on fake tensors. "
+        "A custom operator needs torch.library.register_fake."
+    )
     _refuse(what, f"PyTorch cannot trace the model ({summary.splitlines()[0]})", origin, advice, error)
 
 
@@ -126,5 +129,5 @@ def _refuse_fixed_sizes(captured: Captured) -> None:
             raise UsageError(
                 f"{axis.name} should be dynamic, but the model fixes it to {axis.symbol}{enlarged} at "
                 f"{_quoted(axis.fixed_at or Origin())}\n"
-                "Make that line take any size (len, int and range fix one), or leave the axis static."
+                "Make that line take any size (len, int and range fix a size), or leave the axis static."
             )

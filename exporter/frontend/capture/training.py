@@ -29,7 +29,7 @@ LOSS_NAME = "loss"
 
 @dataclass(frozen=True)
 class StepSettings:
-    """What shapes a step besides the model, the loss and the optimizer. The manifest keeps it."""
+    """A step's settings besides the model, the loss and the optimizer. The manifest records them."""
 
     clip_grad_norm: float | None = None
     clip_grad_value: float | None = None
@@ -79,7 +79,7 @@ def compute_gradients(
     with in_full_precision():
         for parameter in parameters:
             if (gradient := parameter.grad) is not None:
-                # Autograd's own zeros, as from `sgn`, cannot be clipped in place.
+                # Autograd's ZeroTensors, as from `sgn`, cannot be clipped in place.
                 (gradient,) = torch_private.with_real_zeros([gradient])
                 parameter.grad = rescaled(gradient, 1 / settings.loss_scale)
         if settings.clip_grad_value is not None:

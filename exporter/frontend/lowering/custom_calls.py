@@ -31,9 +31,9 @@ def custom_call(
     for key, argument in arguments.items():
         items = argument if isinstance(argument, list) else [argument]
         if any(map(_is_operand, items)):
-            given = [it for it in items if it is not None]
+            given = [item for item in items if item is not None]
             operands += [
-                packed(it) if isinstance(it, (ir.Value, Complex)) else ir.constant(it) for it in given
+                packed(item) if isinstance(item, (ir.Value, Complex)) else ir.constant(item) for item in given
             ]
         elif argument is not None:
             config[key] = _plain(argument)

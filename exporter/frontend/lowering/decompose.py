@@ -75,9 +75,9 @@ def expand_with(function: Callable[..., Any], node: fx.Node, fake_mode: Any) -> 
 def _has_symbols(graph: fx.Graph) -> bool:
     values = [node.meta.get("val") for node in graph.nodes]
     return any(
-        isinstance(it, SYMBOLIC)
-        or (isinstance(it, torch.Tensor) and not all(isinstance(size, int) for size in it.shape))
-        for it in values
+        isinstance(value, SYMBOLIC)
+        or (isinstance(value, torch.Tensor) and not all(isinstance(size, int) for size in value.shape))
+        for value in values
     )
 
 
@@ -88,14 +88,14 @@ def _trace(node: fx.Node, function: Callable[..., Any], fake_mode: Any) -> Expan
         nonlocal declined
         remaining = iter(tensors)
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda _: next(remaining))
-        result = function(*map(_plain, args), **{key: _plain(it) for key, it in kwargs.items()})
+        result = function(*map(_plain, args), **{key: _plain(value) for key, value in kwargs.items()})
         declined = result is NotImplemented
         return None if declined else result
 
     def fresh() -> list[torch.Tensor]:
         fakes = [argument.meta["val"] for argument in tensor_arguments(node)]
         with fake_mode:
-            return [torch.empty_strided(it.shape, it.stride(), dtype=it.dtype) for it in fakes]
+            return [torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype) for fake in fakes]
 
     try:
         expansion = trace_function(call, fresh(), fake_mode)
@@ -105,7 +105,9 @@ def _trace(node: fx.Node, function: Callable[..., Any], fake_mode: Any) -> Expan
         raise
     except Exception as error:
         summary = (str(error).strip().splitlines() or [""])[0]
-        raise ir.Inexpressible(f"its decomposition failed ({type(error).__name__}: {summary})") from error
+        raise ir.Inexpressible(
+            f"the operator's decomposition failed ({type(error).__name__}: {summary})"
+        ) from error
     return None if declined else expansion
 
 

@@ -33,9 +33,9 @@ from .registry import COMPLEX_RULES, FALLBACK_RULES, PARTWISE, RULES, Rule
 from .symbols import Symbols
 from .unknown_sizes import cotangent_type, fitted_cotangent, refuse_hidden_assumptions
 
-_ADVICE = "Write these steps with other operators, or give each a rule with exporter.register_decomposition."
+_ADVICE = "Replace these operators in the model, or give each a rule with exporter.register_decomposition."
 _DEEPEST_DECOMPOSITION = 64
-# These say where a tensor is stored. The dtype is in the result's type.
+# The arguments that say where a tensor is stored. The dtype is in the result's type.
 _PLACEMENT = frozenset(
     {"layout", "device", "pin_memory", "memory_format", "non_blocking", "dtype", "requires_grad"}
 )
@@ -76,8 +76,8 @@ def lower(captured: Captured) -> Lowered:
             values[slot.node] = unpacked(stored, slot.fake)
         with contextlib.suppress(_AfterRefusal):
             graph.outputs = [
-                packed(it)
-                for it in lowering.run(captured.graph, values, [it.node for it in captured.outputs])
+                packed(result)
+                for result in lowering.run(captured.graph, values, [slot.node for slot in captured.outputs])
             ]
             lowering.fit_cotangents([slot.node for slot in captured.inputs], values)
     if lowering.refusals:
@@ -102,8 +102,8 @@ def _is_complex(item: Any) -> bool:
 def _parameters(op: Any) -> list[tuple[str, bool, bool, Any]]:
     """For each argument: its name, whether it is keyword-only, whether it is a size, and its default."""
     return [
-        (it.name, it.kwarg_only, "int" in str(it.type), it.default_value)
-        for it in torch_private.schema_of(op).arguments
+        (argument.name, argument.kwarg_only, "int" in str(argument.type), argument.default_value)
+        for argument in torch_private.schema_of(op).arguments
     ]
 
 
@@ -136,7 +136,7 @@ class Lowering:
         return cotangent_type(fake, self.symbols)
 
     def fit_cotangents(self, nodes: Sequence[fx.Node], values: MutableMapping[fx.Node, Any]) -> None:
-        for node in [it for it in nodes if it in self._unfitted]:
+        for node in [candidate for candidate in nodes if candidate in self._unfitted]:
             self._unfitted.remove(node)
             if self.refusals:
                 values[node] = _AfterRefusal
@@ -146,7 +146,7 @@ class Lowering:
                 )
 
     def run(self, graph: fx.Graph, values: MutableMapping[fx.Node, Any], results: Any = None) -> Any:
-        """Lower a graph whose placeholders are in `values`, and give these of its nodes, or its results."""
+        """Lower a graph whose placeholders are in `values`, and return `results`, or else its outputs."""
         *nodes, output = graph.nodes
         results = output.args[0] if results is None else results
         wanted: list[fx.Node] = []
@@ -207,7 +207,7 @@ class Lowering:
                 raise _AfterRefusal
             return values[item]
         if isinstance(item, (list, tuple)):
-            return [self._argument(it, values, is_size) for it in item]
+            return [self._argument(element, values, is_size) for element in item]
         if isinstance(item, SYMBOLIC):
             return self.symbols.size(item) if is_size else self.symbols.scalar(item)
         return dtype_of(item.to_real()) if isinstance(item, torch.dtype) else item
@@ -217,7 +217,7 @@ class Lowering:
             self.type_of(node.meta["val"])
             return unpacked(ir.constant(np.array(to_array(node.meta["constant"]))), node.meta["val"])
         if mutates(node):
-            raise ir.Inexpressible("it writes to a tensor in a way that cannot be followed")
+            raise ir.Inexpressible("the in-place write cannot be functionalized")
         refuse_overlapping_write(node)
         fake = node.meta["val"]
         if isinstance(node.target, Control):
@@ -226,7 +226,7 @@ class Lowering:
         if node.target in USER_RULES and (result := self._apply_users(node, values)) is not NotImplemented:
             return result
         is_empty = isinstance(fake, torch.Tensor) and any(
-            isinstance(it, int) and it == 0 for it in fake.shape
+            isinstance(size, int) and size == 0 for size in fake.shape
         )
         if is_empty and not defines_symbols(node):
             empty = self.stored_type(fake)
@@ -240,9 +240,9 @@ class Lowering:
             if (expansion := decompose.expand(node, self.captured.fake_mode)) is None:
                 lack = "no lowering" + " for complex tensors" * _is_complex([node, *node.args])
                 raise ir.Inexpressible(
-                    f"it decomposes to {node.target}, which has {lack}"
+                    f"the operator decomposes to {node.target}, which has {lack}"
                     if self._expanding
-                    else f"it has {lack}"
+                    else f"the operator has {lack}"
                 )
             result = self._inline(expansion, node, values)
         return self._checked(result, fake)
@@ -251,10 +251,12 @@ class Lowering:
         users, fake = USER_RULES[node.target], node.meta["val"]
         if isinstance(users, str):
             fakes = fake if isinstance(fake, (list, tuple)) else [fake]
-            if not all(isinstance(it, torch.Tensor) for it in fakes):
-                raise ir.Inexpressible("a custom call can give only tensors")
-            arguments = {name: it for name, _, _, it in self._arguments(node, values, lambda _: True)}
-            stored = custom_call(users, arguments, [self.stored_type(it) for it in fakes])
+            if not all(isinstance(result, torch.Tensor) for result in fakes):
+                raise ir.Inexpressible("a custom call can return only tensors")
+            arguments = {
+                name: argument for name, _, _, argument in self._arguments(node, values, lambda _: True)
+            }
+            stored = custom_call(users, arguments, [self.stored_type(result) for result in fakes])
             results = list(map(unpacked, stored, fakes))
             return results if fakes is fake else results[0]
         self._refuse_cycle(node)
@@ -262,7 +264,7 @@ class Lowering:
             return NotImplemented
         result = self._inline(expansion, node, values)
         try:
-            require(result is not None, "it returns None")
+            require(result is not None, "the function returns None")
             return self._checked(result, fake)
         except ir.IRError as error:
             raise ir.Inexpressible(
@@ -292,7 +294,7 @@ class Lowering:
     def _arguments(
         self, node: fx.Node, values: Mapping[fx.Node, Any], wants: Callable[[str], bool]
     ) -> Iterator[tuple[str, bool, Any, Any]]:
-        """Each argument's name, whether it is keyword-only, what the node has for it, and that in the IR."""
+        """Each argument's name, whether it is keyword-only, its FX value, and its IR value."""
         for index, (name, keyword_only, is_size, default) in enumerate(_parameters(node.target)):
             if not keyword_only or name not in _PLACEMENT or wants(name):
                 given = node.args[index] if index < len(node.args) else node.kwargs.get(name, default)
@@ -301,7 +303,7 @@ class Lowering:
     def _apply(
         self, rule: Rule | None, node: fx.Node, values: Mapping[fx.Node, Any], imaginary: bool | None = None
     ) -> Any:
-        """With `imaginary`, the rule sees that one part of the elements."""
+        """With `imaginary`, the rule sees only the imaginary parts (True) or the real parts (False)."""
         if rule is None:
             return NotImplemented
         args, kwargs = [], {}
@@ -330,12 +332,12 @@ class Lowering:
 
     def _refuse_cycle(self, node: fx.Node) -> None:
         """An operator may decompose to itself with other arguments, as long as that comes to an end."""
-        chain = [it.target for it in self._expanding]
-        alike = [it for it in self._expanding if it.target is node.target]
-        repeats = any(decompose.signature(it) == decompose.signature(node) for it in alike)
+        chain = [outer.target for outer in self._expanding]
+        alike = [outer for outer in self._expanding if outer.target is node.target]
+        repeats = any(decompose.signature(outer) == decompose.signature(node) for outer in alike)
         if repeats or (alike and len(chain) > _DEEPEST_DECOMPOSITION):
             cycle = [*dict.fromkeys(chain[chain.index(node.target) :]), node.target]
-            raise ir.Inexpressible(f"its decompositions form a cycle: {' -> '.join(map(str, cycle))}")
+            raise ir.Inexpressible(f"the decompositions form a cycle: {' -> '.join(map(str, cycle))}")
 
     def _checked(self, result: Any, fake: Any) -> Any:
         """The result, in the type that PyTorch gives it. It may be None where PyTorch's is undefined."""
@@ -347,7 +349,7 @@ class Lowering:
             return result
         require(
             isinstance(result, Complex if fake.is_complex() else ir.Value),
-            f"a result is no {fake.dtype} tensor",
+            f"a result is not a {fake.dtype} tensor",
         )
         return result.map(self._fitted, fake) if fake.is_complex() else self._fitted(result, fake)
 

@@ -40,4 +40,6 @@ def _overlaps(fake: torch.Tensor) -> bool:
 
 def refuse_overlapping_write(node: fx.Node) -> None:
     if node.target in _PARTIAL_WRITES and _overlaps(node.all_input_nodes[0].meta["val"]):
-        raise ir.Inexpressible("it writes to a view whose elements may share memory; clone the view first")
+        raise ir.Inexpressible(
+            "the operator writes to a view whose elements may share memory; clone the view first"
+        )

@@ -88,7 +88,7 @@ def unpacked(stored: ir.Value, fake: Any) -> Any:
 def part_of(item: Any, imaginary: bool) -> Any:
     """One part of a tensor or a number, or of each in a list. A real one has an imaginary part of zero."""
     if isinstance(item, list):
-        return [part_of(it, imaginary) for it in item]
+        return [part_of(element, imaginary) for element in item]
     if isinstance(item, (Complex, complex)):
         return item.imag if imaginary else item.real
     if not imaginary or item is None:

@@ -35,11 +35,11 @@ def _number_dtype(number: Any) -> ir.DType:
 
 def result_dtype(*operands: Any) -> ir.DType:
     """Tensors outrank those of rank 0, which outrank numbers, unless the lesser is of a higher category."""
-    values = [it for it in operands if isinstance(it, ir.Value)]
+    values = [operand for operand in operands if isinstance(operand, ir.Value)]
     ranks = (
-        [it.dtype for it in values if it.rank],
-        [it.dtype for it in values if not it.rank],
-        [_number_dtype(it) for it in operands if not isinstance(it, ir.Value)],
+        [value.dtype for value in values if value.rank],
+        [value.dtype for value in values if not value.rank],
+        [_number_dtype(operand) for operand in operands if not isinstance(operand, ir.Value)],
     )
     result, *lesser = [functools.reduce(_promote, dtypes) for dtypes in ranks if dtypes]
     for dtype in lesser:

@@ -107,7 +107,7 @@ def _converting(
             @functools.wraps(function)
             def lower(*args: Any, out: Any, **kwargs: Any) -> Any:
                 extra = {"out": out} if "out" in keywords else {}
-                return _fit(function(*[prepare(it, out) for it in args], **kwargs, **extra), out)
+                return _fit(function(*[prepare(arg, out) for arg in args], **kwargs, **extra), out)
 
             table.register(overloads(*ops), Rule(lower, keywords | {"out"}))
             return function

@@ -118,7 +118,7 @@ class Symbols:
         made = next(iter(made.free_symbols), made) if number.node.pytype is bool else made  # `symbol == 1`
         both = dict.fromkeys((made, self.dynamic.shape_env.replace(made)))
         known = (self.sizes, self.scalars, self.dynamic.names)
-        return [it for it in both if it.is_Symbol and not any(it in table for table in known)]
+        return [symbol for symbol in both if symbol.is_Symbol and not any(symbol in table for table in known)]
 
     def define_size(self, number: Any, size: ir.Size) -> None:
         """A result's axis gives its size to PyTorch's symbol for it, if that has none yet."""
@@ -162,9 +162,7 @@ class Symbols:
         if kind == "Identity":
             return self._size(expr.args[0])
         if kind not in _ROUNDINGS:
-            raise ir.Inexpressible(
-                f"it needs the size {expr}, which cannot be computed from the inputs' sizes"
-            )
+            raise ir.Inexpressible(f"the size {expr} cannot be computed from the inputs' sizes")
         top, bottom = self._ratio(expr.args[0])
         upwards = _ROUNDINGS[kind] == "ceil" or (_ROUNDINGS[kind] == "trunc" and top < 0)
         size = ir.ceildiv(top, bottom) if upwards else top // bottom
@@ -213,7 +211,7 @@ class Symbols:
             result = _REAL_FUNCTIONS[kind](*operands)
             return ir.convert(result, ir.DType.I64) if expr.is_integer else result
         if kind not in _VALUE_OPERATORS:
-            raise ir.Inexpressible(f"it needs the number {expr}")
+            raise ir.Inexpressible(f"the scalar expression {expr} cannot be lowered")
         return functools.reduce(_VALUE_OPERATORS[kind], operands)
 
     def _json(self, expr: Any) -> Any:
@@ -231,9 +229,7 @@ class Symbols:
         if kind in _POWERS and expr.args[1].is_Integer and expr.args[1] > 0:
             return ["mul", *[self._json(expr.args[0])] * int(expr.args[1])]
         if kind not in _JSON_OPERATORS:
-            raise ir.Inexpressible(
-                f"it is valid only under a condition on {expr}, which a manifest cannot state"
-            )
+            raise ir.Inexpressible(f"the trace has a guard on {expr}, which a manifest cannot state")
         return [_JSON_OPERATORS[kind], *map(self._json, expr.args)]
 
     def adopt_guards(self) -> None:
@@ -241,16 +237,16 @@ class Symbols:
         shape_env = self.dynamic.shape_env
         for guard in shape_env.guards:
             self._guard(shape_env.replace(guard.expr))
-        for symbol in self._inputs:  # Those that a decomposition fixed.
+        for symbol in self._inputs:  # The symbols that a decomposition fixed.
             self._guard(sympy.Eq(symbol, shape_env.replace(symbol)))
         for group in shape_env.deferred_runtime_asserts.values():
             for assertion in group:
                 self._assume(assertion.expr)
-        for symbol in [it for it in self.sizes if it.is_Symbol and it not in self._inputs]:
+        for symbol in [known for known in self.sizes if known.is_Symbol and known not in self._inputs]:
             self._assume(sympy.Eq(symbol, shape_env.replace(symbol)))
 
     def _assume(self, condition: Any) -> None:
-        """What PyTorch would check at run time. The IR makes its own assumptions where it needs more."""
+        """Adopts a run-time check of PyTorch's. The IR makes its own assumptions where it needs more."""
         if condition.is_Relational and condition.free_symbols <= self.sizes.keys():
             condition = condition if condition.rel_op in _COMPARISONS else condition.reversed
             with contextlib.suppress(ir.Inexpressible):

@@ -21,13 +21,17 @@ _WRAPPER_PREFIXES = ("module.", "_orig_mod.", "model.")
 def load_weights(model: Any, path: Path) -> list[str]:
     """Every weight of the model must be in the file, and the other way round. The result is notices."""
     if isinstance(model, torch.export.ExportedProgram):
-        model = model.module()  # It shares the program's tensors.
+        model = model.module()  # The module shares the program's tensors.
     if not isinstance(model, torch.nn.Module):
         raise UsageError("--weights needs a model that is a module, and this one is a function")
     own = model.state_dict(keep_vars=True)
     state = _without_wrappers(_state_dict(_read(path), path), own)
     _share_tied(state, own, path)
-    loadable = {id(it): it for name, it in own.items() if name in state and isinstance(it, torch.Tensor)}
+    loadable = {
+        id(tensor): tensor
+        for name, tensor in own.items()
+        if name in state and isinstance(tensor, torch.Tensor)
+    }
     for tensor in loadable.values():
         if tensor.is_meta:
             _give_memory(tensor)
@@ -37,11 +41,15 @@ def load_weights(model: Any, path: Path) -> list[str]:
         problems = [line.strip() for line in str(error).splitlines()[1:]]
         raise UsageError(f"{path} does not fit the model: {_some(problems, 3, ' ')}") from None
     if missing or unexpected:
-        problems = [f"it lacks {_some(missing)}"] * bool(missing)
+        problems = [f"the file lacks {_some(missing)}"] * bool(missing)
         problems += [f"the model has no {_some(unexpected)}"] * bool(unexpected)
         raise UsageError(f"{path} does not fit the model: {'; '.join(problems)}")
-    pairs = [(it, own.get(name)) for name, it in state.items() if isinstance(it, torch.Tensor)]
-    casts = {(saved.dtype, it.dtype) for saved, it in pairs if it is not None and saved.dtype != it.dtype}
+    pairs = [(saved, own.get(name)) for name, saved in state.items() if isinstance(saved, torch.Tensor)]
+    casts = {
+        (saved.dtype, wanted.dtype)
+        for saved, wanted in pairs
+        if wanted is not None and saved.dtype != wanted.dtype
+    }
     return sorted(
         f"{path.name} holds {saved} weights, converted to the model's {its}" for saved, its in casts
     )
@@ -67,7 +75,7 @@ def _read(path: Path) -> Any:
             return safetensors.torch.load_file(path)
         if path.name.endswith(".index.json"):
             shards = sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
-            return {name: it for shard in shards for name, it in _read(path.parent / shard).items()}
+            return {name: tensor for shard in shards for name, tensor in _read(path.parent / shard).items()}
         return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except UsageError:
         raise
@@ -91,7 +99,10 @@ def _state_dict(content: Any, path: Path) -> dict[str, Any]:
 
 def _without_wrappers(state: dict[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
     while state and not state.keys() <= own.keys():
-        prefix = next((it for it in _WRAPPER_PREFIXES if all(name.startswith(it) for name in state)), None)
+        prefix = next(
+            (wrapper for wrapper in _WRAPPER_PREFIXES if all(name.startswith(wrapper) for name in state)),
+            None,
+        )
         if prefix is None or state.keys() & own.keys():
             break
         state = {name.removeprefix(prefix): value for name, value in state.items()}

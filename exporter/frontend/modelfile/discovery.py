@@ -59,19 +59,19 @@ def _is_model(thing: Any) -> bool:
 
 def _classes(module: types.ModuleType) -> dict[str, type]:
     return {
-        name: it
-        for name, it in vars(module).items()
-        if isinstance(it, type) and issubclass(it, torch.nn.Module)
-        if it.__module__ == module.__name__ and it.__name__ == name
+        name: value
+        for name, value in vars(module).items()
+        if isinstance(value, type) and issubclass(value, torch.nn.Module)
+        if value.__module__ == module.__name__ and value.__name__ == name
     }
 
 
 def _instances(module: types.ModuleType) -> dict[str, torch.nn.Module]:
     return {
-        name: it
-        for name, it in vars(module).items()
-        if isinstance(it, torch.nn.Module) and name != "loss_fn"
-        if type(it).__module__ != torch.nn.MSELoss.__module__
+        name: value
+        for name, value in vars(module).items()
+        if isinstance(value, torch.nn.Module) and name != "loss_fn"
+        if type(value).__module__ != torch.nn.MSELoss.__module__
     }
 
 
@@ -84,7 +84,11 @@ def _default_name(module: types.ModuleType, file: str) -> str:
     if len(classes) == 1:
         # The file's own instance may have been given weights, or wrapped in a larger model.
         (only,) = classes.values()
-        instances = {name: it for name, it in instances.items() if any(type(m) is only for m in it.modules())}
+        instances = {
+            name: instance
+            for name, instance in instances.items()
+            if any(type(m) is only for m in instance.modules())
+        }
     candidates = list(instances or classes) if len(classes) <= 1 else [*instances, *classes]
     if len(candidates) == 1:
         return candidates[0]
@@ -131,14 +135,17 @@ def _signature(cls: type) -> str:
 def _may_be_factory(thing: Any) -> bool:
     if not is_function(thing) or not accepts(thing):
         return False
-    return all(it.kind is not it.VAR_POSITIONAL for it in inspect.signature(thing).parameters.values())
+    return all(
+        parameter.kind is not parameter.VAR_POSITIONAL
+        for parameter in inspect.signature(thing).parameters.values()
+    )
 
 
 def _call_factory(function: Any, name: str) -> Any:
-    """What the function builds. One that builds no model is itself the model."""
-    defaults = [it.default for it in inspect.signature(function).parameters.values()]
+    """The model that the function builds. A function that builds no model is itself the model."""
+    defaults = [parameter.default for parameter in inspect.signature(function).parameters.values()]
     may_take_tensors = bool(defaults) and all(
-        it is None or it is inspect.Parameter.empty for it in defaults[:1]
+        default is None or default is inspect.Parameter.empty for default in defaults[:1]
     )
     try:
         with users_code(f"{name}()"):

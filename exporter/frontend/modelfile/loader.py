@@ -52,7 +52,7 @@ class ModelFile:
     def active(self) -> Iterator[None]:
         """Run and export the model inside this.
 
-        It may import its siblings late or rely on the file's default dtype, and its dropout gets the seed.
+        The model may import siblings late or rely on the file's default dtype, and dropout gets the seed.
         """
         with self._scope.active(), seeded(self._seed):
             yield
@@ -152,8 +152,8 @@ def _is_exported_program(path: Path) -> bool:
 
 def _load_exported_program(path: Path, name: str | None) -> torch.export.ExportedProgram:
     if name is not None:
-        raise UsageError(f"{path} holds one program, so :{name} names nothing")
-    # It logs a traceback of its own before it tries an older format.
+        raise UsageError(f"{path} holds one program, so leave out :{name}")
+    # torch.export.load logs a traceback before it tries an older format.
     logger = logging.getLogger("torch.export")
     disabled, logger.disabled = logger.disabled, True
     try:

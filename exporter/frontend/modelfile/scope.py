@@ -44,7 +44,7 @@ def users_code(action: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Every command then sees the same random weights and inputs, so a failure can be looked into."""
+    """Seeds all generators, so that every command sees the same random weights and inputs."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]):
@@ -112,13 +112,15 @@ class FileScope:
         finally:
             added = [entry for entry in sys.path if entry not in path]
             of_libraries = [entry for entry in added if _is_installed(entry) and entry not in self._roots]
-            self._roots += [it for it in dict.fromkeys(added) if it not in (*self._roots, *of_libraries)]
-            self._take_siblings(before, {os.path.abspath(it) for it in path})
+            self._roots += [
+                entry for entry in dict.fromkeys(added) if entry not in (*self._roots, *of_libraries)
+            ]
+            self._take_siblings(before, {os.path.abspath(entry) for entry in path})
             sys.path[:] = path + of_libraries
 
     def _take_siblings(self, before: dict[str, types.ModuleType], outer_path: set[str]) -> None:
         roots = {os.path.abspath(root) for root in self._roots} - outer_path | {self._folder}
-        new = {name: it for name, it in list(sys.modules.items()) if before.get(name) is not it}
+        new = {name: module for name, module in list(sys.modules.items()) if before.get(name) is not module}
         tops = {name for name, module in new.items() if "." not in name and _homes(module) & roots}
         for name, module in new.items():
             if name in self._modules or name.partition(".")[0] in (*tops, _IMPLICIT_PACKAGE):

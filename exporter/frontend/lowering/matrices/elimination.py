@@ -44,11 +44,11 @@ def substitute(a: Value, b: Value, *, upper: bool, unit: bool = False) -> Value:
 
 
 def exchange(a: Value, one: Value, other: Value) -> Value:
-    """Swaps two rows. A number that differs from matrix to matrix has shape [..., 1, 1]."""
+    """Swaps two rows. A row index that differs from matrix to matrix has shape [..., 1, 1]."""
     rows, _ = grid(a)
     first, second = (
-        ir.gather(a, ir.broadcast(it, (*a.shape[:-2], 1, a.shape[-1])), -2) if it.rank else row(a, it)
-        for it in (one, other)
+        ir.gather(a, ir.broadcast(at, (*a.shape[:-2], 1, a.shape[-1])), -2) if at.rank else row(a, at)
+        for at in (one, other)
     )
     return ir.select(ir.eq(rows, one), second, ir.select(ir.eq(rows, other), first, a))
 

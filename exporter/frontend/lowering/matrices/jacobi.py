@@ -65,7 +65,10 @@ def _is_far(own: Value, shared: Value, partners: Value, tolerance: Value | float
 
 def _in_order(values: Value, descending: bool, *vectors: Value) -> list[Value]:
     values, order = ir.sort(values, -1, descending)
-    return [values, *(ir.gather(it, ir.broadcast(order[..., None, :], it.shape), -1) for it in vectors)]
+    return [
+        values,
+        *(ir.gather(basis, ir.broadcast(order[..., None, :], basis.shape), -1) for basis in vectors),
+    ]
 
 
 def _peak(a: Value) -> Value:
@@ -96,7 +99,9 @@ def eigh(a: Value) -> list[Value]:
 
     unsettled, (settled, vectors) = _sweep_until_settled(one_round, [a, identity(a.shape, a.dtype)])
     failed = unsettled | ~(_peak(a) < math.inf)
-    return [nan_where(failed, it) for it in _in_order(diagonal(settled) * scale[..., 0], False, vectors)]
+    return [
+        nan_where(failed, result) for result in _in_order(diagonal(settled) * scale[..., 0], False, vectors)
+    ]
 
 
 def svd(a: Value, width: Size | None) -> list[Value]:
@@ -114,7 +119,7 @@ def svd(a: Value, width: Size | None) -> list[Value]:
         tangent = _tangent(own, shared, partners)
         noise = ir.sqrt(ir.maximum(own, ir.take(own, partners, -1))) * floor * epsilon
         far = _is_far(own, shared, partners, tolerance, noise)
-        return [far, *(_rotate(it, tangent, partners, -1) for it in (a, *right))]
+        return [far, *(_rotate(matrix, tangent, partners, -1) for matrix in (a, *right))]
 
     right = [] if width is None else [identity((*a.shape[:-2], size, size), a.dtype)]
     unsettled, (settled, *right) = _sweep_until_settled(one_round, [a, *right])
@@ -126,4 +131,4 @@ def svd(a: Value, width: Size | None) -> list[Value]:
         flipped = ir.pad_axis(diagonal(packed), -1, 0, width - size)[..., None, :] < 0
         left = leading_q(packed, weights, width)
         vectors.insert(0, ir.select(flipped, -left, left))
-    return [nan_where(unsettled | ~(_peak(a) < math.inf), it) for it in (values, *vectors)]
+    return [nan_where(unsettled | ~(_peak(a) < math.inf), result) for result in (values, *vectors)]

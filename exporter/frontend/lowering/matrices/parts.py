@@ -38,7 +38,9 @@ def upper_part(a: Value) -> Value:
 
 def with_batch(a: Value, *others: Value) -> Value:
     """The matrices, broadcast to the batch that they share with the others."""
-    return ir.broadcast(a, ir.broadcast_shapes(*(it.shape[:-2] for it in (a, *others))) + a.shape[-2:])
+    return ir.broadcast(
+        a, ir.broadcast_shapes(*(matrix.shape[:-2] for matrix in (a, *others))) + a.shape[-2:]
+    )
 
 
 def nan_where(failed: Value, result: Value) -> Value:

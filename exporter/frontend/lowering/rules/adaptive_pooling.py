@@ -30,7 +30,9 @@ def _windows(old: Size, new: Size) -> tuple[Value, Value, Value]:
 @widened(aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool3d.default)
 def adaptive_average(x: Value, size: Sequence[Size], *, out: TensorType) -> Value:
     if window := _even_window(x.shape[-len(size) :], size):
-        return ir.reshape(ir.avg_pool(batched(x, len(size)), window, [int(it) for it in window]), out.shape)
+        return ir.reshape(
+            ir.avg_pool(batched(x, len(size)), window, [int(extent) for extent in window]), out.shape
+        )
     for axis, new in enumerate(size, x.rank - len(size)):
         places, counted, lengths = _windows(x.shape[axis], new)
         inner = (..., *[None] * (x.rank - axis - 1))
@@ -60,9 +62,9 @@ def _max_among(x: Value, places: Sequence[Value], shape: ir.Shape) -> list[Value
     """`places` has [..., windows, taps] for each spatial axis. The first maximum wins, or the last NaN."""
     spatial = len(places)
     flat = ir.constant(0, DType.I64)
-    for axis, (it, size) in enumerate(zip(places, x.shape[-spatial:], strict=True)):
-        windows, taps = (ir.replaced((1,) * spatial, axis, count) for count in it.shape[-2:])
-        flat = flat * size + ir.reshape(it, (*it.shape[:-2], *windows, *taps))
+    for axis, (place, size) in enumerate(zip(places, x.shape[-spatial:], strict=True)):
+        windows, taps = (ir.replaced((1,) * spatial, axis, count) for count in place.shape[-2:])
+        flat = flat * size + ir.reshape(place, (*place.shape[:-2], *windows, *taps))
     planes = ir.flatten(x, x.rank - spatial)
     flat = ir.broadcast(ir.flatten(flat, flat.rank - spatial), (*shape, ir.product(flat.shape[-spatial:])))
     values = ir.reshape(ir.gather(planes, ir.flatten(flat, planes.rank - 1), -1), flat.shape)
@@ -104,5 +106,5 @@ for _spatial in (2, 3):
 @rule(aten.max_unpool2d.default, aten.max_unpool3d.default)
 def max_unpool(x: Value, places: Value, size: Sequence[Size], *_: Any, out: TensorType) -> Value:
     parts = (ir.full(out.shape, 0, x.dtype), places, x)
-    zeros, places, x = (ir.flatten(it, x.rank - len(size)) for it in parts)
+    zeros, places, x = (ir.flatten(part, x.rank - len(size)) for part in parts)
     return ir.reshape(ir.scatter(zeros, places, x, -1), out.shape)

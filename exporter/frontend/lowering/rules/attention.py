@@ -40,7 +40,7 @@ def _operands(
     if scale is None:
         scale = 1 / math.sqrt(int(query.shape[3]))
     elif not isinstance(scale, (int, float)):
-        raise ir.Inexpressible("its scale must be a fixed number")
+        raise ir.Inexpressible("the attention scale must be a fixed number")
     return _share_heads(key, query.shape[1]), _share_heads(value, query.shape[1]), bias, float(scale)
 
 

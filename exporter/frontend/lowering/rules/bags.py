@@ -58,8 +58,8 @@ def embedding_bag(
     # PyTorch fills in the results for its gradient only where it has a use for them.
     extras = zip((bags.owners, bags.sizes, winners), out[1:], strict=True)
     return result, *(
-        ir.full(it.shape, 0, it.dtype) if known is None or known.shape != it.shape else known
-        for known, it in extras
+        ir.full(extra.shape, 0, extra.dtype) if known is None or known.shape != extra.shape else known
+        for known, extra in extras
     )
 
 
@@ -68,7 +68,9 @@ def embedding_bag_backward(grad: Value, indices: Value, offsets: Value, *rest: A
     _, _, winners, rows, by_frequency, mode, _, weights, padding_row = rest
     bags = _Bags(indices, offsets, grad.shape[0], padding_row)
     if by_frequency:
-        raise ir.Inexpressible("PyTorch's scale_grad_by_freq for bags does not do what it documents")
+        raise ir.Inexpressible(
+            "PyTorch's scale_grad_by_freq for embedding_bag differs from its documentation"
+        )
     if mode == _MAX:
         shares = ir.select((bags.sizes > 0)[:, None], grad, 0)
         return ir.scatter(ir.full(out.shape, 0, grad.dtype), winners, shares, 0, "add")

@@ -75,7 +75,7 @@ def to_dtype(z: Any, *_: Any, out: TensorType, site: Site) -> Any:
 def view_as_dtype(x: Any, _: DType, *, out: TensorType, site: Site) -> Any:
     stored = packed(x)
     if stored.dtype is not out.dtype:
-        raise ir.Inexpressible("it reads the bytes of a complex tensor at another precision")
+        raise ir.Inexpressible("a complex tensor cannot be reinterpreted at another precision")
     if site.node.meta["val"].is_complex():
         return Complex.unpack(ir.reshape(stored, (*out.shape, 2)))
     return ir.reshape(stored, out.shape)
@@ -100,7 +100,7 @@ complex_pointwise(aten.vdot)(lambda a, b: (a.conj() * b).map(ir.reduce_sum))
 
 @complex_rule(aten.mul, prims.mul)
 def multiply(a: Any, b: Any, *, out: TensorType) -> Complex:
-    a, b = (_factor(it, out.dtype.accumulator) for it in (a, b))
+    a, b = (_factor(operand, out.dtype.accumulator) for operand in (a, b))
     return a * b if isinstance(a, Complex) else b * a
 
 

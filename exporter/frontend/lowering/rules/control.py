@@ -18,7 +18,9 @@ from exporter.ir import DType, Value
 
 def _function(region: Region, site: Site) -> Callable[..., list[Value]]:
     def run(*stored: Value) -> list[Value]:
-        arguments = [unpacked(it, node.meta["val"]) for it, node in zip(stored, region.inputs, strict=True)]
+        arguments = [
+            unpacked(value, node.meta["val"]) for value, node in zip(stored, region.inputs, strict=True)
+        ]
         return _stored(site.lowering.run_region(region, arguments, site.values))
 
     return run
@@ -30,7 +32,9 @@ def _stored(values: Sequence[Any]) -> list[Value]:
 
 def _results(stored: Sequence[Any], site: Site) -> list[Any]:
     fakes = site.node.meta["val"]
-    return [None if it is None else unpacked(it, fake) for it, fake in zip(stored, fakes, strict=True)]
+    return [
+        None if value is None else unpacked(value, fake) for value, fake in zip(stored, fakes, strict=True)
+    ]
 
 
 def _flag(flag: Any) -> Value:
@@ -67,13 +71,15 @@ def scan(body: Region, carried: Sequence[Any], sequences: Sequence[Any], reverse
 
     def step(done: Value, *state: Value) -> list[Value]:
         index = (length - 1) - done if reverse else done
-        results = _function(body, site)(*state[:count], *(ir.take(it, index) for it in sequences))
+        results = _function(body, site)(*state[:count], *(ir.take(sequence, index) for sequence in sequences))
         stacks = [
             ir.put(stack, index, results[place]) for stack, place in zip(state[count:], kept, strict=True)
         ]
         return [*results[:count], *stacks]
 
     types = [site.lowering.stored_type(fakes[place]) for place in kept]
-    final = ir.for_loop(length, step, [*_stored(carried), *(ir.full(it.shape, 0, it.dtype) for it in types)])
+    final = ir.for_loop(
+        length, step, [*_stored(carried), *(ir.full(stack.shape, 0, stack.dtype) for stack in types)]
+    )
     found = dict(zip([*range(count), *kept], final, strict=True))
     return _results([found.get(place) for place in range(len(fakes))], site)

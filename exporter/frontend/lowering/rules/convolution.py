@@ -17,11 +17,11 @@ def per_axis(items: Sequence[Any], x: Value) -> list[Any]:
 
 class _Geometry:
     def __init__(self, x: Value, strides: Any, padding: Any, dilations: Any, groups: int) -> None:
-        self.crop = [int(it) for it in per_axis(padding, x)]
-        self.padding = [(it, it) for it in self.crop]
+        self.crop = [int(amount) for amount in per_axis(padding, x)]
+        self.padding = [(amount, amount) for amount in self.crop]
         self.shared: dict[str, Any] = {
-            "strides": [int(it) for it in per_axis(strides, x)],
-            "dilations": [int(it) for it in per_axis(dilations, x)],
+            "strides": [int(stride) for stride in per_axis(strides, x)],
+            "dilations": [int(dilation) for dilation in per_axis(dilations, x)],
             "groups": int(groups),
         }
 

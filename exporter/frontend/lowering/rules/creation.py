@@ -55,7 +55,7 @@ def ones(*_: Any, out: TensorType) -> Value:
 @rule(aten.arange)
 def arange(*bounds: Any, out: TensorType) -> Value:
     start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
-    if not out.dtype.is_float or not any(isinstance(it, (float, Value)) for it in (start, step)):
+    if not out.dtype.is_float or not any(isinstance(number, (float, Value)) for number in (start, step)):
         exact = DType.I64
     else:
         exact = DType.F64
@@ -74,13 +74,13 @@ def evenly_spaced(start: Value, end: Value, count: Size) -> Value:
 @rule(aten.linspace)
 def linspace(start: Any, end: Any, count: Size, *, out: TensorType) -> Value:
     dtype = out.dtype.accumulator if out.dtype.is_float else DType.F64
-    start, end = (ir.convert(ir.as_value(it, out.dtype), dtype) for it in (start, end))
+    start, end = (ir.convert(ir.as_value(bound, out.dtype), dtype) for bound in (start, end))
     return ir.convert(evenly_spaced(start, end, count), out.dtype)
 
 
 @rule(aten.logspace)
 def logspace(start: Any, end: Any, count: Size, base: float, *, out: TensorType) -> Value:
-    start, end = (ir.convert(ir.as_value(it, out.dtype), DType.F64) for it in (start, end))
+    start, end = (ir.convert(ir.as_value(bound, out.dtype), DType.F64) for bound in (start, end))
     return ir.convert(ir.pow_(base, evenly_spaced(start, end, count)), out.dtype)
 
 

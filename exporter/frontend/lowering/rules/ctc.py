@@ -12,7 +12,7 @@ from exporter.ir import DType, Size, TensorType, Value
 
 def _column(lengths: Any) -> Value:
     if not isinstance(lengths, Value):
-        lengths = ir.stack([ir.as_value(it, DType.I64) for it in lengths], 0)
+        lengths = ir.stack([ir.as_value(length, DType.I64) for length in lengths], 0)
     return ir.flatten(ir.convert(lengths, DType.I64))[:, None]
 
 

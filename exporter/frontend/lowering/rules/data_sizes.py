@@ -80,7 +80,10 @@ def _unique(x: Value, dim: int | None, sort: bool, wanted: Sequence[bool]) -> li
     values = ir.take(source, ir.take(order, starts), axis)
     return [
         values,
-        *(it if asked or dim is not None else nothing for it, asked in zip(extras, wanted, strict=True)),
+        *(
+            extra if asked or dim is not None else nothing
+            for extra, asked in zip(extras, wanted, strict=True)
+        ),
     ]
 
 

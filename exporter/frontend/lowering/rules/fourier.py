@@ -14,7 +14,7 @@ from exporter.ir import Size, TensorType, Value
 def _along(x: Any, axis: int, forward: bool = True) -> Complex:
     parts = [x] if isinstance(x, Value) else [x.real, x.imag]
     order = 1 if forward else -1  # Exchanging the parts before and after a transform inverts it.
-    result = ir.fft(*[ir.move_axis(it, axis, -1) for it in parts[::order]])
+    result = ir.fft(*[ir.move_axis(part, axis, -1) for part in parts[::order]])
     return Complex(*result[::order]).map(ir.move_axis, -1, axis)
 
 

@@ -18,7 +18,7 @@ _DIGAMMA_ROOT = 1.4616321449683623
 def _bernoulli(dtype: DType) -> list[tuple[int, float]]:
     """The even Bernoulli numbers with their indices, as many as the dtype needs."""
     count = 18 if dtype is DType.F64 else 8
-    return [(n, float(it)) for n, it in enumerate(special("bernoulli", count)) if n and n % 2 == 0]
+    return [(n, float(number)) for n, number in enumerate(special("bernoulli", count)) if n and n % 2 == 0]
 
 
 def _lgamma_without_roots(log_x: float) -> float:
@@ -36,7 +36,7 @@ def _positive_lgamma(x: Value) -> Value:
     place = ir.select(small, ir.log1p(x), ir.log(x))
     near = ir.approximate(place, _lgamma_without_roots, 0.0, math.log(_LARGE)) * (x - 1)
     near = ir.select(small, near * x - ir.log(x), near * (x - 2))
-    series = ir.polynomial(1 / (x * x), [it / (n * (n - 1)) for n, it in _bernoulli(x.dtype)])
+    series = ir.polynomial(1 / (x * x), [number / (n * (n - 1)) for n, number in _bernoulli(x.dtype)])
     far = (x - 0.5) * (ir.log(x) - 1) + (math.log(math.tau) - 1) / 2 + series / x
     return ir.select(x < _LARGE, near, far)
 
@@ -60,7 +60,11 @@ def digamma(x: Value) -> Value:
     near = ir.approximate(ir.log(shifted), _digamma_without_root, 0.0, math.log(_LARGE))
     near = near * (shifted - _DIGAMMA_ROOT) - ir.select(y < 1, 1 / y, 0)
     square = 1 / (y * y)
-    far = ir.log(y) - 0.5 / y - square * ir.polynomial(square, [it / n for n, it in _bernoulli(x.dtype)])
+    far = (
+        ir.log(y)
+        - 0.5 / y
+        - square * ir.polynomial(square, [number / n for n, number in _bernoulli(x.dtype)])
+    )
     positive = ir.select(y < _LARGE, near, far)
     reflected = ir.select(ir.eq(x, ir.floor(x)), math.nan, positive - math.pi / ir.tan(_angle(x)))
     return ir.select(x < 0, reflected, positive)
@@ -164,7 +168,7 @@ def _uniform_expansion(a: Value, x: Value, upper: bool) -> Value:
 def _incomplete(upper: bool) -> Any:
     def lower(a: Value, x: Value) -> Value:
         # In float32, the leading factor's exponent would lose most of its digits.
-        a, x = (ir.convert(it, DType.F64) for it in ir.broadcast_all(a, x))
+        a, x = (ir.convert(operand, DType.F64) for operand in ir.broadcast_all(a, x))
         usual, below = (a > 0) & (a < _HUGE_SHAPE) & (x > 0) & (x < math.inf), x < a + 1
         series = _gamma_series(ir.select(usual, a, 1), ir.select(usual & below, x, 0))
         fraction = _gamma_fraction(ir.select(usual & ~below, a, 1), ir.select(usual & ~below, x, 2))

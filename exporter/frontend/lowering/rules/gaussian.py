@@ -13,7 +13,7 @@ from .transcendental import odd
 
 # Within this distance of a probability of one half, the quantile is nearly linear.
 _CENTRE = 0.35
-_TAIL_EDGES = tuple(math.log(it) for it in (1.3, 2.5, 6, 27.3))
+_TAIL_EDGES = tuple(math.log(edge) for edge in (1.3, 2.5, 6, 27.3))
 
 
 def _scaled_erfcx(t: float) -> float:

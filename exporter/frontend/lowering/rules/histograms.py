@@ -18,7 +18,7 @@ def _limits(x: Value, given: Sequence[Any] | None, margin: float, empty: float) 
     if given is None and 0 not in x.shape:
         low, high = ir.reduce_min(x), ir.reduce_max(x)
     else:
-        low, high = (ir.as_value(it, x.dtype) for it in given or (0, empty))
+        low, high = (ir.as_value(bound, x.dtype) for bound in given or (0, empty))
     return ir.select(ir.eq(low, high), low - margin, low), ir.select(ir.eq(low, high), high + margin, high)
 
 
@@ -30,7 +30,7 @@ def _totals(places: Value, counted: Value, weights: Any, bins: Size, dtype: DTyp
 @widened(aten.histc.default)
 def histc(x: Value, bins: Size, low: Any, high: Any) -> Value:
     if isinstance(low, Value) or isinstance(high, Value):
-        raise ir.Inexpressible("its limits must be fixed numbers")
+        raise ir.Inexpressible("the histogram's limits must be fixed numbers")
     low, high = _limits(x, None if low == high and 0 not in x.shape else (low, high), 1, 0)
     places = ir.minimum(ir.convert((x - low) * bins / (high - low), DType.I64), bins - 1)
     return _totals(places, (x >= low) & (x <= high), 1, bins, DType.I64)
@@ -46,13 +46,13 @@ def bin_edges(x: Value, bins: Sequence[Size], *, range: Any, weight: Any, densit
 
 @widened(aten._histogramdd_from_bin_tensors.default)
 def count_between(x: Value, edges: Sequence[Value], *, weight: Value | None, density: bool) -> Value:
-    shape = [it.shape[0] - 1 for it in edges]
+    shape = [axis_edges.shape[0] - 1 for axis_edges in edges]
     places, counted, volumes = ir.constant(0, DType.I64), ir.constant(True), ir.constant(1, x.dtype)
-    for axis, (it, count) in enumerate(zip(edges, shape, strict=True)):
+    for axis, (axis_edges, count) in enumerate(zip(edges, shape, strict=True)):
         column = x[..., axis]
-        places = places * count + ir.minimum(bisect(it, column, right=True), count) - 1
-        counted = counted & (column >= it[0]) & (column <= it[-1])
-        volumes = volumes * ir.along(it[1:] - it[:-1], axis, len(shape))
+        places = places * count + ir.minimum(bisect(axis_edges, column, right=True), count) - 1
+        counted = counted & (column >= axis_edges[0]) & (column <= axis_edges[-1])
+        volumes = volumes * ir.along(axis_edges[1:] - axis_edges[:-1], axis, len(shape))
     totals = _totals(places, counted, 1 if weight is None else weight, ir.product(shape), x.dtype)
     totals = ir.reshape(totals, shape)
     return totals / ir.reduce_sum(totals) / volumes if density else totals

@@ -104,8 +104,12 @@ class _Selection:
     """Advanced indexing as one index into the indexed axes, which are merged into one."""
 
     def __init__(self, x: Value, indices: Sequence[Value | None]) -> None:
-        spans = [it.rank if it is not None and _is_mask(it) else 1 for it in indices]
-        given = [(sum(spans[:place]), spans[place], it) for place, it in enumerate(indices) if it is not None]
+        spans = [index.rank if index is not None and _is_mask(index) else 1 for index in indices]
+        given = [
+            (sum(spans[:place]), spans[place], index)
+            for place, index in enumerate(indices)
+            if index is not None
+        ]
         axes = [first + step for first, span, _ in given for step in range(span)]
         adjacent = axes == list(range(axes[0], axes[-1] + 1))
         self.axis = axes[0] if adjacent else 0
@@ -151,7 +155,7 @@ def index_put(x: Value, indices: Sequence[Value | None], values: Value, accumula
     if (
         mask is not None
         and mask.dtype in (DType.BOOL, DType.U8)
-        and not any(it is not None for it in skipped)
+        and not any(index is not None for index in skipped)
     ):
         inner = x.rank - len(skipped) - mask.rank
         if values.rank <= inner or values.shape[-inner - 1] == 1:

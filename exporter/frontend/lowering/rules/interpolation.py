@@ -34,7 +34,7 @@ class _Axis:
 
     @property
     def keeps_size(self) -> bool:
-        """Such an axis is copied. With a scale factor that would move it, dynamic sizes need a guard."""
+        """Whether the axis is copied. With a scale factor that would move it, dynamic sizes need a guard."""
         return self.old == self.new if self.follows_sizes else ir.sizes.decide("eq", self.old, self.new)
 
     @property
@@ -61,7 +61,7 @@ _EXACT = frozenset(range(1, 41))
 
 def _axes(old: Sequence[Size], new: Sequence[Size], factors: Any, align_corners: bool = False) -> list[_Axis]:
     if any(isinstance(factor, Value) for factor in factors):
-        raise ir.Inexpressible("its scale factor must be a fixed number")
+        raise ir.Inexpressible("the scale factor must be a fixed number")
     parts = enumerate(zip(old[2:], new, factors, strict=True), 2)
     return [_Axis(index, *sizes, align_corners) for index, sizes in parts][::-1]
 
@@ -176,7 +176,9 @@ def spread_taps(grad: Value, axis: int, size: Size, places: Value, weights: Valu
 def _filtered(taps: Taps) -> Callable[..., Value]:
     def lower(x: Value, size: Sequence[Size], align_corners: bool, *factors: Any) -> Value:
         if not x.dtype.is_float:
-            raise ir.Inexpressible("on integers, its rounding depends on the CPU; convert to float first")
+            raise ir.Inexpressible(
+                "eager's rounding of interpolated integers depends on the CPU; convert to float first"
+            )
         axes = _axes(x.shape, size, factors, align_corners)
         if taps not in (_linear_taps, _cubic_taps) and size[1] == 1 and size[0] not in (1, x.shape[2]):
             raise ir.Inexpressible("PyTorch's own antialiasing to a width of 1 gives wrong values")

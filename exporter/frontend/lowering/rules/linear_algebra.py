@@ -72,7 +72,7 @@ def lu_factor(a: Value, *, pivot: bool, check_errors: bool) -> tuple[Value, Valu
 def lu_unpack(
     factors: Value, pivots: Value, with_data: bool, with_pivots: bool, *, out: list[TensorType]
 ) -> list[Value]:
-    results = [_empty(it) for it in out]
+    results = [_empty(result) for result in out]
     (rows, columns), count = grid(factors), ir.smin(*factors.shape[-2:])
     if with_pivots:
         results[0] = ir.eq(rows, _flipped(elimination.row_order(pivots, factors.shape[-2])))
@@ -165,7 +165,7 @@ def qr(a: Value, mode: str, *, out: list[TensorType]) -> tuple[Value, Value]:
 @widened(aten._linalg_eigh.default)
 def eigh(a: Value, triangle: str, with_vectors: bool, *, out: list[TensorType]) -> list[Value]:
     if 0 in a.shape:
-        return [_empty(it) for it in out]
+        return [_empty(result) for result in out]
     values, vectors = jacobi.eigh(_flipped(a, triangle.upper() == "U"))
     return [values, vectors if with_vectors else _empty(out[1])]
 
@@ -174,7 +174,8 @@ def eigh(a: Value, triangle: str, with_vectors: bool, *, out: list[TensorType]) 
 def svd(a: Value, full: bool, with_vectors: bool, *, driver: Any, out: list[TensorType]) -> list[Value]:
     if 0 in a.shape:
         return [
-            identity(it.shape, it.dtype) if with_vectors and it is not out[1] else _empty(it) for it in out
+            identity(result.shape, result.dtype) if with_vectors and result is not out[1] else _empty(result)
+            for result in out
         ]
     wide = a.shape[-2] < a.shape[-1]
     a = _flipped(a, wide)

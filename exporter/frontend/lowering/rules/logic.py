@@ -13,15 +13,15 @@ from exporter.ir import DType, TensorType, Value
 
 
 def _comparison(compare: Callable[..., Value]) -> Callable[..., Value]:
-    return lambda a, b: compare(*(numeric(widen(it)) for it in promote(a, b)))
+    return lambda a, b: compare(*(numeric(widen(operand)) for operand in promote(a, b)))
 
 
 def _logical(combine: Callable[..., Value]) -> Callable[..., Value]:
-    return lambda *operands: combine(*(ir.convert(it, DType.BOOL) for it in operands))
+    return lambda *operands: combine(*(ir.convert(operand, DType.BOOL) for operand in operands))
 
 
 def _bitwise(combine: Callable[..., Value]) -> Callable[..., Value]:
-    return lambda *operands, out: combine(*(ir.as_value(it, out.dtype) for it in operands))
+    return lambda *operands, out: combine(*(ir.as_value(operand, out.dtype) for operand in operands))
 
 
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):

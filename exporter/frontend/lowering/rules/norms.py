@@ -16,7 +16,7 @@ def _or_filled(x: Value | None, shape: Sequence[Size], fill: float, like: Value)
 
 def _input_grad(grad: Value, unit: Value, inverse_deviation: Value, axes: Sequence[int]) -> Value:
     """The gradient through standardising over `axes`, where `unit` is the standardised input."""
-    mean, slope = (ir.reduce_mean(it, axes, keepdims=True) for it in (grad, grad * unit))
+    mean, slope = (ir.reduce_mean(term, axes, keepdims=True) for term in (grad, grad * unit))
     return (grad - mean - unit * slope) * inverse_deviation
 
 
@@ -94,10 +94,10 @@ def batch_norm(
 ) -> Any:
     scale, shift = _or_filled(weight, x.shape[1:2], 1, x), _or_filled(bias, x.shape[1:2], 0, x)
     if not training:
-        unused = [ir.full(it.shape, 0, it.dtype) for it in out[1:3]]
+        unused = [ir.full(result.shape, 0, result.dtype) for result in out[1:3]]
         result = ir.batch_norm(x, scale, shift, running_mean, running_variance, epsilon)
         return [result, *unused, running_mean, running_variance][: len(out)]
-    mean, variance = (ir.flatten(it) for it in ir.moments(x, _other_axes(x)))
+    mean, variance = (ir.flatten(moment) for moment in ir.moments(x, _other_axes(x)))
     results = [ir.batch_norm(x, scale, shift, mean, variance, epsilon), mean, ir.rsqrt(variance + epsilon)]
     if len(out) == len(results):
         return results

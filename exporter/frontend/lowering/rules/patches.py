@@ -16,9 +16,9 @@ from .pooling import batched
 
 def _geometry(image: Value, window: Any, dilations: Any, padding: Any, strides: Any) -> tuple[Any, ...]:
     window, strides, padding, dilations = (
-        tuple(per_axis(it, image)) for it in (window, strides, padding, dilations)
+        tuple(per_axis(setting, image)) for setting in (window, strides, padding, dilations)
     )
-    return window, strides, tuple((it, it) for it in padding), dilations
+    return window, strides, tuple((amount, amount) for amount in padding), dilations
 
 
 @rule(aten.im2col.default)

@@ -22,7 +22,7 @@ def _geometry(
 ) -> Any:
     """Ceil mode becomes more padding at the high end, found from the number of windows."""
     window, strides, padding, dilations = (
-        per_axis(it, x) for it in (window, strides or window, padding, dilations)
+        per_axis(setting, x) for setting in (window, strides or window, padding, dilations)
     )
     parts = zip(x.shape[2:], counts, window, strides, padding, dilations, strict=True)
     pairs = [(p, ir.smax(p, (count - 1) * s + (k - 1) * d + 1 - n - p)) for n, count, k, s, p, d in parts]
@@ -45,7 +45,7 @@ def _max_pool(spatial: int) -> Callable[..., Any]:
 
 def _add_at_places(grad: Value, x: Value, places: Value, spatial: int) -> Value:
     """The gradient of choosing `places` in the flattened spatial axes of x."""
-    zeros, places, grad = (ir.flatten(it, x.rank - spatial) for it in (ir.full_like(x, 0), places, grad))
+    zeros, places, grad = (ir.flatten(part, x.rank - spatial) for part in (ir.full_like(x, 0), places, grad))
     return ir.reshape(ir.scatter(zeros, places, grad, -1, "add"), x.shape)
 
 
@@ -54,7 +54,7 @@ def max_pool_backward(spatial: int) -> Callable[..., Value]:
 
 
 def _divisors(x: Value, counts: ir.Shape, geometry: Any, count_padding: bool, override: int | None) -> Any:
-    """What each window's sum is divided by: a number where all agree, or else a value."""
+    """The divisor of each window's sum: a number where all windows agree, or else a value."""
     if override:
         return override
     result: Any = 1

@@ -62,7 +62,7 @@ def int_mm(left: Value, right: Value) -> Value:
 def grouped_mm(left: Value, right: Value, ends: Value | None, bias: Value | None, _: Any) -> Value:
     """The groups split a matrix's rows, columns or inner axis. Each group's product is taken in full."""
     if bias is not None:
-        raise ir.Inexpressible("it takes no bias on the CPU")
+        raise ir.Inexpressible("a grouped matrix product takes no bias on the CPU")
     if ends is None:
         return left @ right
     places = ir.iota(left.shape[0] if right.rank == 3 else right.shape[left.rank - 2], ends.dtype)

@@ -12,7 +12,7 @@ from exporter.ir import Value
 @widened(aten.fake_quantize_per_tensor_affine_cachemask.default)
 def per_tensor(x: Value, scale: Any, zero: Any, low: int, high: int) -> tuple[Value, Value]:
     scale = ir.as_value(scale, ir.DType.F32)
-    inverse, scale, zero = (ir.as_value(it, x.dtype) for it in (1 / scale, scale, zero))
+    inverse, scale, zero = (ir.as_value(number, x.dtype) for number in (1 / scale, scale, zero))
     level = ir.round_(x * inverse) + zero
     clamped = ir.select(level > low, ir.minimum(level, high), low)
     return (clamped - zero) * scale, (level >= low) & (level <= high)
@@ -20,7 +20,7 @@ def per_tensor(x: Value, scale: Any, zero: Any, low: int, high: int) -> tuple[Va
 
 @widened(aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams.default)
 def per_tensor_if_enabled(x: Value, scale: Value, zero: Value, enabled: Value, low: int, high: int) -> Any:
-    scale, zero, enabled = (ir.reshape(it, ()) for it in (scale, zero, enabled))
+    scale, zero, enabled = (ir.reshape(operand, ()) for operand in (scale, zero, enabled))
     result, mask = per_tensor(x, scale, zero, low, high)
     return ir.select(ir.eq(enabled, 0), x, result), mask | ir.eq(enabled, 0)
 
@@ -28,5 +28,5 @@ def per_tensor_if_enabled(x: Value, scale: Value, zero: Value, enabled: Value, l
 @widened(aten.fake_quantize_per_channel_affine_cachemask.default)
 def per_channel(x: Value, scale: Value, zero: Value, axis: int, low: int, high: int) -> Any:
     if zero.dtype.is_float:
-        raise ir.Inexpressible("its zero points must be integers")
+        raise ir.Inexpressible("the zero points must be integers")
     return per_tensor(x, ir.along(scale, axis, x.rank), ir.along(zero, axis, x.rank), low, high)

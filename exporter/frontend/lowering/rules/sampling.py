@@ -58,10 +58,10 @@ class _Taps:
         # The grid names the last axis first.
         axes = [_axis_taps(points[..., -1 - at], size, *options) for at, size in enumerate(self._sizes)]
         places, self._weights, self._slopes = zip(*axes, strict=True)
-        inside = [(it >= 0) & (it <= size - 1) for it, size in zip(places, self._sizes, strict=True)]
+        inside = [(place >= 0) & (place <= size - 1) for place, size in zip(places, self._sizes, strict=True)]
         steps = [
-            ir.convert(ir.select(inside[at], it, 0), DType.I64) * ir.product(self._sizes[at + 1 :])
-            for at, it in enumerate(places)
+            ir.convert(ir.select(inside[at], place, 0), DType.I64) * ir.product(self._sizes[at + 1 :])
+            for at, place in enumerate(places)
         ]
         self.inside, self.weights = self._across(ir.and_, inside), self._across(ir.mul, self._weights)
         self._shape = (*x.shape[:2], *self.inside.shape[2:])

@@ -17,7 +17,7 @@ def _sortable(x: Value) -> Value:
 
 
 def _shaped(results: Any, out: list[TensorType]) -> list[Value]:
-    return [ir.reshape(result, it.shape) for result, it in zip(results, out, strict=True)]
+    return [ir.reshape(result, wanted.shape) for result, wanted in zip(results, out, strict=True)]
 
 
 @widened(aten.sort.default, aten.sort.stable)
@@ -32,7 +32,7 @@ def topk(x: Value, k: Size, dim: int, largest: bool, _: bool, *, out: Any) -> An
 
 @widened(aten.kthvalue.default)
 def kthvalue(x: Value, k: Size, dim: int, _: bool, *, out: Any) -> Any:
-    return _shaped([ir.slice_axis(it, dim, k - 1, k) for it in ir.sort(_sortable(x), dim)], out)
+    return _shaped([ir.slice_axis(part, dim, k - 1, k) for part in ir.sort(_sortable(x), dim)], out)
 
 
 def _median(skip_nan: bool) -> Callable[..., Any]:
@@ -45,7 +45,7 @@ def _median(skip_nan: bool) -> Callable[..., Any]:
         place = ir.maximum(numbers - 1, 0) / 2
         if not skip_nan:  # The first NaN comes right after the numbers.
             place = ir.select(numbers < x.shape[axis], numbers, place)
-        results = [ir.gather(it, place, axis) for it in ordered]
+        results = [ir.gather(part, place, axis) for part in ordered]
         return ir.reshape(results[0], ()) if dim is None else _shaped(results, out)
 
     return lower
@@ -63,7 +63,7 @@ def mode(x: Value, dim: int, _: bool, *, out: Any) -> Any:
     starts = ir.select(ir.ne(values, ir.pad_axis(values, dim, 1, -1)), places, 0)
     (starts,) = ir.prefix_scan(lambda a, b: [ir.maximum(a, b)], [starts], [0], dim)
     longest = ir.unsqueeze(ir.argmax(places - starts, dim), dim)
-    return _shaped([ir.gather(it, longest, dim) for it in (values, order)], out)
+    return _shaped([ir.gather(part, longest, dim) for part in (values, order)], out)
 
 
 def bisect(boundaries: Value, x: Value, right: bool) -> Value:
@@ -83,7 +83,7 @@ def bisect(boundaries: Value, x: Value, right: bool) -> Value:
 def searchsorted(
     boundaries: Value, x: Any, *, out_int32: bool, right: bool, side: Any = None, sorter: Any = None
 ) -> Value:
-    boundaries, x = (numeric(widen(it)) for it in promote(boundaries, x))
+    boundaries, x = (numeric(widen(operand)) for operand in promote(boundaries, x))
     if sorter is not None:
         boundaries = ir.gather(boundaries, sorter, -1)
     return ir.convert(bisect(boundaries, x, right or side == "right"), DType.I32 if out_int32 else DType.I64)

@@ -33,7 +33,7 @@ class _Layout:
 
     @property
     def axes(self) -> list[int]:
-        """Those that move through the storage, from the longest stride to the shortest."""
+        """The axes that move through the storage, from the longest stride to the shortest."""
         moving = [axis for axis, size in enumerate(self.shape) if size != 1 and self.strides[axis] != 0]
         return sorted(moving, key=lambda axis: -(ir.sizes.example(self.strides[axis]) or 0))
 
@@ -47,7 +47,7 @@ class _Layout:
     @property
     def is_dense(self) -> bool:
         axes = self.axes
-        inner = [ir.product(self.shape[it] for it in axes[at + 1 :]) for at in range(len(axes))]
+        inner = [ir.product(self.shape[axis] for axis in axes[at + 1 :]) for at in range(len(axes))]
         return self.offset == 0 and inner == [self.strides[axis] for axis in axes]
 
     @property
@@ -118,8 +118,10 @@ def _refuse_moved_storage(site: Site) -> None:
     """The new value of an updated input is laid out afresh, so addresses no longer mean what they did."""
     captured = site.lowering.captured
     updated = {slot.of for slot in captured.outputs if slot.role is Role.UPDATE}
-    if any(it.name in updated and not _Layout.of(it.node, site).is_dense for it in captured.inputs):
-        raise ir.Inexpressible("it addresses storage, and the model updates an input that is a partial view")
+    if any(slot.name in updated and not _Layout.of(slot.node, site).is_dense for slot in captured.inputs):
+        raise ir.Inexpressible(
+            "the operator addresses storage, and the model updates an input that is a partial view"
+        )
 
 
 @rule(aten.as_strided.default, aten.as_strided_copy.default, prims.as_strided)
@@ -135,7 +137,7 @@ def as_strided(x: Value, shape: Any, strides: Any, offset: Size | None, *, site:
     if wanted.end > held.end or not (
         held.is_dense or np.isin(wanted.fixed_addresses(), held.fixed_addresses()).all()
     ):
-        raise ir.Inexpressible("it reads storage outside the tensors that the model is given")
+        raise ir.Inexpressible("the view reads storage outside the tensors that the model is given")
     return wanted.read(_storage(site.values[base], held, held.end))
 
 
@@ -145,7 +147,7 @@ def as_strided_scatter(x: Value, source: Value, shape: Any, strides: Any, offset
         return x
     held = _Layout.of(site.node.all_input_nodes[0], site)
     if any(stride == 0 and size != 1 for size, stride in zip(held.shape, held.strides, strict=True)):
-        raise ir.Inexpressible("it writes to the storage of an expanded tensor")
+        raise ir.Inexpressible("the operator writes to the storage of an expanded tensor")
     _refuse_moved_storage(site)
     wanted = _Layout(shape, strides, held.offset if offset is None else offset)
     return held.read(wanted.write(_storage(x, held, ir.smax(held.end, wanted.end)), source))
@@ -159,7 +161,7 @@ def resize(x: Value, _: Any, *, out: TensorType, site: Site) -> Value:
     if not (
         site.node.all_input_nodes[0].meta["val"].is_contiguous() and site.node.meta["val"].is_contiguous()
     ):
-        raise ir.Inexpressible("it resizes the storage of a tensor that is not contiguous")
+        raise ir.Inexpressible("the operator resizes the storage of a tensor that is not contiguous")
     return ir.reshape(ir.pad_axis(ir.flatten(x), 0, 0, out.numel - x.numel), out.shape)
 
 

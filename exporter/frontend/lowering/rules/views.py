@@ -26,7 +26,7 @@ def view_as_dtype(x: Value, dtype: DType) -> Value:
     if x.dtype is DType.BOOL and dtype.bits == 8:
         return ir.convert(x, dtype)
     if DType.BOOL in (x.dtype, dtype):
-        raise ir.Inexpressible(f"it reads the bytes of {x.dtype.value} as {dtype.value}")
+        raise ir.Inexpressible(f"{x.dtype.value} cannot be reinterpreted as {dtype.value}")
     if x.dtype.bits == dtype.bits:
         return ir.bitcast(x, dtype)
     # The low bits come first.
@@ -113,8 +113,8 @@ def stack(parts: Sequence[Value], dim: int, *, out: TensorType) -> Value:
 @rule(aten.repeat)
 def repeat(x: Value, counts: Sequence[Size], *, out: TensorType) -> Value:
     pairs = list(zip(counts, (1,) * (len(counts) - x.rank) + x.shape, strict=True))
-    spaced = [it for count, size in pairs for it in ((size,) if count == 1 else (1, size))]
-    grown = [it for count, size in pairs for it in ((size,) if count == 1 else (count, size))]
+    spaced = [extent for count, size in pairs for extent in ((size,) if count == 1 else (1, size))]
+    grown = [extent for count, size in pairs for extent in ((size,) if count == 1 else (count, size))]
     return ir.reshape(ir.broadcast(ir.reshape(x, spaced), grown), out.shape)
 
 
@@ -143,7 +143,7 @@ def slice_scatter(x: Value, source: Value, dim: int, start: Size | None, _: Any,
         after = ir.slice_axis(x, dim, first + source.shape[dim], x.shape[dim])
         return ir.concat([ir.slice_axis(x, dim, 0, first), source, after], dim)
     written = ir.along(ir.full([source.shape[dim]], True, DType.BOOL), dim, x.rank)
-    written, source = (slice_backward(it, x.shape, dim, first, None, step) for it in (written, source))
+    written, source = (slice_backward(part, x.shape, dim, first, None, step) for part in (written, source))
     return ir.select(written, source, x)
 
 
