@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -16,7 +16,7 @@ from exporter.frontend.lowering.registry import RULES, aten, overloads
 # Gets `rule`, which runs the true rule with any named arguments replaced, and the arguments by name.
 Mutation = Callable[[Callable[..., Any], Any], Any]
 # A table, a key, and names for the rule's leading positional arguments.
-Site = tuple[MutableMapping[Any, Any], Any, Sequence[str]]
+Site = tuple[dict[Any, Any], Any, Sequence[str]]
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,9 @@ class Fault:
             raise LookupError(f"the rule that {self.name} is planted in no longer exists")
         with contextlib.ExitStack() as stack:
             for table, key, names in sites:
-                stack.callback(table.__setitem__, key, table[key])
-                table[key] = _wrap(table[key], names, mutation)
+                # A table refuses a second entry for a key, so the entry is swapped in the dict beneath.
+                stack.callback(dict.__setitem__, table, key, table[key])
+                dict.__setitem__(table, key, _wrap(table[key], names, mutation))
             yield
 
 

@@ -32,6 +32,18 @@ STAGES = ("aten", "decomposed", "ir", "optimized", "legal", "text")
     "--stage", "listed", multiple=True, type=click.Choice([*STAGES, "all"]),
     help="Print the graph at this stage instead of the tables. Repeatable.",
 )  # fmt: skip
+@click.option(
+    "--passes",
+    "lists_passes",
+    is_flag=True,
+    help="List the passes for --target, with their time, instead of the tables.",
+)
+@click.option(
+    "--after",
+    multiple=True,
+    metavar="PASS",
+    help="Print the IR after this pass instead of the tables. Repeatable.",
+)
 @click.option("--nodes", is_flag=True, help="Add a table of every node.")
 @click.option("--depth", type=click.IntRange(0), metavar="N", help="List modules down to this depth.")
 @click.option("--all", "whole", is_flag=True, help="Do not shorten the tables.")
@@ -45,6 +57,8 @@ def command(
     mode: Mode,
     export_options: ExportOptions,
     listed: tuple[str, ...],
+    lists_passes: bool,
+    after: tuple[str, ...],
     nodes: bool,
     depth: int | None,
     whole: bool,
@@ -57,25 +71,32 @@ def command(
     page = None if html is None else output_file(html, "--html", ".html")
     file = source.load()
     from exporter.compiler.stages import Stages, collector_paused
-    from exporter.debugging.inspection import listing, render_page, survey
+    from exporter.debugging.inspection import listing, listing_after, pass_report, render_page, survey
 
     result: dict[str, Any] = {"model": source.model}
+    shows_tables = not (listed or after or lists_passes)
     with collector_paused():
         stages = Stages(mode.capture(file), export_options)
         terminal.notices([*file.notices, *dict.fromkeys(stages.captured.notices)])
         for stage in STAGES if "all" in listed else listed:
             text = result.setdefault("listings", {})[stage] = listing(stages, stage)
-            terminal.say(f"// {stage}\n{text}\n" if len(listed) > 1 or "all" in listed else text)
-        if page or terminal.json or not listed:
+            terminal.say(f"// {stage}\n{text}\n" if len(listed) > 1 or after or "all" in listed else text)
+        for name in after:
+            text = result.setdefault("after", {})[name] = listing_after(stages, name)
+            terminal.say(f"// after {name}\n{text}\n" if listed or len(after) > 1 else text)
+        if page or terminal.json or shows_tables:
             is_default = click.get_current_context().get_parameter_source("target").name == "DEFAULT"  # type: ignore[union-attr]
             result |= survey(stages, TARGET_NAMES if is_default else [str(export_options.target)])
-    if not listed:
+        report = pass_report(stages) if lists_passes or terminal.json else {}
+    if lists_passes:
+        inspect_tables.show_passes(terminal, report)
+    if shows_tables:
         inspect_tables.show(terminal, result, nodes=nodes, depth=depth, whole=whole)
     if page:
         if result["graph"] is None:
             raise UnsupportedError(f"there is no graph to draw: {result['targets'][0]['message']}")
-        html = render_page(Path(source.model).name, result | {"listings": None})
+        html = render_page(Path(source.model).name, result | {"listings": None, "after": None})
         write_whole(page, lambda path: path.write_text(html, encoding="utf-8"))
         terminal.warn(f"wrote {page}", style="")
-    terminal.result(result | {"exit_code": 0})
+    terminal.result(result | report | {"exit_code": 0})
     return 0

@@ -34,6 +34,13 @@ def show(terminal: Terminal, survey: dict[str, Any], *, nodes: bool, depth: int 
         terminal.say(f"note: {caveat}")
 
 
+def show_passes(terminal: Terminal, report: dict[str, Any]) -> None:
+    rows = [[run["name"], f"{run['seconds'] * 1000:.2f} ms", run["nodes"]] for run in report["passes"]]
+    terminal.table(["pass", "time", "nodes after"], rows, (1, 2))
+    if report["passes_stopped_by"]:
+        terminal.say(f"\nthe remaining passes did not run: {report['passes_stopped_by']}")
+
+
 def _place(source: str) -> str:
     return os.path.basename(source)
 

@@ -13,6 +13,7 @@ from exporter.errors import UnsupportedError
 from exporter.frontend.capture import Slot
 from exporter.frontend.structure import unique_name
 from exporter.frontend.tensors import dtype_name
+from exporter.ir import Trait
 from exporter.ir.sizes import to_json
 from exporter.passes.folding import splat_of
 from exporter.targets.base import Target
@@ -131,7 +132,7 @@ def index_ranges(graph: ir.Graph) -> dict[str, tuple[Any, Any]]:
     """
     ranges: dict[str, tuple[ir.Size, ir.Size]] = {}
     for node in graph.nodes:
-        if node.op.name in ("take", "put", "gather", "scatter"):
+        if node.has(Trait.INDEXED):
             size = node.inputs[0].shape[node.attrs["axis"]]
             source, wraps = _index_source(node.inputs[1], size)
             if source.name and ir.sizes.example(size) is not None:
@@ -145,10 +146,10 @@ def _index_source(index: ir.Value, size: ir.Size) -> tuple[ir.Value, bool]:
     """Where the index's elements come from, and whether negative ones count from the end."""
     wraps = False
     while (node := index.node) is not None:
-        widens = node.op.name == "convert" and node.inputs[0].dtype.is_integer and index.dtype is ir.DType.I64
-        if widens or node.op.name in ("reshape", "transpose", "broadcast", "reverse"):
+        widens = node.is_a("convert") and node.inputs[0].dtype.is_integer and index.dtype is ir.DType.I64
+        if widens or (node.has(Trait.VIEW) and not node.is_a("slice")):
             index = node.inputs[0]
-        elif node.op.name == "select" and not wraps and _wraps_negatives(node, size):
+        elif node.is_a("select") and not wraps and _wraps_negatives(node, size):
             index, wraps = node.inputs[2], True
         else:
             break

@@ -21,9 +21,10 @@ from exporter.compiler.weights import Weights
 from exporter.errors import UsageError
 from exporter.frontend import lowering
 from exporter.frontend.capture import Captured
+from exporter.passes import Pass, PassRun, run_passes
 from exporter.targets import TargetSpec
 from exporter.targets.base import Entry
-from exporter.targets.translate import legalize_for
+from exporter.targets.translate import legalization
 
 from .options import ExportOptions
 
@@ -48,6 +49,8 @@ class Stages:
         self.captured, self.options = captured, options
         self.target = options.resolved_target
         self.precision = Precision.of(options)
+        # The passes that have run so far, in order.
+        self.pass_log: list[PassRun] = []
 
     def for_target(self, target: TargetSpec) -> Stages:
         """The same model for another target, sharing the stages that do not depend on one."""
@@ -65,10 +68,35 @@ class Stages:
     def lowered(self) -> ir.Graph:
         return self.lowering.graph
 
+    def _optimizations(self) -> list[Pass]:
+        if (precision := self.precision) is None:
+            return [*passes.OPTIMIZATIONS]
+        return [
+            Pass("half-precision", lambda graph: precision.apply(graph, self.captured)),
+            *passes.OPTIMIZATIONS,
+        ]
+
+    def _legalization(self) -> list[Pass]:
+        return [
+            Pass("report-sizes", lambda graph: passes.report_sizes(graph, self.reported_sizes)),
+            *legalization(self.target, self.options.keep, self.options.expand),
+        ]
+
+    def _late_passes(self) -> list[Pass]:
+        return self.target.late_passes(frozenset(self.options.keep))
+
+    @property
+    def pipeline(self) -> list[Pass]:
+        """Every pass between the lowered graph and the one that the target prints."""
+        return [*self._optimizations(), *self._legalization(), *self._late_passes()]
+
+    def after(self, name: str) -> ir.Graph:
+        """The graph after the pass with this name. Later passes do not run, so they cannot refuse."""
+        return run_passes(passes.passes_through(self.pipeline, name), self.lowered)
+
     @cached_property
     def optimized(self) -> ir.Graph:
-        graph = self.precision.apply(self.lowered, self.captured) if self.precision else self.lowered
-        return passes.optimize(graph)
+        return run_passes(self._optimizations(), self.lowered, self.pass_log)
 
     @cached_property
     def reported_sizes(self) -> list[str]:
@@ -77,11 +105,13 @@ class Stages:
 
     @cached_property
     def legal(self) -> ir.Graph:
-        """Only what the target can say."""
-        graph = passes.report_sizes(self.optimized, self.reported_sizes)
-        graph = legalize_for(self.target, graph, self.options.keep, self.options.expand)
-        ir.verify(graph)
-        return graph
+        """Only nodes that the target supports. The interpreter can still run this graph."""
+        return run_passes(self._legalization(), self.optimized, self.pass_log)
+
+    @cached_property
+    def final(self) -> ir.Graph:
+        """What the target prints: the legal graph in the target's own forms."""
+        return run_passes(self._late_passes(), self.legal, self.pass_log)
 
     @cached_property
     def size_ranges(self) -> tuple[list[SymbolSpec], list[Any]]:
@@ -157,7 +187,9 @@ class Stages:
                 for index, slot in enumerate(outputs)
                 if slot.role == Role.UPDATE and slot.of in self.weights.arrays
             }
-            manifest = self.manifest_of(self.legal)
+            # The ranges of sizes are found on ordinary IR, and the manifest needs the guards of every pass.
+            legal, _, final = self.legal, self.size_ranges, self.final
+            manifest = self.manifest_of(legal)
             stored = {
                 it.name: to_stored(it, self.weights.arrays[it.name])
                 for it in manifest.inputs
@@ -165,16 +197,15 @@ class Stages:
             }
             embedded = {name: stored[name] for name in embedded}
             entry = Entry(
-                self.legal,
+                final,
                 [spec.name for spec in manifest.outputs],
                 embedded,
                 updates,
                 frozenset(self.options.keep),
             )
             announce(f"writing {self.target.name}")
-            files = self.target.emit(entry)
-            # Emitting may have added guards.
-            manifest = self.manifest_of(self.legal) if self.legal.scope.symbols else manifest
+            with final.scope.frozen():
+                files = self.target.emit(entry)
         inputs = tuple(spec for spec in manifest.inputs if spec.name not in embedded)
         arrays = {it.name: stored[it.name] for it in inputs if it.name in stored}
         return Artifact(

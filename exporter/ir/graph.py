@@ -4,16 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator, Sequence
+import dataclasses
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 from .errors import IRError
 from .operators import ArrayOperators
 from .sizes import Scope, Shape, Size, SymSize, map_sizes
+from .traits import Trait
 from .types import DType, TensorType
 
+# The operations of the IR, by name.
 OPS: dict[str, Op] = {}
+# The names of those, and of every internal operation.
+_NAMES: set[str] = set()
+
+# The value of a node's attribute. Its type depends on the operation and on the attribute's name.
+Attribute: TypeAlias = Any
+
+
+def require_op_names(names: Collection[str]) -> None:
+    if not _NAMES.issuperset(names):
+        raise IRError(f"there is no operation named {min(set(names) - _NAMES)!r}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,17 +56,43 @@ class Op:
 
     All three take the operands by position (as types, arrays and values) and the attributes by name.
     A composite means its expansion. A primitive's expansion serves the targets that lack it.
+
+    Attributes:
+        signature: The operands and, after a `*`, the attributes, as a Python parameter list.
+        doc: What the operation means.
+        combine: For a reduction, how it joins two elements: "add", "mul", "max" or "min".
+        internal: Only a pass or a target builds the operation, so it is not in `OPS`.
+        variant_of: The operation that `variant` made this one from.
     """
 
     name: str
-    infer: Callable[..., Any]
+    infer: Callable[..., TensorType | tuple[TensorType, ...]]
     evaluate: Callable[..., Any] | None = None
     expand: Callable[..., Any] | None = None
-    composite: bool = False
-    elementwise: bool = False
+    _: dataclasses.KW_ONLY
+    signature: str = ""
+    doc: str = ""
+    traits: Collection[Trait] = ()
+    combine: str = ""
+    internal: bool = False
+    variant_of: Op | None = None
 
     def __post_init__(self) -> None:
-        OPS[self.name] = self
+        if self.name in (OPS if self.internal else _NAMES) and self.variant_of is None:
+            raise IRError(f"there is already an operation named {self.name!r}")
+        self.traits = frozenset(self.traits)
+        # Passes ask for these two traits at nearly every node.
+        self.elementwise = Trait.ELEMENTWISE in self.traits
+        self.composite = Trait.COMPOSITE in self.traits
+        _NAMES.add(self.name)
+        if not self.internal:
+            OPS[self.name] = self
+
+    def variant(self, trait: Trait, **changes: Any) -> Op:
+        """An internal copy with one more trait and some fields changed. It may keep the name."""
+        return dataclasses.replace(
+            self, traits={*self.traits, trait}, internal=True, variant_of=self, **changes
+        )
 
     def __call__(self, *inputs: Value, **attrs: Any) -> Any:
         """Add a node. The result is a value, or a tuple when the type rule gives a tuple."""
@@ -62,11 +101,12 @@ class Op:
             inferred = self.infer(*[value.type for value in inputs], **attrs)
         except IRError as error:
             raise IRError(f"{self.name}{tuple(value.type for value in inputs)}: {error}") from error
-        several = isinstance(inferred, tuple)
         node = Node(self, inputs, attrs, cursor.origin)
-        node.outputs = tuple(Value(it, node) for it in (inferred if several else (inferred,)))
+        node.outputs = tuple(
+            Value(it, node) for it in (inferred if isinstance(inferred, tuple) else (inferred,))
+        )
         cursor.graph.nodes.append(node)
-        return node.outputs if several else node.outputs[0]
+        return node.outputs if isinstance(inferred, tuple) else node.outputs[0]
 
     def __repr__(self) -> str:
         return self.name
@@ -89,8 +129,17 @@ class Node:
     def regions(self) -> list[Graph]:
         return [attr for attr in self.attrs.values() if isinstance(attr, Graph)]
 
+    def is_a(self, *names: str) -> bool:
+        """Whether the operation has one of these names. A name that no operation has is an error."""
+        if not _NAMES.issuperset(names):
+            require_op_names(names)
+        return self.op.name in names
+
+    def has(self, trait: Trait) -> bool:
+        return trait in self.op.traits
+
     def symbolic_sizes(self) -> list[SymSize]:
-        """Those in its types and attributes."""
+        """The symbolic sizes in the node's types and attributes."""
         found: list[SymSize] = []
         map_sizes((*(it.shape for it in (*self.inputs, *self.outputs)), *self.attrs.values()), found.append)
         return found
@@ -127,10 +176,12 @@ class Value(ArrayOperators):
 
     def made_by(self, op_name: str) -> Node | None:
         """The node that defines this value, if it is that operation."""
+        if op_name not in _NAMES:
+            require_op_names([op_name])
         return self.node if self.node is not None and self.node.op.name == op_name else None
 
     def __bool__(self) -> bool:
-        raise IRError("a value has no truth while the graph is built; use `is None` or `select`")
+        raise IRError("an IR value cannot be used as a Python bool; use `is None`, `ir.select` or `ir.cond`")
 
     def __repr__(self) -> str:
         return f"<{self.name or (self.node.op.name if self.node else 'input')}: {self.type}>"

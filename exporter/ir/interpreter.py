@@ -81,14 +81,14 @@ def evaluate(node: Node, operands: Sequence[np.ndarray], sizes: dict[str, int]) 
 
 def _compute(node: Node, operands: Sequence[np.ndarray], attrs: dict[str, Any], sizes: dict[str, int]) -> Any:
     op = node.op
-    if op.name == "cond":
+    if node.is_a("cond"):
         return _run(attrs["then" if operands[0] else "otherwise"], operands[1:], dict(sizes))
-    if op.name == "while":
+    if node.is_a("while"):
         state = list(operands)
         while _run(attrs["test"], state, dict(sizes))[0]:
             state[: len(node.outputs)] = _run(attrs["body"], state, dict(sizes))
         return state[: len(node.outputs)]
-    if op.name != "bitcast":
+    if not node.is_a("bitcast"):
         operands = [it.astype(DType.of(it.dtype).accumulator.numpy, copy=False) for it in operands]
     if op.evaluate is not None:
         return op.evaluate(*operands, **attrs)

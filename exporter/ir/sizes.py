@@ -7,11 +7,12 @@ ranges do not settle the question. `smin` and `smax` never guard.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -42,6 +43,23 @@ class Scope:
     guards: list[Any] = field(default_factory=list)
     # Guards on sizes that depend on data, which can be checked only after a run.
     assumptions: list[tuple[str, Size, Size]] = field(default_factory=list)
+    _is_frozen: bool = False
+
+    @contextlib.contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Inside, a new guard or assumption is an error, since the manifest would lack it."""
+        before, self._is_frozen = self._is_frozen, True
+        try:
+            yield
+        finally:
+            self._is_frozen = before
+
+    def require_unfrozen(self, condition: object) -> None:
+        if self._is_frozen:
+            raise IRError(
+                f"the guard {condition} was added after the guards were frozen; "
+                "compare dynamic sizes in `supports`, `rewrite` or a pass, not in `emit`"
+            )
 
     def declare(
         self, name: str, *, example: int | None = None, low: int = 1, high: Size | None = None
@@ -65,6 +83,7 @@ class Scope:
 
     def guard(self, condition: Any) -> None:
         if condition not in self.guards:
+            self.require_unfrozen(condition)
             self.guards.append(condition)
 
 
@@ -300,6 +319,7 @@ def assume(comparison: str, left: Size, right: Size) -> None:
         return
     scope = gap.scope
     if (comparison, left, right) not in scope.assumptions:
+        scope.require_unfrozen([comparison, left, right])
         scope.assumptions.append((comparison, left, right))
     if comparison in ("lt", "le"):
         margin = int(comparison == "lt")

@@ -47,6 +47,10 @@ class DType(enum.Enum):
     def highest(self) -> Any:
         return math.inf if self.is_float else int(np.iinfo(self.numpy).max) if self.is_integer else True
 
+    def identity(self, combine: str) -> float:
+        """The element that leaves "add", "mul", "max" or "min" unchanged."""
+        return {"add": 0, "mul": 1, "max": self.lowest, "min": self.highest}[combine]
+
     @property
     def finfo(self) -> Any:
         return ml_dtypes.finfo(self.numpy)

@@ -12,6 +12,7 @@ from .dead_code import remove_dead_code
 from .folding import fold
 from .fusion import fuse
 from .legalize import legalize
+from .manager import Pass, PassRun, passes_through, run_passes
 from .padding import pad_to_bounds
 from .reported_sizes import report_sizes, sizes_to_report
 from .rewrite import rewrite
@@ -19,21 +20,26 @@ from .shared_prefixes import unshare_prefixes
 from .simplify import simplify
 
 __all__ = [
+    "FUSE",
+    "OPTIMIZATIONS",
+    "UNSHARE_PREFIXES",
+    "Pass",
+    "PassRun",
     "fuse",
     "legalize",
     "optimize",
     "pad_to_bounds",
+    "passes_through",
     "remove_dead_code",
     "report_sizes",
     "rewrite",
+    "run_passes",
     "sizes_to_report",
     "unshare_prefixes",
 ]
 
 
-def optimize(graph: ir.Graph, allowed: Callable[[ir.Node], bool] | None = None) -> ir.Graph:
-    """Fold, simplify, merge and prune. With `allowed`, no rewrite brings in a node that it rejects."""
-
+def _simplify_and_fold(graph: ir.Graph, allowed: Callable[[ir.Node], bool] | None = None) -> ir.Graph:
     def improve(node: ir.Node) -> Any:
         built = ir.cursor().graph.nodes
         mark = len(built)
@@ -42,4 +48,18 @@ def optimize(graph: ir.Graph, allowed: Callable[[ir.Node], bool] | None = None) 
             result = fold(node)
         return result if allowed is None or all(map(allowed, built[mark:])) else None
 
-    return remove_dead_code(merge_common_subexpressions(rewrite(graph, improve, again=True)))
+    return rewrite(graph, improve, again=True)
+
+
+def optimize(graph: ir.Graph, allowed: Callable[[ir.Node], bool] | None = None) -> ir.Graph:
+    """OPTIMIZATIONS as one function. With `allowed`, no rewrite brings in a node that `allowed` rejects."""
+    return remove_dead_code(merge_common_subexpressions(_simplify_and_fold(graph, allowed)))
+
+
+OPTIMIZATIONS = (
+    Pass("simplify", _simplify_and_fold),
+    Pass("merge-subexpressions", merge_common_subexpressions),
+    Pass("remove-dead-code", remove_dead_code),
+)
+FUSE = Pass("fuse", fuse)
+UNSHARE_PREFIXES = Pass("unshare-prefixes", unshare_prefixes)

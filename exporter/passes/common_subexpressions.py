@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from exporter import ir
+from exporter.ir import Trait
 
 from .rewrite import rewrite
 
@@ -25,7 +26,7 @@ def merge_common_subexpressions(graph: ir.Graph) -> ir.Graph:
     seen: dict[Any, ir.Node] = {}
 
     def merge(node: ir.Node) -> Any:
-        if node.op.name == "custom_call":
+        if node.has(Trait.HAS_EFFECTS):
             return None
         attrs = tuple([(name, _attr_key(attr)) for name, attr in node.attrs.items()])
         first = seen.setdefault((ir.cursor().graph, node.op, node.inputs, attrs), node)

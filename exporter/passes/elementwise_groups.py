@@ -29,6 +29,9 @@ class Group:
     # The values that are needed outside the loop.
     outputs: list[ir.Value] = field(default_factory=list)
 
+    def __repr__(self) -> str:
+        return f"[{', '.join(node.op.name for node in self.nodes)}]"
+
 
 def broadcast_source(value: ir.Value) -> tuple[ir.Value, tuple[int, ...]]:
     """What a value repeats, before it was broadcast or given axes of size one, and where each axis went."""
@@ -69,7 +72,7 @@ def elementwise_groups(graph: ir.Graph, alone: Collection[ir.Value] = ()) -> lis
     for position, node in reversed(list(enumerate(graph.nodes))):
         if not any(value in uses for value in node.outputs):
             continue
-        if not node.op.elementwise and node.op.name != "broadcast":
+        if not node.op.elementwise and not node.is_a("broadcast"):
             for value in node.inputs:
                 uses[value].add((position, False))
             continue

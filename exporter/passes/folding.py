@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from exporter import ir
+from exporter.ir import Trait
 
 # A folded result may be larger than its operands only up to this many elements.
 LARGEST_GROWN_CONSTANT = 256
@@ -38,14 +39,13 @@ def _stored_size(value: ir.Value) -> int:
 
 def fold(node: ir.Node) -> Any:
     """A rewrite rule: the node's results as constants, or None."""
-    name = node.op.name
-    if name in ("constant", "broadcast", "custom_call"):
+    if node.is_a("constant", "broadcast") or node.has(Trait.HAS_EFFECTS):
         return None
     if all(0 in value.shape and value.type.is_static for value in node.outputs):
         return [
             ir.constant(np.zeros([int(size) for size in it.shape], it.dtype.numpy)) for it in node.outputs
         ]
-    if name == "size" or node.regions or not all(value.type.is_static for value in node.outputs):
+    if node.is_a("size") or node.regions or not all(value.type.is_static for value in node.outputs):
         return None
     operands = []
     for value in node.inputs:

@@ -23,10 +23,12 @@ Uses: TypeAlias = Counter[ir.Value]
 
 _DEEPEST_PATTERN = 6
 # For each form of GELU: whether it is the approximate one, and the polynomial inside its S-shaped function.
-_GELU_FORMS = {
-    "erf": (False, (0, math.sqrt(0.5))),
-    "tanh": (True, (0, math.sqrt(2 / math.pi), 0, 0.044715 * math.sqrt(2 / math.pi))),
-}
+_GELU_FORMS = ir.OpTable(
+    {
+        "erf": (False, (0, math.sqrt(0.5))),
+        "tanh": (True, (0, math.sqrt(2 / math.pi), 0, 0.044715 * math.sqrt(2 / math.pi))),
+    }
+)
 
 
 def fuse(graph: ir.Graph) -> ir.Graph:
@@ -41,7 +43,7 @@ def fuse(graph: ir.Graph) -> ir.Graph:
 
 def _only_source(value: ir.Value, uses: Uses, *names: str) -> ir.Node | None:
     """The node that made a value which is used just once, if it is one of these operations."""
-    return value.node if value.node and value.node.op.name in names and uses[value] == 1 else None
+    return value.node if value.node and value.node.is_a(*names) and uses[value] == 1 else None
 
 
 def _linear_over_any_rank(node: ir.Node, uses: Uses) -> Replacement | None:
@@ -86,15 +88,15 @@ def _polynomial(value: ir.Value, x: ir.Value, depth: int = _DEEPEST_PATTERN) -> 
         return Polynomial([0, 1])
     if (number := splat_of(value)) is not None:
         return Polynomial([number])
-    if not depth or value.node is None or value.node.op.name not in ("add", "mul", "div"):
+    if not depth or value.node is None or not value.node.is_a("add", "mul", "div"):
         return None
-    name = value.node.op.name
-    left, right = (_polynomial(operand, x, depth - 1) for operand in value.node.inputs)
+    node = value.node
+    left, right = (_polynomial(operand, x, depth - 1) for operand in node.inputs)
     if left is None or right is None:
         return None
-    if name == "div":
+    if node.is_a("div"):
         return left / right.coef[0] if right.degree() == 0 and right.coef[0] else None
-    return left + right if name == "add" else left * right
+    return left + right if node.is_a("add") else left * right
 
 
 def _gelu(node: ir.Node, uses: Uses) -> Replacement | None:
@@ -121,8 +123,10 @@ def _has_coefficients(polynomial: Any, wanted: tuple[float, ...]) -> bool:
     return all(math.isclose(a, b, rel_tol=2e-7) for a, b in zip(polynomial.coef, wanted, strict=True))
 
 
-_MATCHERS: dict[str, Callable[[ir.Node, Uses], Replacement | None]] = {
-    "reshape": _linear_over_any_rank,
-    "add": _accumulation,
-    "mul": _gelu,
-}
+_MATCHERS = ir.OpTable[Callable[[ir.Node, Uses], Replacement | None]](
+    {
+        "reshape": _linear_over_any_rank,
+        "add": _accumulation,
+        "mul": _gelu,
+    }
+)

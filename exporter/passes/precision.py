@@ -9,12 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 
 from exporter import ir
+from exporter.ir import Trait
 
 _F32 = ir.DType.F32
-# These give the same on rounded elements as on the half type itself.
-_MOVES = frozenset({"reshape", "transpose", "broadcast", "slice", "concat", "reverse", "take", "gather"})
-# A target need not accumulate these in float32 when their operands are half.
-_ACCUMULATING = frozenset({"reduce_sum", "reduce_prod", "reduce_mean", "cumsum", "put", "scatter"})
 
 
 def to_precision(
@@ -38,7 +35,7 @@ def to_precision(
 
     def convert(old: ir.Node, inputs: list[ir.Value]) -> list[ir.Value]:
         origin = old.origin
-        if exempt(origin) or old.op.name in ("constant", "custom_call") or old.regions:
+        if exempt(origin) or old.is_a("constant", "custom_call") or old.regions:
             return ir.as_values(old.op(*inputs, **old.attrs))
         operands = [
             rounded(value)
@@ -48,8 +45,10 @@ def to_precision(
         ]
         last = [value.dtype is _F32 and is_handed_on(value, origin) for value in old.outputs]
         halves = [_stored(value, half) if value.dtype is _F32 else value for value in operands]
-        narrow = old.op.name in _MOVES or (
-            all(last) and old.op.name not in (*_ACCUMULATING, "convert", "bitcast")
+        # Moving rounded elements gives the same in either type. A pad's fill may not be rounded yet.
+        moves = old.has(Trait.MOVES_DATA) and not old.is_a("pad")
+        narrow = moves or (
+            all(last) and not old.has(Trait.ACCUMULATES) and not old.is_a("convert", "bitcast")
         )
         if narrow and all(it is not None for it in halves) and any(it.dtype is _F32 for it in operands):
             results = ir.as_values(old.op(*halves, **old.attrs))  # type: ignore[arg-type]

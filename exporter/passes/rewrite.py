@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TypeAlias
 
 from exporter import ir
 from exporter.ir.ops.checks import same_type
 
-# Gets a node whose operands are already in the new graph. Builds and returns its results, or returns None.
-Rule = Callable[[ir.Node], Any]
+# The values that replace a node's results, or None to keep the node.
+Rewritten: TypeAlias = ir.Value | Sequence[ir.Value] | None
+# Gets a node whose operands are already in the new graph, and builds its replacement.
+Rule: TypeAlias = Callable[[ir.Node], Rewritten]
 # Builds a node's result anew from earlier values.
 Replacement = tuple[Callable[..., ir.Value], Sequence[ir.Value]]
 

@@ -17,7 +17,7 @@ def unshare_prefixes(graph: ir.Graph) -> ir.Graph:
     seen: set[Any] = set()
 
     def rule(node: ir.Node) -> Any:
-        if node.op.name != "concat":
+        if not node.is_a("concat"):
             return None
         first = node.inputs[0]
         while reshape := first.made_by("reshape"):
@@ -28,7 +28,7 @@ def unshare_prefixes(graph: ir.Graph) -> ir.Graph:
         seen.add(key)
         return None
 
-    count = sum(node.op.name == "concat" for node in graph.walk())
+    count = sum(node.is_a("concat") for node in graph.walk())
     return rewrite(graph, rule, again=True) if count > 1 else graph
 
 

@@ -6,23 +6,18 @@ from collections.abc import Callable
 from typing import Any
 
 from exporter import ir
+from exporter.ir import Trait
 
 from .broadcasts import unbroadcast
 from .folding import splat_of
 from .reshapes import kept_axes
 
 _MOST_PARTS_SEARCHED = 64  # Unbinding a long stack would otherwise take quadratic time.
-_RULES: dict[str, Callable[..., Any]] = {}
+_RULES = ir.OpTable[Callable[..., Any]]()
 # What an integer gives with itself, or for the last two with zero.
-_WITH_ITSELF = {"eq": 1, "le": 1, "ge": 1, "ne": 0, "lt": 0, "gt": 0, "sub": 0, "xor": 0, "mul": 0, "and": 0}
-
-
-def _simplifies(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    def register(rule: Callable[..., Any]) -> Callable[..., Any]:
-        _RULES.update(dict.fromkeys(names, rule))
-        return rule
-
-    return register
+_WITH_ITSELF = ir.OpTable(
+    {"eq": 1, "le": 1, "ge": 1, "ne": 0, "lt": 0, "gt": 0, "sub": 0, "xor": 0, "mul": 0, "and": 0}
+)
 
 
 def simplify(node: ir.Node) -> Any:
@@ -37,7 +32,7 @@ def _whatever_the_integer(node: ir.Node) -> Any:
     (a, b), name = node.inputs, node.op.name
     if a.dtype.is_float:
         return None
-    if name in ("mul", "and"):
+    if node.is_a("mul", "and"):
         return ir.full_like(a, 0) if 0 in (splat_of(a), splat_of(b)) else None
     return ir.full_like(node.output, _WITH_ITSELF[name]) if a is b else None
 
@@ -63,7 +58,7 @@ def _moves(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
                 return ir.broadcast(ir.reshape(source.inputs[0], ()), node.output.shape)
             return rule(x, node.output.shape, **{k: v for k, v in node.attrs.items() if k != "shape"})
 
-        return _simplifies(name)(move)
+        return _RULES(name)(move)
 
     return register
 
@@ -128,7 +123,7 @@ def _slice(x: ir.Value, shape: ir.Shape, starts: ir.Shape, limits: ir.Shape, ste
     return None
 
 
-@_simplifies("pad")
+@_RULES("pad")
 def _pad(node: ir.Node, x: ir.Value, fill: ir.Value) -> Any:
     if splat_of(x) is not None and splat_of(x) == splat_of(fill):
         return ir.broadcast(fill, node.output.shape)
@@ -152,49 +147,49 @@ def _window_starts(node: ir.Node, x: ir.Value, fill: Any) -> ir.Value:
     return x
 
 
-@_simplifies("max_pool", "avg_pool", "max_pool_indices")
+@_RULES("max_pool", "avg_pool", "max_pool_indices")
 def _pool_of_single_elements(node: ir.Node, x: ir.Value) -> Any:
     if not _skips_elements(node, node.attrs["window"]):
         return None
-    if node.op.name == "max_pool_indices":
+    if node.is_a("max_pool_indices"):
         places = ir.reshape(ir.iota(ir.product(x.shape[2:])), (1, 1, *x.shape[2:]))
         return ir.broadcast(_window_starts(node, places, -1), node.output.shape)
-    return _window_starts(node, x, x.dtype.lowest if node.op.name == "max_pool" else 0)
+    return _window_starts(node, x, x.dtype.lowest if node.is_a("max_pool") else 0)
 
 
-@_simplifies("conv")
+@_RULES("conv")
 def _conv_of_single_elements(node: ir.Node, x: ir.Value, weight: ir.Value, *bias: ir.Value) -> Any:
     if not _skips_elements(node, weight.shape[1:]):
         return None
     return ir.conv(_window_starts(node, x, 0), weight, *bias, groups=node.attrs["groups"])
 
 
-@_simplifies("neg", "not")
+@_RULES("neg", "not")
 def _undo(node: ir.Node, x: ir.Value) -> Any:
     inner = x.made_by(node.op.name)
     return inner.inputs[0] if inner else None
 
 
 def _is_position(x: ir.Value) -> bool:
-    while x.node is not None and x.node.op.name in ("reshape", "broadcast", "transpose", "slice"):
+    while x.node is not None and x.node.is_a("reshape", "broadcast", "transpose", "slice"):
         x = x.node.inputs[0]
     return x.dtype is ir.DType.I64 and x.made_by("iota") is not None
 
 
-@_simplifies("lt", "ge")
+@_RULES("lt", "ge")
 def _compare_position(node: ir.Node, a: ir.Value, b: ir.Value) -> Any:
     """Masks are often indexed by `arange`, and each index is tested for being negative."""
     if splat_of(b) == 0 and _is_position(a):
-        return ir.full(a.shape, node.op.name == "ge", ir.DType.BOOL)
+        return ir.full(a.shape, node.is_a("ge"), ir.DType.BOOL)
     return None
 
 
-@_simplifies("attention")
+@_RULES("attention")
 def _drop_empty_mask(node: ir.Node, query: ir.Value, key: ir.Value, value: ir.Value, *bias: ir.Value) -> Any:
     return node.op(query, key, value, **node.attrs) if bias and splat_of(bias[0]) == 0 else None
 
 
-@_simplifies("broadcast")
+@_RULES("broadcast")
 def _broadcast(node: ir.Node, x: ir.Value) -> Any:
     inner = x.made_by("broadcast")
     return ir.broadcast(inner.inputs[0], node.output.shape) if inner else None
@@ -207,7 +202,7 @@ def _holds_every_value(wide: ir.DType, narrow: ir.DType) -> bool:
     return same_kind and wide.bits > narrow.bits
 
 
-@_simplifies("convert")
+@_RULES("convert")
 def _convert(node: ir.Node, x: ir.Value) -> Any:
     inner = x.made_by("convert")
     if inner and _holds_every_value(x.dtype, inner.inputs[0].dtype):
@@ -215,19 +210,19 @@ def _convert(node: ir.Node, x: ir.Value) -> Any:
     return None
 
 
-_IDENTITIES = {"add": 0, "sub": 0, "mul": 1, "div": 1, "or": 0, "xor": 0}
+_IDENTITIES = ir.OpTable({"add": 0, "sub": 0, "mul": 1, "div": 1, "or": 0, "xor": 0})
 
 
-@_simplifies(*_IDENTITIES, "and")
+@_RULES(*_IDENTITIES, "and")
 def _drop_identity(node: ir.Node, a: ir.Value, b: ir.Value) -> Any:
     name = node.op.name
     identity = _IDENTITIES.get(name, True if a.dtype is ir.DType.BOOL else -1)
     if splat_of(b) == identity:
         return a
-    return b if name not in ("sub", "div") and splat_of(a) == identity else None
+    return b if not node.is_a("sub", "div") and splat_of(a) == identity else None
 
 
-@_simplifies("select")
+@_RULES("select")
 def _select(node: ir.Node, condition: ir.Value, chosen: ir.Value, otherwise: ir.Value) -> Any:
     if (known := splat_of(condition)) is not None:
         return chosen if known else otherwise
@@ -235,7 +230,7 @@ def _select(node: ir.Node, condition: ir.Value, chosen: ir.Value, otherwise: ir.
     return ir.select(inner.inputs[0], otherwise, chosen) if inner else None
 
 
-@_simplifies("reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "reduce_mean")
+@_RULES(*(name for name, op in ir.OPS.items() if Trait.REDUCTION in op.traits))
 def _reduce(node: ir.Node, x: ir.Value) -> Any:
     return (
         ir.reshape(x, node.output.shape) if all(x.shape[axis] == 1 for axis in node.attrs["axes"]) else None

@@ -12,6 +12,7 @@ import numpy as np
 
 from exporter import ir
 from exporter.artifact.contents import Content
+from exporter.passes import Pass
 from exporter.passes.limits import Limits
 
 
@@ -31,7 +32,6 @@ class Entry:
 
 class Target(abc.ABC):
     name: str
-    runtimes: tuple[str, ...] = ()  # The built-in ones that run it. The first is the default.
     module_file: str = "model.mlir"
     text_file: str = "model.mlir"
     # Whether a forward program stores its read-only weights in the module without being asked.
@@ -49,9 +49,16 @@ class Target(abc.ABC):
         names = [vars(it)["name"] for it in type(self).__mro__ if "name" in vars(it)]
         return names[-1] if names else self.name
 
-    def prepare(self, graph: ir.Graph) -> ir.Graph:
-        """Whole-graph passes that this target needs, run before the nodes are legalised."""
-        return graph
+    def early_passes(self) -> list[Pass]:
+        """The target's own passes that run before legalisation. They take and give ordinary IR."""
+        return []
+
+    def late_passes(self, keep: frozenset[str]) -> list[Pass]:
+        """The target's own passes between legalisation and `emit`. They may bring in internal operations.
+
+        `keep` names the composites that the user wants whole.
+        """
+        return []
 
     @abc.abstractmethod
     def supports(self, node: ir.Node) -> bool:
@@ -71,4 +78,4 @@ class Target(abc.ABC):
 
     @abc.abstractmethod
     def emit(self, entry: Entry) -> dict[str, Content]:
-        """Translate and verify. The result maps file names to their contents."""
+        """Print the graph, and give the files by name. The guards on sizes are frozen by now."""

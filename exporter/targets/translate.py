@@ -1,86 +1,132 @@
-"""Takes an optimised graph to the form that a target emits."""
+"""The passes that take an optimised graph to nodes that a target supports."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 
 from exporter import ir, passes
 from exporter.errors import Refusal
-from exporter.passes import fallbacks, limits
+from exporter.ir import Trait
+from exporter.passes import Pass, fallbacks, limits
 from exporter.passes.legalize import refusal_of, refuse
+from exporter.passes.rewrite import Rewritten, Rule
 
 from .base import Target
 
 
-def legalize_for(
-    target: Target, graph: ir.Graph, keep: Collection[str] = (), expand: Collection[str] = ()
-) -> ir.Graph:
+def legalization(target: Target, keep: Collection[str] = (), expand: Collection[str] = ()) -> list[Pass]:
     """`keep` and `expand` name composites that the user wants whole, or never whole."""
-    allowed, narrowed = target.limits, target.limits.narrowed
+    steps, allowed, narrowed = _Legalizer(target, keep, expand), target.limits, target.limits.narrowed
+    floats = {wide: narrow for wide, narrow in narrowed.items() if wide.is_float}
 
-    def is_empty(node: ir.Node) -> bool:
-        return not allowed.empty_tensors and limits.has_empty_tensor(node)
+    def when(is_needed: object, name: str, run: Callable[[ir.Graph], ir.Graph]) -> list[Pass]:
+        return [Pass(name, run)] if is_needed else []
 
-    def supports(node: ir.Node) -> bool:
-        name = node.op.name
-        if name in expand or is_empty(node):
+    return [
+        *when(not allowed.dynamic_sizes, "refuse-dynamic-sizes", steps.refuse_dynamic_sizes),
+        *when(not target.has_data_dependent_sizes, "pad-to-bounds", _pad_to_bounds),
+        *target.early_passes(),
+        Pass("adapt-entry", lambda graph: limits.adapt_entry(graph, allowed)),
+        *when(allowed.dtypes != frozenset(ir.DType), "refuse-missing-dtypes", steps.refuse_missing_dtypes),
+        *when(
+            narrowed,
+            "prepare-narrowing",
+            lambda graph: limits.prepare_narrowing(graph, narrowed, target.name),
+        ),
+        # Floats are narrowed first, so that expansions aim for the precision that the target has.
+        *when(floats, "narrow-floats", lambda graph: limits.narrow(graph, floats)),
+        Pass("sharpen-quotients", steps.sharpen),
+        Pass("legalize", lambda graph: steps.legalize(graph, steps.supports, steps.alternative)),
+        Pass("optimize-legal", lambda graph: passes.optimize(graph, steps.supports)),
+        *when(allowed.channels_last, "channels-last", steps.to_channels_last),
+        *when(allowed.limits_ranks, "limit-ranks", steps.limit_ranks),
+        *when(allowed.limits_ranks, "join-reshapes", limits.join_reshapes),
+        # Integers are narrowed last, since expansions count in int64.
+        *when(narrowed, "narrow", lambda graph: limits.narrow(graph, narrowed)),
+        Pass("verify", _verified),
+    ]
+
+
+def _pad_to_bounds(graph: ir.Graph) -> ir.Graph:
+    return passes.optimize(passes.pad_to_bounds(graph)) if graph.scope.unknown_symbols() else graph
+
+
+def _verified(graph: ir.Graph) -> ir.Graph:
+    ir.verify(graph)
+    return graph
+
+
+@dataclass
+class _Legalizer:
+    """The passes that consult the target, its limits and the user's choice of composites."""
+
+    target: Target
+    keep: Collection[str]
+    expand: Collection[str]
+
+    def _is_empty(self, node: ir.Node) -> bool:
+        return not self.target.limits.empty_tensors and limits.has_empty_tensor(node)
+
+    def supports(self, node: ir.Node) -> bool:
+        target, allowed, name = self.target, self.target.limits, node.op.name
+        if name in self.expand or self._is_empty(node):
             return False
-        if name == "constant" and 0 in node.output.shape and not allowed.empty_tensors:
-            return True  # Nothing will use it.
-        if name.endswith("_channels_last"):
-            return True  # It was supported in its first layout.
-        if narrowed:
-            node = limits.as_narrowed(node, narrowed)
-            if name == "convert" and node.inputs[0].dtype is node.output.dtype:
+        if not allowed.empty_tensors and node.is_a("constant") and 0 in node.output.shape:
+            return True  # Nothing will use an empty constant.
+        if node.has(Trait.CHANNELS_LAST):
+            return True  # The node was supported in its first layout.
+        if allowed.narrowed:
+            node = limits.as_narrowed(node, allowed.narrowed)
+            if node.is_a("convert") and node.inputs[0].dtype is node.output.dtype:
                 return True
-        return (target.supports(node) or (name in keep and target.wraps_composites)) and all(
+        return (target.supports(node) or (name in self.keep and target.wraps_composites)) and all(
             value.dtype in allowed.dtypes for value in (*node.inputs, *node.outputs)
         )
 
-    def alternative(node: ir.Node) -> Any:
-        if is_empty(node):
+    def alternative(self, node: ir.Node) -> Rewritten:
+        if self._is_empty(node):
             return limits.without_empty_tensors(node)
-        result = target.rewrite(node)
-        if result is None and node.op.name == "put" and not supports(_as_scatter(node)):
+        result = self.target.rewrite(node)
+        if result is None and node.is_a("put") and not self.supports(_as_scatter(node)):
             x, indices, updates = node.inputs  # One index for each slice is far cheaper.
             return fallbacks.write(x, indices, updates, **node.attrs)
         return result
 
-    def why_not(node: ir.Node) -> str:
-        return target.why_not(limits.as_narrowed(node, narrowed))
+    def legalize(self, graph: ir.Graph, supports: Callable[[ir.Node], bool], alternative: Rule) -> ir.Graph:
+        target = self.target
 
-    def legalized(graph: ir.Graph, supports: Any, alternative: Any) -> ir.Graph:
+        def why_not(node: ir.Node) -> str:
+            return target.why_not(limits.as_narrowed(node, target.limits.narrowed))
+
         return passes.legalize(graph, target.name, supports, alternative, fallbacks.LAST_RESORTS, why_not)
 
-    if not allowed.dynamic_sizes:
-        limits.refuse_dynamic_sizes(graph, target.name)
-    if not target.has_data_dependent_sizes and graph.scope.unknown_symbols():
-        graph = passes.optimize(passes.pad_to_bounds(graph))
-    graph = limits.adapt_entry(target.prepare(graph), allowed)
-    _refuse_missing_dtypes(graph, target)
-    if narrowed:
-        graph = limits.prepare_narrowing(graph, narrowed, target.name)
-    if floats := {wide: it for wide, it in narrowed.items() if wide.is_float}:
-        graph = limits.narrow(graph, floats)  # First, so that expansions aim for the precision that there is.
-    if lacking := [name for name in ("div", "sqrt") if not supports(_sample(name))]:
-        graph = fallbacks.sharpen(graph, lacking)
-    graph = passes.optimize(legalized(graph, supports, alternative), supports)
-    if allowed.channels_last and (moved := limits.to_channels_last(graph)) is not graph:
-        graph = passes.optimize(moved, supports)
+    def sharpen(self, graph: ir.Graph) -> ir.Graph:
+        lacking = [name for name in ("div", "sqrt") if not self.supports(_sample(name))]
+        return fallbacks.sharpen(graph, lacking) if lacking else graph
 
-    def fits(node: ir.Node) -> bool:
-        return limits.ranks_fit(node, allowed) and supports(node)
+    def to_channels_last(self, graph: ir.Graph) -> ir.Graph:
+        moved = limits.to_channels_last(graph)
+        return graph if moved is graph else passes.optimize(moved, self.supports)
 
-    if allowed.limits_ranks and not all(limits.ranks_fit(node, allowed) for node in graph.walk()):
-        graph = legalized(
-            graph, fits, lambda it: limits.at_other_ranks(it) if supports(it) else alternative(it)
+    def limit_ranks(self, graph: ir.Graph) -> ir.Graph:
+        allowed = self.target.limits
+        if all(limits.ranks_fit(node, allowed) for node in graph.walk()):
+            return graph
+        return self.legalize(
+            graph,
+            lambda node: limits.ranks_fit(node, allowed) and self.supports(node),
+            lambda node: limits.at_other_ranks(node) if self.supports(node) else self.alternative(node),
         )
-    if allowed.limits_ranks:
-        graph = limits.join_reshapes(graph)
-    # Last, since expansions count in int64.
-    return limits.narrow(graph, narrowed) if narrowed else graph
+
+    def refuse_dynamic_sizes(self, graph: ir.Graph) -> ir.Graph:
+        limits.refuse_dynamic_sizes(graph, self.target.name)
+        return graph
+
+    def refuse_missing_dtypes(self, graph: ir.Graph) -> ir.Graph:
+        _refuse_missing_dtypes(graph, self.target)
+        return graph
 
 
 @functools.cache

@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from exporter import ir
+from exporter.ir import Trait
 from exporter.ir import sizes as ir_sizes
 from exporter.passes.folding import splat_of
 
-from .views import VIEWS, storage_of
-
-_FREE = VIEWS | {"constant", "size", "iota", "convert", "bitcast", "pad", "concat", "take", "gather"}
+from .views import storage_of
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class Meter:
         if isinstance(size, int):
             return size
         if size.expr not in self._counts:
-            for name in ir_sizes.symbols_of(size) - self.sizes.keys():
+            for name in sorted(ir_sizes.symbols_of(size) - self.sizes.keys()):
                 high = size.scope.symbols[name].high
                 self.sizes[name] = 1 if high is None else self.count(high)
                 self.caveats[f"{name} depends on data, and is counted as {self.sizes[name]}"] = None
@@ -60,46 +59,43 @@ class Meter:
     def bytes_read(self, value: ir.Value) -> int:
         """A slice reads less than its storage, and a broadcast no more."""
         least = self.bytes(value)
-        while value.node is not None and value.node.op.name in VIEWS:
+        while value.node is not None and value.node.has(Trait.VIEW):
             value = value.node.inputs[0]
             least = min(least, self.bytes(value))
         return least
 
     def bytes_made(self, node: ir.Node) -> int:
-        return (
-            0 if node.op.name in VIEWS or node.op.name == "constant" else sum(map(self.bytes, node.outputs))
-        )
+        return 0 if node.has(Trait.VIEW) or node.is_a("constant") else sum(map(self.bytes, node.outputs))
 
     def work(self, node: ir.Node) -> Work:
-        name, inputs = node.op.name, node.inputs
-        if name in _FREE:
+        inputs = node.inputs
+        if node.has(Trait.MOVES_DATA) or node.has(Trait.SOURCE) or node.is_a("convert", "bitcast"):
             return Work()
         made = self.elements(node.outputs[0].shape) if node.outputs else 0
         bias = made * (len(inputs) == 3)
-        match name:
-            case "matmul" | "linear":
-                return Work(2 * made * self.count(inputs[0].shape[-1]), bias)
-            case "conv":
-                return Work(2 * made * self.elements(inputs[1].shape[1:]), bias)
-            case "conv_transpose":
-                return Work(2 * self.elements(inputs[0].shape + inputs[1].shape[1:]), bias)
-            case "conv_weight_grad":
-                return Work(2 * self.elements(inputs[1].shape + node.output.shape[1:]))
-            case "max_pool" | "max_pool_indices" | "avg_pool":
-                return Work(0, made * self.elements(node.attrs["window"]))
-            case "put" | "scatter":
-                return Work(0, self.elements(inputs[2].shape) * (node.attrs["combine"] != "set"))
-            case "sort" | "top_k":
-                length = self.count(inputs[0].shape[node.attrs["axis"]])
-                return Work(0, self.elements(inputs[0].shape) * max(length - 1, 0).bit_length())
-            case "cond":
-                return max(map(self._graph_work, node.regions), key=lambda work: work.total)
-            case "while":
-                body, rounds = self._graph_work(node.attrs["body"]), self._rounds(node)
-                return Work(body.matrix * rounds, body.other * rounds)
-            case "custom_call":
-                self.caveats[f"the work of the custom call {node.attrs['name']} is not counted"] = None
-                return Work()
+        if node.is_a("matmul", "linear"):
+            return Work(2 * made * self.count(inputs[0].shape[-1]), bias)
+        if node.is_a("conv"):
+            return Work(2 * made * self.elements(inputs[1].shape[1:]), bias)
+        if node.is_a("conv_transpose"):
+            return Work(2 * self.elements(inputs[0].shape + inputs[1].shape[1:]), bias)
+        if node.is_a("conv_weight_grad"):
+            return Work(2 * self.elements(inputs[1].shape + node.output.shape[1:]))
+        if node.is_a("max_pool", "max_pool_indices", "avg_pool"):
+            return Work(0, made * self.elements(node.attrs["window"]))
+        if node.is_a("put", "scatter"):
+            return Work(0, self.elements(inputs[2].shape) * (node.attrs["combine"] != "set"))
+        if node.is_a("sort", "top_k"):
+            length = self.count(inputs[0].shape[node.attrs["axis"]])
+            return Work(0, self.elements(inputs[0].shape) * max(length - 1, 0).bit_length())
+        if node.is_a("cond"):
+            return max(map(self._graph_work, node.regions), key=lambda work: work.total)
+        if node.is_a("while"):
+            body, rounds = self._graph_work(node.attrs["body"]), self._rounds(node)
+            return Work(body.matrix * rounds, body.other * rounds)
+        if node.is_a("custom_call"):
+            self.caveats[f"the work of the custom call {node.attrs['name']} is not counted"] = None
+            return Work()
         if node.op.composite:
             return self._expansion_work(node)
         return Work(0, max([made, *(self.elements(value.shape) for value in inputs)]))

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import copy
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 from exporter import ir
+from exporter.ir import Trait
 from exporter.passes.elementwise_groups import Group, elementwise_groups
 from exporter.passes.folding import splat_of
 
 from .costs import Meter
 from .views import Index, element_of
 
-_INFIX = {
+_INFIX = ir.OpTable({
     "add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", "and": "&", "or": "|", "xor": "^",
     "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=",
-}  # fmt: skip
+})  # fmt: skip
+_ELEMENTWISE_BATCH_NORM = ir.OPS["batch_norm"].variant(Trait.ELEMENTWISE)
 _LONGEST_INLINED = 60
 
 
@@ -31,11 +32,10 @@ def _with_elementwise_batch_norm(graph: ir.Graph) -> ir.Graph:
     result = ir.Graph(graph.scope, graph.inputs, [], graph.outputs)
     with ir.building(result):
         for node in graph.nodes:
-            if node.op.name == "batch_norm":
+            if node.is_a("batch_norm"):
                 x, *vectors = node.inputs
                 operands = [ir.broadcast(ir.along(vector, 1, x.rank), x.shape) for vector in vectors]
-                node = ir.Node(copy.copy(node.op), (x, *operands), node.attrs, node.origin, node.outputs)
-                node.op.elementwise = True
+                node = ir.Node(_ELEMENTWISE_BATCH_NORM, (x, *operands), node.attrs, node.origin, node.outputs)
             result.nodes.append(node)
     return result
 

@@ -31,6 +31,10 @@ def listing(stages: Stages, stage: str) -> str:
     return ir.format_graph(getattr(stages, "lowered" if stage == "ir" else stage), origins=True)
 
 
+def listing_after(stages: Stages, pass_name: str) -> str:
+    return ir.format_graph(stages.after(pass_name), origins=True)
+
+
 def value_names(graph: ir.Graph) -> dict[ir.Value, str]:
     """Each value's name in the listing of the graph."""
 

@@ -12,12 +12,13 @@ from exporter._support.progress import announce
 from exporter.artifact.manifest import CALLER_ROLES, Role
 from exporter.compiler.stages import Stages
 from exporter.errors import ExportError, UnsupportedError
+from exporter.ir import Trait
 from exporter.passes.folding import fold
 
 from .costs import Meter
 from .fusions import fusion_groups
 from .listings import AtenListing, value_names
-from .views import VIEWS, storage_of
+from .views import storage_of
 
 
 def survey(stages: Stages, targets: Sequence[str]) -> dict[str, Any]:
@@ -44,6 +45,16 @@ def survey(stages: Stages, targets: Sequence[str]) -> dict[str, Any]:
         "graph": graph,
         "targets": verdicts,
     }
+
+
+def pass_report(stages: Stages) -> dict[str, Any]:
+    """The passes that run for the stages' own target, and the refusal that stopped them, if there was one."""
+    stopped_by = None
+    try:
+        _ = stages.final
+    except UnsupportedError as error:
+        stopped_by = str(error)
+    return {"passes": [dataclasses.asdict(run) for run in stages.pass_log], "passes_stopped_by": stopped_by}
 
 
 def _operator_counts(graph: ir.Graph) -> Counter[str]:
@@ -88,9 +99,7 @@ def _measure(stages: Stages, meter: Meter) -> dict[str, Any]:
         "parameters": sum(it["elements"] for it in inputs if it["role"] == Role.PARAMETER),
         "weight_bytes": sum(map(meter.bytes, stored)),
         "input_bytes": sum(it["bytes"] for it in inputs if it["role"] in CALLER_ROLES),
-        "constant_bytes": sum(
-            meter.bytes(node.output) for node in graph.walk() if node.op.name == "constant"
-        ),
+        "constant_bytes": sum(meter.bytes(node.output) for node in graph.walk() if node.is_a("constant")),
         "peak_activation_bytes": peak["live_bytes"],
         "peak_at": peak["name"],
         "fusion_bytes_saved": sum(it["bytes_saved"] for it in fusions),
@@ -113,7 +122,7 @@ def _measure(stages: Stages, meter: Meter) -> dict[str, Any]:
 
 
 def _node(node: ir.Node, names: dict[ir.Value, str], stored: set[ir.Value], meter: Meter) -> dict[str, Any]:
-    work, origin, is_view = meter.work(node), node.origin, node.op.name in VIEWS
+    work, origin, is_view = meter.work(node), node.origin, node.has(Trait.VIEW)
     weights = stored.intersection(map(storage_of, node.inputs))
     return {
         "name": names[node.outputs[0]] if node.outputs else "",
@@ -182,7 +191,9 @@ def _removed(lowered: ir.Graph, optimized: ir.Graph) -> list[dict[str, Any]]:
     """The aten operators of which no computation is left, and why."""
 
     def computing(graph: ir.Graph) -> dict[ir.Origin, None]:
-        return {node.origin: None for node in graph.nodes if node.op.name not in VIEWS | {"constant"}}
+        return {
+            node.origin: None for node in graph.nodes if not (node.has(Trait.VIEW) or node.is_a("constant"))
+        }
 
     unfolded = computing(passes.rewrite(lowered, fold, again=True))
     needed, kept = computing(passes.remove_dead_code(lowered)), computing(optimized)

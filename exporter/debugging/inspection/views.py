@@ -10,44 +10,43 @@ from typing import TypeAlias
 
 from exporter import ir
 from exporter.artifact.sizes import describe
+from exporter.ir import Trait
 from exporter.ir.sizes import to_json
 
 Index: TypeAlias = tuple[str, ...]
 
-VIEWS = frozenset({"reshape", "transpose", "broadcast", "slice", "reverse"})
 _LONGEST_INDEX = 400  # Characters. Expressions can double with each reshape.
 
 
 def storage_of(value: ir.Value) -> ir.Value:
     """The value that holds a view's elements."""
-    while value.node is not None and value.node.op.name in VIEWS:
+    while value.node is not None and value.node.has(Trait.VIEW):
         value = value.node.inputs[0]
     return value
 
 
 def element_of(value: ir.Value, index: Index) -> tuple[ir.Value, Index]:
     """Where an element is stored, as far as that can be said in a readable expression."""
-    while value.node is not None and value.node.op.name in VIEWS and sum(map(len, index)) < _LONGEST_INDEX:
+    while value.node is not None and value.node.has(Trait.VIEW) and sum(map(len, index)) < _LONGEST_INDEX:
         index, value = _source_index(value.node, index), value.node.inputs[0]
     return value, index
 
 
 def _source_index(view: ir.Node, index: Index) -> Index:
     source, attrs = view.inputs[0].shape, view.attrs
-    match view.op.name:
-        case "transpose":
-            return tuple(index[attrs["permutation"].index(axis)] for axis in range(len(source)))
-        case "broadcast":
-            lined_up = index[len(index) - len(source) :]
-            return tuple("0" if size == 1 else it for size, it in zip(source, lined_up, strict=True))
-        case "slice":
-            parts = zip(index, attrs["starts"], attrs["steps"], strict=True)
-            return tuple(_sum([_times(it, step), _text(start)]) for it, start, step in parts)
-        case "reverse":
-            axes = attrs["axes"]
-            return tuple(
-                f"{_text(source[a] - 1)} - {_atom(it)}" if a in axes else it for a, it in enumerate(index)
-            )
+    if view.is_a("transpose"):
+        return tuple(index[attrs["permutation"].index(axis)] for axis in range(len(source)))
+    if view.is_a("broadcast"):
+        lined_up = index[len(index) - len(source) :]
+        return tuple("0" if size == 1 else term for size, term in zip(source, lined_up, strict=True))
+    if view.is_a("slice"):
+        parts = zip(index, attrs["starts"], attrs["steps"], strict=True)
+        return tuple(_sum([_times(term, step), _text(start)]) for term, start, step in parts)
+    if view.is_a("reverse"):
+        axes = attrs["axes"]
+        return tuple(
+            f"{_text(source[a] - 1)} - {_atom(term)}" if a in axes else term for a, term in enumerate(index)
+        )
     return _reshaped(index, view.output.shape, source)
 
 

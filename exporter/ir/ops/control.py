@@ -11,6 +11,7 @@ from ..errors import Inexpressible
 from ..graph import Graph, Op, Value, as_values, build
 from ..interpreter import interpret
 from ..sizes import Size, SymSize
+from ..traits import Trait
 from ..types import DType, TensorType
 from .checks import require, same_type
 from .elementwise import select
@@ -111,12 +112,30 @@ def _unroll(*operands: Value, test: Graph, body: Graph) -> list[Value]:
     return carried
 
 
-# Both regions take every operand after the flag. The expansion computes both, and selects.
-COND = Op("cond", _cond_type, expand=_expand_cond)
-# Both regions take every operand. The body gives the leading ones anew; the others never change.
-WHILE = Op("while", _while_type, expand=_unroll)
-# An operation that only the runtime knows. `config` holds (name, value) pairs of plain data.
-CUSTOM_CALL = Op("custom_call", lambda *operands, name, results, config: tuple(results))
+COND = Op(
+    "cond",
+    _cond_type,
+    expand=_expand_cond,
+    signature="flag, *operands, then, otherwise",
+    doc="Runs the region that the bool scalar chooses. Both regions take every operand after the flag. "
+    "The expansion computes both, and selects.",
+)
+WHILE = Op(
+    "while",
+    _while_type,
+    expand=_unroll,
+    signature="*operands, test, body",
+    doc="Runs `body` while `test` gives true. Both regions take every operand. The body gives new "
+    "values for the leading operands; the others never change.",
+)
+CUSTOM_CALL = Op(
+    "custom_call",
+    lambda *operands, name, results, config: tuple(results),
+    signature="*operands, name, results, config",
+    traits={Trait.HAS_EFFECTS},
+    doc="An operation that only the runtime knows. `results` holds the result types, and `config` holds"
+    " (name, value) pairs of plain data.",
+)
 
 
 def _close(*regions: Graph) -> list[Value]:

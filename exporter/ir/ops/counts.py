@@ -27,10 +27,21 @@ def _new_size_type(count: TensorType, defines: SymSize) -> TensorType:
     return TensorType((defines, 0), DType.F32)
 
 
-# The row-major positions of the true elements, in order.
-NONZERO = Op("nonzero", _nonzero_type, lambda mask, defines: np.flatnonzero(mask))
-# The count is not negative. The result has no elements, and only carries the size.
-NEW_SIZE = Op("new_size", _new_size_type, lambda count, defines: np.zeros((int(count), 0)))
+NONZERO = Op(
+    "nonzero",
+    _nonzero_type,
+    lambda mask, defines: np.flatnonzero(mask),
+    signature="mask, *, defines",
+    doc="The row-major positions of the true elements, in order. Their number is the symbol `defines`.",
+)
+NEW_SIZE = Op(
+    "new_size",
+    _new_size_type,
+    lambda count, defines: np.zeros((int(count), 0)),
+    signature="count, *, defines",
+    doc="Binds the symbol `defines` to a count, which is not negative. The result has no elements, and "
+    "only carries the size.",
+)
 
 
 def nonzero(mask: Value) -> Value:

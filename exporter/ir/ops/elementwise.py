@@ -6,12 +6,14 @@ IEEE 754, so NaN propagates. Half types compute in float32 and round once. Integ
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..graph import Op, Value
+from ..traits import Trait
 from ..types import DType, TensorType
 from .checks import require, same_shape, same_type
 from .shape import broadcast, broadcast_shapes, constant, convert
@@ -35,15 +37,27 @@ def broadcast_all(*values: Value) -> list[Value]:
 
 
 def _define(
-    name: str, meaning: Callable[..., Any], dtypes: Collection[DType], result: DType | None = None
+    name: str,
+    meaning: Callable[..., np.ndarray],
+    dtypes: Collection[DType],
+    doc: str,
+    *,
+    signature: str,
+    compares: bool = False,
 ) -> Callable[..., Value]:
     def infer(*operands: TensorType) -> TensorType:
         first = same_type(*operands)
         require(first.dtype in dtypes, "is not defined for this dtype")
-        return first if result is None else TensorType(first.shape, result)
+        return TensorType(first.shape, DType.BOOL) if compares else first
 
-    op = Op(name, infer, meaning, elementwise=True)
+    traits = {Trait.ELEMENTWISE, Trait.COMPARISON} if compares else {Trait.ELEMENTWISE}
+    op = Op(name, infer, meaning, signature=signature, traits=traits, doc=doc)
     return lambda *operands: op(*broadcast_all(*_lift(operands)))
+
+
+_unary = functools.partial(_define, signature="x")
+_binary = functools.partial(_define, signature="x, y")
+_comparison = functools.partial(_binary, compares=True)
 
 
 def _special(name: str) -> Callable[[np.ndarray], np.ndarray]:
@@ -69,54 +83,83 @@ def _shift_right_logical(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return (a.astype(unsigned) >> b.astype(unsigned)).astype(a.dtype)
 
 
-exp = _define("exp", np.exp, _FLOATS)
-expm1 = _define("expm1", np.expm1, _FLOATS)
-log = _define("log", np.log, _FLOATS)
-log1p = _define("log1p", np.log1p, _FLOATS)
-sqrt = _define("sqrt", np.sqrt, _FLOATS)
-rsqrt = _define("rsqrt", lambda x: 1 / np.sqrt(x), _FLOATS)
-sin = _define("sin", np.sin, _FLOATS)
-cos = _define("cos", np.cos, _FLOATS)
-tan = _define("tan", np.tan, _FLOATS)
-tanh = _define("tanh", np.tanh, _FLOATS)
-logistic = _define("logistic", _special("expit"), _FLOATS)
-erf = _define("erf", _special("erf"), _FLOATS)
-erfc = _define("erfc", _special("erfc"), _FLOATS)
-floor = _define("floor", np.floor, _FLOATS)
-ceil = _define("ceil", np.ceil, _FLOATS)
-round_ = _define("round", np.rint, _FLOATS)  # Halves go to the even neighbour.
-neg = _define("neg", np.negative, _NUMBERS)
-abs_ = _define("abs", np.abs, _NUMBERS)
+exp = _unary("exp", np.exp, _FLOATS, "e to the power x.")
+expm1 = _unary("expm1", np.expm1, _FLOATS, "exp(x) - 1, accurate near zero.")
+log = _unary("log", np.log, _FLOATS, "The natural logarithm.")
+log1p = _unary("log1p", np.log1p, _FLOATS, "log(1 + x), accurate near zero.")
+sqrt = _unary("sqrt", np.sqrt, _FLOATS, "The square root.")
+rsqrt = _unary("rsqrt", lambda x: 1 / np.sqrt(x), _FLOATS, "1 / sqrt(x).")
+sin = _unary("sin", np.sin, _FLOATS, "The sine.")
+cos = _unary("cos", np.cos, _FLOATS, "The cosine.")
+tan = _unary("tan", np.tan, _FLOATS, "The tangent.")
+tanh = _unary("tanh", np.tanh, _FLOATS, "The hyperbolic tangent.")
+logistic = _unary("logistic", _special("expit"), _FLOATS, "1 / (1 + exp(-x)).")
+erf = _unary("erf", _special("erf"), _FLOATS, "The error function.")
+erfc = _unary("erfc", _special("erfc"), _FLOATS, "1 - erf(x), accurate for large x.")
+floor = _unary("floor", np.floor, _FLOATS, "Rounds down.")
+ceil = _unary("ceil", np.ceil, _FLOATS, "Rounds up.")
+round_ = _unary("round", np.rint, _FLOATS, "Rounds to the nearest integer, and halves to the even one.")
+neg = _unary("neg", np.negative, _NUMBERS, "-x.")
+abs_ = _unary("abs", np.abs, _NUMBERS, "The absolute value.")
 
-add = _define("add", np.add, _NUMBERS)
-sub = _define("sub", np.subtract, _NUMBERS)
-mul = _define("mul", np.multiply, _NUMBERS)
-# Integer division truncates, and a remainder has the dividend's sign. An integer divisor of zero, which
-# is an error in PyTorch, gives an unspecified result.
-div = _define("div", _divide, _NUMBERS)
-rem = _define("rem", np.fmod, _NUMBERS)
-pow_ = _define("pow", _power, _FLOATS)  # As C's pow: a negative base needs a whole exponent.
-atan2 = _define("atan2", np.arctan2, _FLOATS)
-# NaN wins. The sign of a zero result is unspecified.
-maximum = _define("maximum", np.maximum, _NUMBERS)
-minimum = _define("minimum", np.minimum, _NUMBERS)
+add = _binary("add", np.add, _NUMBERS, "x + y.")
+sub = _binary("sub", np.subtract, _NUMBERS, "x - y.")
+mul = _binary("mul", np.multiply, _NUMBERS, "x * y.")
+div = _binary(
+    "div",
+    _divide,
+    _NUMBERS,
+    "x / y. Integers truncate. An integer divisor of zero, an error in PyTorch, gives an unspecified result.",
+)
+rem = _binary(
+    "rem",
+    np.fmod,
+    _NUMBERS,
+    "The remainder of x / y, with the sign of x. An integer divisor of zero gives an unspecified result.",
+)
+pow_ = _binary(
+    "pow", _power, _FLOATS, "x to the power y, as C's pow: a negative base needs a whole exponent."
+)
+atan2 = _binary(
+    "atan2", np.arctan2, _FLOATS, "The angle whose tangent is x / y, in the quadrant that their signs give."
+)
+maximum = _binary(
+    "maximum",
+    np.maximum,
+    _NUMBERS,
+    "The greater operand. NaN wins, and the sign of a zero result is unspecified.",
+)
+minimum = _binary(
+    "minimum",
+    np.minimum,
+    _NUMBERS,
+    "The lesser operand. NaN wins, and the sign of a zero result is unspecified.",
+)
 
-not_ = _define("not", np.invert, _BITS)
-and_ = _define("and", np.bitwise_and, _BITS)
-or_ = _define("or", np.bitwise_or, _BITS)
-xor = _define("xor", np.bitwise_xor, _BITS)
-# The amount is from 0 to the width less one. `shift_right` copies the sign bit of signed types.
-shift_left = _define("shift_left", np.left_shift, _INTEGERS)
-shift_right = _define("shift_right", np.right_shift, _INTEGERS)
-shift_right_logical = _define("shift_right_logical", _shift_right_logical, _INTEGERS)
+not_ = _unary("not", np.invert, _BITS, "Inverts every bit.")
+and_ = _binary("and", np.bitwise_and, _BITS, "Bitwise and.")
+or_ = _binary("or", np.bitwise_or, _BITS, "Bitwise or.")
+xor = _binary("xor", np.bitwise_xor, _BITS, "Bitwise exclusive or.")
+shift_left = _binary("shift_left", np.left_shift, _INTEGERS, "x << y. y is from 0 to the width less one.")
+shift_right = _binary(
+    "shift_right",
+    np.right_shift,
+    _INTEGERS,
+    "x >> y, copying the sign bit of a signed type. y is from 0 to the width less one.",
+)
+shift_right_logical = _binary(
+    "shift_right_logical",
+    _shift_right_logical,
+    _INTEGERS,
+    "x >> y, filling with zeros. y is from 0 to the width less one.",
+)
 
-# Every comparison with NaN is false, except `ne`.
-eq = _define("eq", np.equal, frozenset(DType), DType.BOOL)
-ne = _define("ne", np.not_equal, frozenset(DType), DType.BOOL)
-lt = _define("lt", np.less, _NUMBERS, DType.BOOL)
-le = _define("le", np.less_equal, _NUMBERS, DType.BOOL)
-gt = _define("gt", np.greater, _NUMBERS, DType.BOOL)
-ge = _define("ge", np.greater_equal, _NUMBERS, DType.BOOL)
+eq = _comparison("eq", np.equal, frozenset(DType), "x == y, which is false for NaN.")
+ne = _comparison("ne", np.not_equal, frozenset(DType), "x != y, which is true for NaN.")
+lt = _comparison("lt", np.less, _NUMBERS, "x < y, which is false for NaN.")
+le = _comparison("le", np.less_equal, _NUMBERS, "x <= y, which is false for NaN.")
+gt = _comparison("gt", np.greater, _NUMBERS, "x > y, which is false for NaN.")
+ge = _comparison("ge", np.greater_equal, _NUMBERS, "x >= y, which is false for NaN.")
 
 
 def _select_type(condition: TensorType, chosen: TensorType, otherwise: TensorType) -> TensorType:
@@ -125,7 +168,14 @@ def _select_type(condition: TensorType, chosen: TensorType, otherwise: TensorTyp
     return same_type(chosen, otherwise)
 
 
-SELECT = Op("select", _select_type, np.where, elementwise=True)
+SELECT = Op(
+    "select",
+    _select_type,
+    np.where,
+    signature="condition, chosen, otherwise",
+    traits={Trait.ELEMENTWISE},
+    doc="`chosen` where the condition is true, and `otherwise` elsewhere.",
+)
 
 
 def select(condition: Value, chosen: Any, otherwise: Any) -> Value:

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..graph import Op, Value
 from ..sizes import Size, bounds, ceildiv, product
+from ..traits import Trait
 from ..types import DType, TensorType
 from . import elementwise as e
 from .checks import like_first, same_type
@@ -118,8 +119,15 @@ def _fft_type(*parts: TensorType) -> tuple[TensorType, TensorType]:
     return (like_first(same_type(*parts)),) * 2
 
 
-# Forward and unscaled, along the last axis, which is not empty. A missing imaginary part is zero.
-FFT = Op("fft", _fft_type, expand=_expand_fft, composite=True)
+FFT = Op(
+    "fft",
+    _fft_type,
+    expand=_expand_fft,
+    signature="real, imag=None",
+    traits={Trait.COMPOSITE, Trait.ROW_WISE},
+    doc="The forward, unscaled Fourier transform along the last axis, which is not empty. A missing "
+    "imaginary part is zero.",
+)
 
 
 def fft(real: Value, imag: Value | None = None) -> tuple[Value, Value]:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..graph import Op, Value
+from ..traits import Trait
 from ..types import DType, TensorType
 from .checks import axis_of, replaced, require, same_dtype, same_shape
 from .shape import along, broadcast, flatten, reshape
@@ -79,15 +80,39 @@ def _expand_put(x: Value, indices: Value, updates: Value, axis: int, combine: st
     return scatter(x, broadcast(along(indices, axis, x.rank), updates.shape), updates, axis, combine)
 
 
-# `take` and `put` move whole slices; `gather` and `scatter` have one index for each element.
-TAKE = Op("take", _take_type, lambda x, indices, axis: x.take(_in_range(indices, x.shape[axis]), axis))
-PUT = Op("put", _put_type, _put, _expand_put)
+TAKE = Op(
+    "take",
+    _take_type,
+    lambda x, indices, axis: x.take(_in_range(indices, x.shape[axis]), axis),
+    signature="x, indices, *, axis",
+    traits={Trait.INDEXED, Trait.MOVES_DATA},
+    doc="The whole slices of x at the indices, whose shape replaces the axis.",
+)
+PUT = Op(
+    "put",
+    _put_type,
+    _put,
+    _expand_put,
+    signature="x, indices, updates, *, axis, combine",
+    traits={Trait.INDEXED, Trait.WRITES, Trait.ACCUMULATES},
+    doc="x with the updates written to the whole slices at a vector of indices.",
+)
 GATHER = Op(
     "gather",
     _gather_type,
     lambda x, indices, axis: np.take_along_axis(x, _in_range(indices, x.shape[axis]), axis),
+    signature="x, indices, *, axis",
+    traits={Trait.INDEXED, Trait.MOVES_DATA},
+    doc="Reads along the axis, with one index for each element of the result.",
 )
-SCATTER = Op("scatter", _scatter_type, _scatter)
+SCATTER = Op(
+    "scatter",
+    _scatter_type,
+    _scatter,
+    signature="x, indices, updates, *, axis, combine",
+    traits={Trait.INDEXED, Trait.WRITES, Trait.ACCUMULATES},
+    doc="x with the updates written along the axis, with one index for each update.",
+)
 
 
 def take(x: Value, indices: Value, axis: int = 0) -> Value:

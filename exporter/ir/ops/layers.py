@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from ..graph import Op, Value
+from ..traits import Trait
 from ..types import TensorType
 from . import elementwise as e
 from .checks import axis_of, like_first, same_shape
@@ -15,12 +16,20 @@ from .reductions import reduce_max, reduce_mean, reduce_sum
 from .shape import along, convert, swap_axes
 
 
-def _layer(name: str, body: Callable[..., Value], infer: Any = like_first, elementwise: bool = False) -> Op:
+def _layer(
+    name: str,
+    body: Callable[..., Value],
+    infer: Callable[..., TensorType] = like_first,
+    *,
+    signature: str,
+    doc: str,
+    traits: Collection[Trait] = (),
+) -> Op:
     def expand(*operands: Value, **attrs: Any) -> Value:
         dtype = operands[0].dtype
         return convert(body(*(convert(it, dtype.accumulator) for it in operands), **attrs), dtype)
 
-    return Op(name, infer, expand=expand, composite=True, elementwise=elementwise)
+    return Op(name, infer, expand=expand, signature=signature, traits={Trait.COMPOSITE, *traits}, doc=doc)
 
 
 def _gelu(x: Value, approximate: bool) -> Value:
@@ -80,15 +89,41 @@ def _attention_type(
     return TensorType(query.shape[:-1] + value.shape[-1:], query.dtype)
 
 
-GELU = _layer("gelu", _gelu, elementwise=True)
-SOFTMAX = _layer("softmax", _softmax)
-LOG_SOFTMAX = _layer("log_softmax", _log_softmax)
-# Normalises over the trailing axes that the scale has.
-LAYER_NORM = _layer("layer_norm", _layer_norm)
-# With given statistics, one for each index of axis 1.
-BATCH_NORM = _layer("batch_norm", _batch_norm)
-# Over [batch, heads, length, features]. The optional bias broadcasts to the scores.
-ATTENTION = _layer("attention", _attention, _attention_type)
+GELU = _layer(
+    "gelu",
+    _gelu,
+    signature="x, *, approximate",
+    traits={Trait.ELEMENTWISE},
+    doc="x times the normal distribution function of x, or the tanh approximation of that.",
+)
+SOFTMAX = _layer(
+    "softmax", _softmax, signature="x, *, axis", doc="exp(x), scaled to sum to 1 along the axis."
+)
+LOG_SOFTMAX = _layer(
+    "log_softmax", _log_softmax, signature="x, *, axis", doc="The logarithm of the softmax along the axis."
+)
+LAYER_NORM = _layer(
+    "layer_norm",
+    _layer_norm,
+    signature="x, scale, bias, *, epsilon",
+    traits={Trait.ROW_WISE},
+    doc="Normalises over the trailing axes that the scale has, then scales and adds the bias.",
+)
+BATCH_NORM = _layer(
+    "batch_norm",
+    _batch_norm,
+    signature="x, scale, bias, mean, variance, *, epsilon",
+    traits={Trait.ROW_WISE},
+    doc="Normalises with given statistics, one for each index of axis 1, then scales and adds the bias.",
+)
+ATTENTION = _layer(
+    "attention",
+    _attention,
+    _attention_type,
+    signature="query, key, value, bias=None, *, scale",
+    doc="Scaled dot-product attention over [batch, heads, length, features]. The bias broadcasts to the"
+    " scores. A fully masked row gives zeros.",
+)
 
 
 def gelu(x: Value, approximate: bool = False) -> Value:

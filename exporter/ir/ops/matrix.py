@@ -6,6 +6,7 @@ import numpy as np
 
 from ..graph import Op, Value
 from ..sizes import product, require_equal
+from ..traits import Trait
 from ..types import DType, TensorType
 from .checks import require, same_dtype, same_shape
 from .reductions import reduce_sum
@@ -25,8 +26,14 @@ def _expand_matmul(left: Value, right: Value) -> Value | None:
     return reduce_sum(left[..., None] * right[..., None, :, :], -2) if left.dtype.is_integer else None
 
 
-# [*batch, m, k] by [*batch, k, n], with equal batch axes.
-MATMUL = Op("matmul", _matmul_type, np.matmul, _expand_matmul)
+MATMUL = Op(
+    "matmul",
+    _matmul_type,
+    np.matmul,
+    _expand_matmul,
+    signature="left, right",
+    doc="The product of [*batch, m, k] and [*batch, k, n], with equal batch axes.",
+)
 
 
 def matmul(left: Value, right: Value) -> Value:
@@ -53,8 +60,14 @@ def _expand_linear(x: Value, weight: Value, bias: Value | None = None, *, transp
     return result if bias is None else result + bias
 
 
-# [..., in] by [in, out], or by [out, in] when transposed, plus an optional [out].
-LINEAR = Op("linear", _linear_type, expand=_expand_linear, composite=True)
+LINEAR = Op(
+    "linear",
+    _linear_type,
+    expand=_expand_linear,
+    signature="x, weight, bias=None, *, transposed",
+    traits={Trait.COMPOSITE, Trait.ROW_WISE},
+    doc="The product of [..., in] and [in, out], or [out, in] when transposed, plus a bias of [out].",
+)
 
 
 def linear(x: Value, weight: Value, bias: Value | None = None, *, transposed: bool = False) -> Value:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..graph import Op, Value
 from ..sizes import Size, ceildiv
+from ..traits import Trait
 from ..types import DType, TensorType
 from . import elementwise as e
 from .checks import same_type
@@ -31,8 +32,15 @@ def _threefry(key: Value, stream: int, count: Size) -> Value:
     return slice_axis(concat([left, right], 0), 0, 0, count)
 
 
-# The counters are (stream, 0), (stream, 1) and so on. All their first words come before the second ones.
-RANDOM_BITS = Op("random_bits", _random_bits_type, expand=_threefry, composite=True)
+RANDOM_BITS = Op(
+    "random_bits",
+    _random_bits_type,
+    expand=_threefry,
+    signature="key, *, stream, count",
+    traits={Trait.COMPOSITE},
+    doc="`count` int32 words of Threefry-2x32. The counters are (stream, 0), (stream, 1) and so on. All"
+    " their first words come before the second ones.",
+)
 
 
 def random_bits(key: Value, stream: int, count: Size) -> Value:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..graph import Op, Value
+from ..traits import Trait
 from ..types import TensorType
 from . import elementwise as e
 from .checks import like_first
@@ -81,9 +82,15 @@ def _recurrence_type(
     return TensorType((x.shape[0], *hidden.shape), x.dtype), cell
 
 
-# Takes x, the first hidden state and cell, the input and hidden weights [gates, in], and their biases.
-# Gives every hidden state, and the last cell.
-RECURRENCE = Op("recurrence", _recurrence_type, expand=_expand, composite=True)
+RECURRENCE = Op(
+    "recurrence",
+    _recurrence_type,
+    expand=_expand,
+    signature="x, hidden, cell, input_weight, hidden_weight, input_bias, hidden_bias, *, kind",
+    traits={Trait.COMPOSITE},
+    doc="One direction of one recurrent layer, with weights of [gates, in]. Gives every hidden state, "
+    "and the last cell.",
+)
 
 
 def recurrence(*operands: Value, kind: str) -> tuple[Value, Value]:

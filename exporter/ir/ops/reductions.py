@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..graph import Op, Value
 from ..sizes import Size, bounds, product, smin
+from ..traits import Trait
 from ..types import DType, TensorType
 from . import elementwise as e
 from .checks import axis_of, replaced, require
@@ -27,8 +28,19 @@ def _reduced_type(x: TensorType, axes: tuple[int, ...]) -> TensorType:
     return TensorType(tuple(size for axis, size in enumerate(x.shape) if axis not in axes), x.dtype)
 
 
-def _reduction(name: str, meaning: Callable[..., Any], expand: Any = None) -> Callable[..., Value]:
-    op = Op(name, _reduced_type, meaning, expand, composite=expand is not None)
+def _reduction(
+    name: str,
+    meaning: Callable[..., Any],
+    expand: Callable[..., Value] | None = None,
+    *,
+    doc: str,
+    traits: Collection[Trait] = (),
+    combine: str = "",
+) -> Callable[..., Value]:
+    traits = {Trait.REDUCTION, *traits}
+    op = Op(
+        name, _reduced_type, meaning, expand, signature="x, *, axes", traits=traits, combine=combine, doc=doc
+    )
 
     def reduce(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
         chosen = _axes(x, axes)
@@ -49,13 +61,38 @@ def _expand_mean(x: Value, axes: tuple[int, ...]) -> Value:
     return convert(total / product(x.shape[axis] for axis in axes), x.dtype)
 
 
-# An empty reduction gives the identity: 0, 1, the dtype's lowest or its highest. An empty mean is NaN.
-reduce_sum = _reduction("reduce_sum", _sum)
-reduce_prod = _reduction("reduce_prod", lambda x, axes: x.prod(axes))
-reduce_max = _reduction("reduce_max", lambda x, axes: x.max(axes, initial=DType.of(x.dtype).lowest))
-reduce_min = _reduction("reduce_min", lambda x, axes: x.min(axes, initial=DType.of(x.dtype).highest))
+reduce_sum = _reduction(
+    "reduce_sum",
+    _sum,
+    traits={Trait.ACCUMULATES},
+    combine="add",
+    doc="The sum over the axes. An empty sum is 0.",
+)
+reduce_prod = _reduction(
+    "reduce_prod",
+    lambda x, axes: x.prod(axes),
+    traits={Trait.ACCUMULATES},
+    combine="mul",
+    doc="The product over the axes. An empty product is 1.",
+)
+reduce_max = _reduction(
+    "reduce_max",
+    lambda x, axes: x.max(axes, initial=DType.of(x.dtype).lowest),
+    combine="max",
+    doc="The maximum over the axes. NaN wins, and an empty maximum is the dtype's lowest value.",
+)
+reduce_min = _reduction(
+    "reduce_min",
+    lambda x, axes: x.min(axes, initial=DType.of(x.dtype).highest),
+    combine="min",
+    doc="The minimum over the axes. NaN wins, and an empty minimum is the dtype's highest value.",
+)
 reduce_mean = _reduction(
-    "reduce_mean", lambda x, axes: _sum(x, axes) / product(x.shape[axis] for axis in axes), _expand_mean
+    "reduce_mean",
+    lambda x, axes: _sum(x, axes) / product(x.shape[axis] for axis in axes),
+    _expand_mean,
+    traits={Trait.ACCUMULATES, Trait.COMPOSITE},
+    doc="The mean over the axes. An empty mean is NaN.",
 )
 
 
@@ -67,19 +104,41 @@ def reduce_all(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
     return ~reduce_any(~convert(x, DType.BOOL), axes, keepdims)
 
 
-def _arg_extreme(name: str, meaning: Any, extreme: Callable[..., Value]) -> Callable[..., Value]:
+def _arg_extreme(
+    name: str, meaning: Callable[..., Any], extreme: Callable[..., Value], *, combine: str, doc: str
+) -> Callable[..., Value]:
     def expand(x: Value, axis: int) -> Value:
         wins = e.eq(x, extreme(x, axis, keepdims=True))
         wins = wins | e.is_nan(x) if x.dtype.is_float else wins
         return reduce_min(e.select(wins, positions(x.shape, axis), x.shape[axis]), axis)
 
-    op = Op(name, lambda x, axis: TensorType(_reduced_type(x, (axis,)).shape, DType.I64), meaning, expand)
+    op = Op(
+        name,
+        lambda x, axis: TensorType(_reduced_type(x, (axis,)).shape, DType.I64),
+        meaning,
+        expand,
+        signature="x, *, axis",
+        traits={Trait.INT64_RESULT},
+        combine=combine,
+        doc=doc,
+    )
     return lambda x, axis: op(x, axis=axis_of(axis, x.rank))
 
 
-# The first of equal elements, or the first NaN. The axis is not empty.
-argmax = _arg_extreme("argmax", np.argmax, reduce_max)
-argmin = _arg_extreme("argmin", np.argmin, reduce_min)
+argmax = _arg_extreme(
+    "argmax",
+    np.argmax,
+    reduce_max,
+    combine="max",
+    doc="The position of the first maximum, or of the first NaN. The axis is not empty.",
+)
+argmin = _arg_extreme(
+    "argmin",
+    np.argmin,
+    reduce_min,
+    combine="min",
+    doc="The position of the first minimum, or of the first NaN. The axis is not empty.",
+)
 
 
 def prefix_scan(
@@ -114,7 +173,15 @@ def _numeric(x: TensorType, **_: Any) -> TensorType:
     return x
 
 
-CUMSUM = Op("cumsum", _numeric, _cumsum, _expand_cumsum)
+CUMSUM = Op(
+    "cumsum",
+    _numeric,
+    _cumsum,
+    _expand_cumsum,
+    signature="x, *, axis",
+    traits={Trait.ACCUMULATES},
+    doc="The inclusive running sum along the axis.",
+)
 
 
 def cumsum(x: Value, axis: int) -> Value:
@@ -138,9 +205,23 @@ def _expand_top_k(x: Value, axis: int, k: Size, largest: bool) -> list[Value]:
     return [slice_axis(part, axis, 0, k) for part in sort(x, axis, largest)]
 
 
-# Stable in both directions, and -0.0 equals 0.0. The results are the values and their indices.
-SORT = Op("sort", lambda x, axis, descending: (_numeric(x), TensorType(x.shape, DType.I64)), _sort)
-TOP_K = Op("top_k", _top_k_type, expand=_expand_top_k, composite=True)
+SORT = Op(
+    "sort",
+    lambda x, axis, descending: (_numeric(x), TensorType(x.shape, DType.I64)),
+    _sort,
+    signature="x, *, axis, descending",
+    traits={Trait.INT64_RESULT},
+    doc="The sorted values and their indices. Stable in both directions; NaN is the greatest, and -0.0 "
+    "equals 0.0.",
+)
+TOP_K = Op(
+    "top_k",
+    _top_k_type,
+    expand=_expand_top_k,
+    signature="x, *, axis, k, largest",
+    traits={Trait.COMPOSITE, Trait.INT64_RESULT},
+    doc="The first k values and indices that `sort` gives.",
+)
 
 
 def sort(x: Value, axis: int, descending: bool = False) -> tuple[Value, Value]:

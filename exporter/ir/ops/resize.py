@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from ..graph import Op, Value
 from ..sizes import Shape, Size, smax
+from ..traits import Trait
 from ..types import DType, TensorType
 from . import elementwise as e
 from .checks import replaced, require
@@ -53,10 +54,17 @@ def _expand_resize(x: Value, size: Shape, mode: str, align_corners: bool) -> Val
     return convert(x, dtype)
 
 
-# "nearest" repeats each element: every new size is a whole multiple of the old one. "linear" reads
-# (i + 0.5) * old / new - 0.5, or i * (old - 1) / (new - 1) with aligned corners (0 for a new size of 1),
-# clamped to the edges and without antialiasing.
-RESIZE = Op("resize", _resize_type, expand=_expand_resize, composite=True)
+RESIZE = Op(
+    "resize",
+    _resize_type,
+    expand=_expand_resize,
+    signature="x, *, size, mode, align_corners",
+    traits={Trait.COMPOSITE},
+    doc="Interpolates to other spatial sizes. The mode `nearest` repeats each element: every new size "
+    "is a whole multiple of the old one. `linear` reads (i + 0.5) * old / new - 0.5, or i * (old - "
+    "1) / (new - 1) with aligned corners (0 for a new size of 1), clamped to the edges and without "
+    "antialiasing.",
+)
 
 
 def resize(x: Value, size: Sequence[Size], mode: str, align_corners: bool = False) -> Value:

@@ -11,20 +11,37 @@ import numpy as np
 from ..errors import IRError
 from ..graph import Op, Value
 from ..sizes import Shape, Size, SymSize, ceildiv, example, product, require_equal, smax, smin
+from ..traits import Trait
 from ..types import DType, TensorType
 from .checks import axis_of, replaced, require, same_dtype, same_shape
 
-CONSTANT = Op("constant", lambda value: TensorType(value.shape, DType.of(value.dtype)), lambda value: value)
-SIZE = Op("size", lambda size: TensorType((), DType.I64), lambda size: np.int64(size))
+CONSTANT = Op(
+    "constant",
+    lambda value: TensorType(value.shape, DType.of(value.dtype)),
+    lambda value: value,
+    signature="*, value",
+    traits={Trait.SOURCE},
+    doc="The elements of a NumPy array.",
+)
+SIZE = Op(
+    "size",
+    lambda size: TensorType((), DType.I64),
+    lambda size: np.int64(size),
+    signature="*, size",
+    traits={Trait.SOURCE, Trait.INT64_RESULT},
+    doc="A symbolic size as an int64 scalar.",
+)
 IOTA = Op(
     "iota",
     lambda length, dtype: TensorType((length,), dtype),
     lambda length, dtype: np.arange(length).astype(dtype.numpy),
+    signature="*, length, dtype",
+    traits={Trait.SOURCE},
+    doc="The vector 0, 1, ..., length - 1.",
 )
 
 
 def _convert(x: np.ndarray, dtype: DType) -> np.ndarray:
-    """Floats truncate towards zero (NaN and overflow are unspecified), integers wrap, bool is `x != 0`."""
     if dtype.is_integer and DType.of(x.dtype).is_float:
         x = x.astype(np.float64).astype(np.int64)
     return x.astype(dtype.numpy)
@@ -35,8 +52,23 @@ def _bitcast_type(x: TensorType, dtype: DType) -> TensorType:
     return TensorType(x.shape, dtype)
 
 
-CONVERT = Op("convert", lambda x, dtype: TensorType(x.shape, dtype), _convert, elementwise=True)
-BITCAST = Op("bitcast", _bitcast_type, lambda x, dtype: x.view(dtype.numpy), elementwise=True)
+CONVERT = Op(
+    "convert",
+    lambda x, dtype: TensorType(x.shape, dtype),
+    _convert,
+    signature="x, *, dtype",
+    traits={Trait.ELEMENTWISE},
+    doc="x in another dtype. Floats truncate towards zero (NaN and overflow are unspecified), integers "
+    "wrap, and bool is `x != 0`.",
+)
+BITCAST = Op(
+    "bitcast",
+    _bitcast_type,
+    lambda x, dtype: x.view(dtype.numpy),
+    signature="x, *, dtype",
+    traits={Trait.ELEMENTWISE},
+    doc="The same bits, read as another dtype of equal width.",
+)
 
 
 def convert(x: Value, dtype: DType) -> Value:
@@ -90,7 +122,14 @@ def _reshape_type(x: TensorType, shape: Shape) -> TensorType:
     return TensorType(shape, x.dtype)
 
 
-RESHAPE = Op("reshape", _reshape_type, lambda x, shape: x.reshape(shape))
+RESHAPE = Op(
+    "reshape",
+    _reshape_type,
+    lambda x, shape: x.reshape(shape),
+    signature="x, *, shape",
+    traits={Trait.VIEW, Trait.MOVES_DATA},
+    doc="The same elements in row-major order, in another shape.",
+)
 
 
 def reshape(x: Value, shape: Sequence[Size]) -> Value:
@@ -121,7 +160,14 @@ def _transpose_type(x: TensorType, permutation: tuple[int, ...]) -> TensorType:
     return TensorType(tuple(x.shape[axis] for axis in permutation), x.dtype)
 
 
-TRANSPOSE = Op("transpose", _transpose_type, lambda x, permutation: x.transpose(permutation))
+TRANSPOSE = Op(
+    "transpose",
+    _transpose_type,
+    lambda x, permutation: x.transpose(permutation),
+    signature="x, *, permutation",
+    traits={Trait.VIEW, Trait.MOVES_DATA},
+    doc="Axis i of the result is axis `permutation[i]` of x.",
+)
 
 
 def transpose(x: Value, permutation: Sequence[int]) -> Value:
@@ -149,8 +195,15 @@ def _broadcast_type(x: TensorType, shape: Shape) -> TensorType:
     return TensorType(shape, x.dtype)
 
 
-# Axes line up from the right, as in NumPy. Only an axis whose size is the integer 1 grows.
-BROADCAST = Op("broadcast", _broadcast_type, lambda x, shape: np.broadcast_to(x, shape))
+BROADCAST = Op(
+    "broadcast",
+    _broadcast_type,
+    lambda x, shape: np.broadcast_to(x, shape),
+    signature="x, *, shape",
+    traits={Trait.VIEW, Trait.MOVES_DATA},
+    doc="Repeats x to fill the shape. Axes line up from the right, as in NumPy. Only an axis whose size"
+    " is the integer 1 grows.",
+)
 
 
 def _is_guarded_one(size: Size, other: Size) -> bool:
@@ -186,11 +239,13 @@ def _slice_type(x: TensorType, starts: Shape, limits: Shape, steps: tuple[int, .
     return TensorType(tuple(shape), x.dtype)
 
 
-# 0 <= start <= limit <= size on every axis.
 SLICE = Op(
     "slice",
     _slice_type,
     lambda x, starts, limits, steps: x[tuple(map(builtins.slice, starts, limits, steps))],
+    signature="x, *, starts, limits, steps",
+    traits={Trait.VIEW, Trait.MOVES_DATA},
+    doc="`start:limit:step` on every axis, where 0 <= start <= limit <= size and the step is positive.",
 )
 
 
@@ -270,8 +325,16 @@ def _expand_interior(x: Value, fill: Value, low: Shape, high: Shape, interior: t
     return pad(x, low, high, fill)
 
 
-# No amount is negative. `interior` elements go between neighbours.
-PAD = Op("pad", _pad_type, _pad, _expand_interior)
+PAD = Op(
+    "pad",
+    _pad_type,
+    _pad,
+    _expand_interior,
+    signature="x, fill, *, low, high, interior",
+    traits={Trait.MOVES_DATA},
+    doc="Adds copies of the scalar fill before, after and between the elements of each axis. No amount "
+    "is negative.",
+)
 
 
 def pad(
@@ -300,8 +363,22 @@ def _concat_type(*parts: TensorType, axis: int) -> TensorType:
     return TensorType(replaced(parts[0].shape, axis, sum(part.shape[axis] for part in parts)), parts[0].dtype)
 
 
-CONCAT = Op("concat", _concat_type, lambda *parts, axis: np.concatenate(parts, axis))
-REVERSE = Op("reverse", lambda x, axes: x, lambda x, axes: np.flip(x, axes))
+CONCAT = Op(
+    "concat",
+    _concat_type,
+    lambda *parts, axis: np.concatenate(parts, axis),
+    signature="*parts, axis",
+    traits={Trait.MOVES_DATA},
+    doc="Joins the parts along the axis.",
+)
+REVERSE = Op(
+    "reverse",
+    lambda x, axes: x,
+    lambda x, axes: np.flip(x, axes),
+    signature="x, *, axes",
+    traits={Trait.VIEW, Trait.MOVES_DATA},
+    doc="Reverses the order of the elements along the axes.",
+)
 
 
 def concat(parts: Sequence[Value], axis: int) -> Value:

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 from ..graph import Op, Value
 from ..sizes import Shape, Size, product, require_equal
+from ..traits import Trait
 from ..types import DType, TensorType
 from . import elementwise as e
 from .checks import require, same_dtype
@@ -132,14 +133,31 @@ def _expand_conv_weight_grad(x: Value, grad: Value, *, kernel: Steps, groups: in
     return reshape(matmul(by_group(grad, outputs), swap_axes(columns)), (grad.shape[1], inputs, *kernel))
 
 
-# Weights are [out, in / groups, *kernel]; the bias is optional.
-CONV = Op("conv", _conv_type, expand=_expand_conv, composite=True)
-# The gradient of `conv` for its input. Weights are [in, out / groups, *kernel]. The result starts `crop`
-# elements into the full transposed convolution, and is cut or extended with zeros to `size`.
-CONV_TRANSPOSE = Op("conv_transpose", _conv_transpose_type, expand=_expand_conv_transpose, composite=True)
-# The gradient of `conv` for its weights, from its input and the gradient of its result.
+CONV = Op(
+    "conv",
+    _conv_type,
+    expand=_expand_conv,
+    signature="x, weight, bias=None, *, strides, padding, dilations, groups",
+    traits={Trait.COMPOSITE, Trait.WINDOWED, Trait.ROW_WISE},
+    doc="Cross-correlation with weights of [out, in / groups, *kernel], plus the bias.",
+)
+CONV_TRANSPOSE = Op(
+    "conv_transpose",
+    _conv_transpose_type,
+    expand=_expand_conv_transpose,
+    signature="x, weight, bias=None, *, strides, crop, dilations, groups, size",
+    traits={Trait.COMPOSITE, Trait.WINDOWED, Trait.ROW_WISE},
+    doc="The gradient of `conv` for its input. Weights are [in, out / groups, *kernel]. The result "
+    "starts `crop` elements into the full transposed convolution, and is cut or extended with zeros"
+    " to `size`.",
+)
 CONV_WEIGHT_GRAD = Op(
-    "conv_weight_grad", _conv_weight_grad_type, expand=_expand_conv_weight_grad, composite=True
+    "conv_weight_grad",
+    _conv_weight_grad_type,
+    expand=_expand_conv_weight_grad,
+    signature="x, grad, *, kernel, strides, padding, dilations, groups",
+    traits={Trait.COMPOSITE, Trait.WINDOWED},
+    doc="The gradient of `conv` for its weights, from its input and the gradient of its result.",
 )
 
 
@@ -240,22 +258,30 @@ def _expand_max_pool_indices(x: Value, **geometry: Any) -> Value:
     return convert(index, DType.I64)
 
 
-# Padding never wins, and NaN always does.
 MAX_POOL = Op(
     "max_pool",
     _pool_type,
     expand=lambda x, **geometry: reduce_windows(e.maximum, x, x.dtype.lowest, **geometry),
-    composite=True,
+    signature="x, *, window, strides, padding, dilations",
+    traits={Trait.COMPOSITE, Trait.WINDOWED, Trait.ROW_WISE},
+    doc="The maximum of each window. Padding never wins, and NaN always does.",
 )
-# Where each maximum is in the flattened spatial axes: the first of equals, or the last NaN.
 MAX_POOL_INDICES = Op(
     "max_pool_indices",
     lambda x, **geometry: TensorType(_pool_type(x, **geometry).shape, DType.I64),
     expand=_expand_max_pool_indices,
-    composite=True,
+    signature="x, *, window, strides, padding, dilations",
+    traits={Trait.COMPOSITE, Trait.WINDOWED, Trait.INT64_RESULT},
+    doc="Where each window's maximum is in the flattened spatial axes: the first of equals, or the last NaN.",
 )
-# Padding counts as zeros: the divisor is always the size of the window.
-AVG_POOL = Op("avg_pool", _pool_type, expand=_expand_avg_pool, composite=True)
+AVG_POOL = Op(
+    "avg_pool",
+    _pool_type,
+    expand=_expand_avg_pool,
+    signature="x, *, window, strides, padding, dilations",
+    traits={Trait.COMPOSITE, Trait.WINDOWED, Trait.ROW_WISE},
+    doc="The mean of each window. Padding counts as zeros: the divisor is always the size of the window.",
+)
 
 
 def _pool(op: Op) -> Callable[..., Value]:

@@ -19,7 +19,7 @@ from .writes import write
 
 __all__ = ["LAST_RESORTS", "in_wider_dtype", "sharpen", "unroll_short_loops", "write"]
 
-_STAND_INS = arithmetic.STAND_INS | ordering.STAND_INS | writes.STAND_INS
+_STAND_INS = ir.OpTable(arithmetic.STAND_INS, ordering.STAND_INS, writes.STAND_INS)
 
 
 def _stand_in(choice: int, node: ir.Node) -> Any:

@@ -12,14 +12,14 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from exporter import ir
-from exporter.ir import DType, Value
+from exporter.ir import DType, Trait, Value
 
 from ..folding import splat_of
 from ..rewrite import replace
 from .weaker import RECIPROCAL
 
-_STEPS = ("floor", "ceil", "round", "rem", "eq", "ne", "lt", "le", "gt", "ge")
-_MOVES = ("reshape", "broadcast", "transpose", "slice", "reverse", "concat", "pad", "take", "gather")
+# Like comparisons, these can turn an error in the last bit into a whole step.
+_ROUNDINGS = ir.op_names("floor", "ceil", "round", "rem")
 # A remainder takes this many bits off the quotient at a time, until float32's whole range is covered.
 _QUOTIENT_BITS, _TURNS = 20, 14
 
@@ -87,15 +87,15 @@ def remainder(a: Value, b: Value) -> Value | None:
 
 
 def _sharp_form(node: ir.Node) -> Callable[..., Value] | None:
-    name, dtype = node.op.name, node.outputs[0].dtype
+    dtype = node.outputs[0].dtype
     if dtype.accumulator is not DType.F32:
         return None
-    if name == "reduce_mean":
+    if node.is_a("reduce_mean"):
         count = node.inputs[0].numel // max(node.output.numel, 1)
         return lambda x: _sharp_quotient(*ir.broadcast_all(ir.reduce_sum(x, node.attrs["axes"]), _of(count)))
-    if name == "div" and abs(math.frexp(splat_of(node.inputs[1]) or 0)[0]) != 0.5:
+    if node.is_a("div") and abs(math.frexp(splat_of(node.inputs[1]) or 0)[0]) != 0.5:
         return _sharp_quotient
-    return _sharp_square_root if name == "sqrt" else None
+    return _sharp_square_root if node.is_a("sqrt") else None
 
 
 def _of(count: ir.Size) -> Value:
@@ -117,12 +117,16 @@ def sharpen(graph: ir.Graph, lacking: Collection[str]) -> ir.Graph:
             }
             replacements[node] = functools.partial(node.op, **inner), node.inputs
         is_sharp = not sharp.isdisjoint(node.outputs)
-        if is_sharp and (form := _sharp_form(node)) and ("sqrt" if name == "sqrt" else "div") in lacking:
+        if is_sharp and (form := _sharp_form(node)) and ("sqrt" if node.is_a("sqrt") else "div") in lacking:
             replacements[node] = _in_float32(form), node.inputs
-        steps = name in _STEPS or (name == "convert" and node.output.dtype.is_integer)
-        if steps and name in _STEPS[4:] and node.inputs[0] is node.inputs[1]:  # A test for NaN.
+        steps = (
+            name in _ROUNDINGS
+            or node.has(Trait.COMPARISON)
+            or (node.is_a("convert") and node.output.dtype.is_integer)
+        )
+        if node.has(Trait.COMPARISON) and node.inputs[0] is node.inputs[1]:  # A test for NaN.
             continue
-        if steps or (is_sharp and (node.op.elementwise or name in _MOVES)):
+        if steps or (is_sharp and (node.op.elementwise or node.has(Trait.MOVES_DATA))):
             sharp.update(value for value in node.inputs if value.dtype.is_float)
     return replace(graph, replacements) if replacements else graph
 

@@ -14,10 +14,10 @@ from ..rewrite import rewrite
 
 def unroll_short_loops(graph: ir.Graph, most_nodes: int) -> ir.Graph:
     def unroll(node: ir.Node) -> Any:
-        if node.op.name == "while":
+        if node.is_a("while"):
             with contextlib.suppress(ir.Inexpressible):
                 count_steps(node.inputs, **node.attrs, most_nodes=most_nodes)
                 return own_expansion(node)
         return None
 
-    return rewrite(graph, unroll) if any(node.op.name == "while" for node in graph.walk()) else graph
+    return rewrite(graph, unroll) if any(node.is_a("while") for node in graph.walk()) else graph

@@ -2,25 +2,41 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from exporter import ir
-from exporter.ir import DType
+from exporter.ir import DType, Trait
 
 
-class _Weaker(ir.Op):
-    """Only stand-ins build these, so they are not in `ir.OPS`."""
+def _weaker(
+    name: str,
+    evaluate: Callable[..., np.ndarray],
+    expand: Callable[..., ir.Value] | None,
+    doc: str,
+    dtype: DType | None = None,
+) -> ir.Op:
+    def infer(x: ir.TensorType, *_: ir.TensorType) -> ir.TensorType:
+        return ir.TensorType(x.shape, dtype or x.dtype)
 
-    def __post_init__(self) -> None:
-        self.elementwise = True
+    return ir.Op(name, infer, evaluate, expand, traits={Trait.ELEMENTWISE}, doc=doc, internal=True)
 
 
-RECIPROCAL = _Weaker("reciprocal", lambda x: x, lambda x: 1 / x, lambda x: 1 / x)
-# A power of a positive base, where both operands are finite.
-PLAIN_POW = _Weaker("plain_pow", lambda x, y: x, np.power, lambda x, y: ir.exp(y * ir.log(x)))
-# A tanh whose error is small beside 1, but not beside a small result.
-PLAIN_TANH = _Weaker("plain_tanh", lambda x: x, np.tanh, ir.tanh)
-# A conversion of whole floats to int32, however it would round others.
-WHOLE_TO_INT = _Weaker(
-    "whole_to_int", lambda x: ir.TensorType(x.shape, DType.I32), lambda x: x.astype(np.int64).astype(np.int32)
+RECIPROCAL = _weaker("reciprocal", lambda x: 1 / x, lambda x: 1 / x, "1 / x.")
+PLAIN_POW = _weaker(
+    "plain_pow",
+    np.power,
+    lambda x, y: ir.exp(y * ir.log(x)),
+    "A power of a positive base, where both operands are finite.",
+)
+PLAIN_TANH = _weaker(
+    "plain_tanh", np.tanh, ir.tanh, "A tanh with a small absolute error, but not a small relative error."
+)
+WHOLE_TO_INT = _weaker(
+    "whole_to_int",
+    lambda x: x.astype(np.int64).astype(np.int32),
+    None,
+    "Converts whole floats to int32. How other floats round is unspecified.",
+    DType.I32,
 )

@@ -14,24 +14,23 @@ def _wider(dtype: DType) -> DType:
 
 def in_wider_dtype(node: ir.Node) -> Any:
     """A rewrite rule."""
-    name = node.op.name
-    if name == "convert":
+    if node.is_a("convert"):
         source, result = node.inputs[0], node.output.dtype
         steps = [it for it in (_wider(source.dtype), _wider(result)) if it not in (source.dtype, result)]
         # A fraction that is not zero is true, though it truncates to zero.
         if not steps or (result is DType.BOOL and source.dtype.is_float and steps[0] is DType.I32):
             return None
         return ir.convert(ir.convert(source, steps[0]), result)
-    if node.regions or name in ("bitcast", "custom_call", "constant"):
+    if node.regions or node.is_a("bitcast", "custom_call", "constant"):
         return None
-    if node.op.elementwise and name != "select" and node.inputs[0].dtype is DType.BOOL:
+    if node.op.elementwise and not node.is_a("select") and node.inputs[0].dtype is DType.BOOL:
         return None
-    kept = 1 if name == "select" else 0
+    kept = 1 if node.is_a("select") else 0
     operands = [*node.inputs[:kept], *(ir.convert(it, _wider(it.dtype)) for it in node.inputs[kept:])]
     attrs = {key: _wider(it) if isinstance(it, DType) else it for key, it in node.attrs.items()}
-    if operands == list(node.inputs) and not (name == "iota" and attrs != node.attrs):
+    if operands == list(node.inputs) and not (node.is_a("iota") and attrs != node.attrs):
         return None
-    if name == "shift_right_logical":
+    if node.is_a("shift_right_logical"):
         operands[0] = operands[0] & (2**node.output.dtype.bits - 1)
     results = ir.as_values(node.op(*operands, **attrs))
     return [ir.convert(new, old.dtype) for new, old in zip(results, node.outputs, strict=True)]

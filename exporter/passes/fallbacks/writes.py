@@ -39,8 +39,7 @@ def write(x: Value, indices: Value, updates: Value, axis: int, combine: str) -> 
     line = 0 if shared else axis
     if combine != "set" and x.numel * count <= LARGEST_TABLE:
         hits = ir.eq(ir.unsqueeze(spread(indices), axis), ir.unsqueeze(ir.positions(x.shape, axis), axis + 1))
-        identity = {"add": 0, "mul": 1, "max": x.dtype.lowest, "min": x.dtype.highest}[combine]
-        chosen = ir.select(hits, ir.unsqueeze(updates, axis), identity)
+        chosen = ir.select(hits, ir.unsqueeze(updates, axis), x.dtype.identity(combine))
         return _COMBINE[combine](x, _REDUCE[combine](chosen, axis + 1))
     wanted = ir.broadcast(ir.along(ir.iota(size), line, indices.rank), ir.replaced(indices.shape, line, size))
     if combine == "set" and indices.numel * size <= LARGEST_TABLE:

@@ -8,30 +8,27 @@ from typing import Any
 import numpy as np
 
 from exporter import ir
+from exporter.ir import Trait
 
 
 def has_empty_tensor(node: ir.Node) -> bool:
-    return node.op.name != "constant" and any(0 in it.shape for it in (*node.inputs, *node.outputs))
+    return not node.is_a("constant") and any(0 in it.shape for it in (*node.inputs, *node.outputs))
 
 
 def without_empty_tensors(node: ir.Node) -> Any:
     """A rewrite rule for a node that has one. None leaves a composite or a loop to its expansion."""
     if all(0 in value.shape for value in node.outputs):
         return [ir.constant(np.zeros([int(n) for n in it.shape], it.dtype.numpy)) for it in node.outputs]
-    name, result = node.op.name, node.outputs[0]
-    if name in ("put", "scatter"):
+    result = node.outputs[0]
+    if node.has(Trait.WRITES):
         return node.inputs[0]
-    if name == "concat":
+    if node.is_a("concat"):
         return ir.concat(node.inputs, node.attrs["axis"])
-    fills = {
-        "reduce_sum": 0,
-        "reduce_prod": 1,
-        "reduce_max": result.dtype.lowest,
-        "reduce_min": result.dtype.highest,
-        "reduce_mean": math.nan,
-        "matmul": 0,
-        "take": 0,  # No index is in range.
-        "gather": 0,
-        "pad": node.inputs[-1],
-    }
-    return ir.full_like(result, fills[name]) if name in fills else None
+    if node.is_a("reduce_mean"):
+        return ir.full_like(result, math.nan)
+    if node.has(Trait.REDUCTION):
+        return ir.full_like(result, result.dtype.identity(node.op.combine))
+    if node.is_a("pad"):
+        return ir.full_like(result, node.inputs[-1])
+    # An empty sum is zero, and no index into an empty axis is in range.
+    return ir.full_like(result, 0) if node.is_a("matmul", "take", "gather") else None

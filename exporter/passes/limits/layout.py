@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from typing import Any
 
 from exporter import ir
-from exporter.ir import Value
+from exporter.ir import Trait, Value
 
 from ..rewrite import rewrite
 
-_WINDOWED = ("conv", "conv_transpose", "conv_weight_grad", "max_pool", "max_pool_indices", "avg_pool")
-_PER_AXIS = {"slice": ("starts", "limits", "steps"), "pad": ("low", "high", "interior")}
-_REDUCTIONS = ("reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "reduce_mean")
+# The attributes that have one entry for each axis.
+_PER_AXIS = ir.OpTable(slice=("starts", "limits", "steps"), pad=("low", "high", "interior"))
 
 
 def _last(items: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -27,15 +25,22 @@ def _channels_last(op: ir.Op) -> ir.Op:
     def infer(*operands: ir.TensorType, **attrs: Any) -> ir.TensorType:
         first = [ir.TensorType((it.shape[0], it.shape[-1], *it.shape[1:-1]), it.dtype) for it in operands[:2]]
         result = op.infer(*first, *operands[2:], **attrs)
+        assert isinstance(result, ir.TensorType)
         return ir.TensorType(_last(result.shape), result.dtype)
 
     def expand(*operands: Value, **attrs: Any) -> Value:
         first = [ir.move_axis(it, -1, 1) for it in operands[:2]]
         return ir.move_axis(op(*first, *operands[2:], **attrs), 1, -1)
 
-    variant = copy.copy(op)  # A copy does not enter `ir.OPS`.
-    variant.name, variant.infer, variant.expand = f"{op.name}_channels_last", infer, expand
-    return variant
+    return op.variant(Trait.CHANNELS_LAST, name=f"{op.name}_channels_last", infer=infer, expand=expand)
+
+
+# Made at import, so that a rule table can name them.
+CHANNELS_LAST = {name: _channels_last(op) for name, op in ir.OPS.items() if Trait.WINDOWED in op.traits}
+
+
+def _has_channels_first(node: ir.Node) -> bool:
+    return node.has(Trait.WINDOWED) and not node.has(Trait.CHANNELS_LAST)
 
 
 def to_channels_last(graph: ir.Graph) -> ir.Graph:
@@ -44,7 +49,7 @@ def to_channels_last(graph: ir.Graph) -> ir.Graph:
     Elementwise operations, reductions, slices, pads and joins follow their operands' layout. The transposes
     that this leaves unused, or on broadcasts, are for `optimize` to remove.
     """
-    if not any(node.op.name in _WINDOWED for node in graph.walk()):
+    if not any(_has_channels_first(node) for node in graph.walk()):
         return graph
 
     def held_last(x: Value) -> Value | None:
@@ -58,21 +63,21 @@ def to_channels_last(graph: ir.Graph) -> ir.Graph:
 
     def follow(node: ir.Node) -> Any:
         name, operands, attrs = node.op.name, node.inputs, dict(node.attrs)
-        if name in _WINDOWED:
+        if _has_channels_first(node):
             return ir.move_axis(
                 _channels_last(node.op)(*map(last, operands[:2]), *operands[2:], **attrs), -1, 1
             )
-        follows = node.op.elementwise or name in (*_REDUCTIONS, *_PER_AXIS, "concat")
+        follows = node.op.elementwise or node.has(Trait.REDUCTION) or name in _PER_AXIS or node.is_a("concat")
         if not follows or all(held_last(it) is None for it in operands):
             return None
         order = _last(tuple(range(operands[0].rank)))
-        if name in _REDUCTIONS:
+        if node.has(Trait.REDUCTION):
             kept = [axis for axis in order if axis not in attrs["axes"]]
             result = node.op(last(operands[0]), axes=tuple(sorted(map(order.index, attrs["axes"]))))
             return ir.transpose(result, [kept.index(axis) for axis in sorted(kept)])
         if name in _PER_AXIS:
             attrs = {key: _last(attrs[key]) for key in _PER_AXIS[name]}
-        elif name == "concat":
+        elif node.is_a("concat"):
             attrs["axis"] = order.index(attrs["axis"])
         return ir.move_axis(node.op(*(last(it) if it.rank else it for it in operands), **attrs), -1, 1)
 

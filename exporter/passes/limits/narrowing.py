@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import math
 from collections.abc import Mapping
@@ -12,7 +11,7 @@ import numpy as np
 
 from exporter import ir
 from exporter.errors import Refusal
-from exporter.ir import DType, Value
+from exporter.ir import DType, Trait, Value
 
 from ..dead_code import remove_dead_code
 from ..folding import constant_of, splat_of
@@ -20,8 +19,8 @@ from ..legalize import refusal_of, refuse
 from ..rewrite import rewrite
 
 Narrowed = Mapping[DType, DType]
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_PASS_ON = ("reshape", "broadcast", "transpose", "slice", "reverse", "concat", "neg", "abs", "or", "xor")
+# Like views, these give results about as large as their largest operand.
+_KEEP_MAGNITUDE = ir.op_names("concat", "neg", "abs", "or", "xor", "convert", "add", "sub")
 
 
 def prepare_narrowing(graph: ir.Graph, narrowed: Narrowed, target: str) -> ir.Graph:
@@ -56,29 +55,28 @@ def _misfits(array: np.ndarray, dtype: DType) -> np.ndarray:
 def _keep_meaning(node: ir.Node, narrowed: Narrowed) -> Any:
     if not node.inputs or (narrow := narrowed.get(node.inputs[0].dtype)) is None:
         return None
-    name, first, second = node.op.name, node.inputs[0], node.inputs[-1]
-    if name in ("maximum", "minimum", *_COMPARISONS):
+    first, second = node.inputs[0], node.inputs[-1]
+    if node.is_a("maximum", "minimum") or node.has(Trait.COMPARISON):
         return _against_far_bound(node, narrow)
-    if name in ("shift_left", "shift_right") and not 0 <= (splat_of(second) or -1) < narrow.bits:
+    if node.is_a("shift_left", "shift_right") and not 0 <= (splat_of(second) or -1) < narrow.bits:
         return node.op(first, ir.minimum(second, narrow.bits - 1))
     # An optimizer's `1 - beta ** step`. Rounding beta first would change it in its fifth digit.
-    if name == "pow" and 0.5 < (base := splat_of(first) or 0) < 2 and base != 1:
+    if node.is_a("pow") and 0.5 < (base := splat_of(first) or 0) < 2 and base != 1:
         return ir.exp(second * math.log(base))
-    if name == "sub" and splat_of(first) == 1 and (power := second.made_by("exp")):
+    if node.is_a("sub") and splat_of(first) == 1 and (power := second.made_by("exp")):
         return -ir.expm1(power.inputs[0])
     return None
 
 
 def _against_far_bound(node: ir.Node, narrow: DType) -> Any:
     """A bound outside the narrow range, such as int64's lowest, is on the same side of every value."""
-    name = node.op.name
     for place, operand in enumerate(node.inputs):
         bound, other = splat_of(operand), node.inputs[1 - place]
         if bound is None or not _misfits(np.array([bound]), narrow).size:
             continue
-        if name in ("maximum", "minimum") and (bound < 0) == (name == "maximum"):
+        if node.is_a("maximum", "minimum") and (bound < 0) == (node.is_a("maximum")):
             return node.op(other, ir.full_like(other, _saturated(np.array(bound), narrow)))
-        if name in _COMPARISONS and narrow.is_integer and node.op.evaluate:
+        if node.has(Trait.COMPARISON) and narrow.is_integer and node.op.evaluate:
             outcome = node.op.evaluate(*((0, bound) if place else (bound, 0)))
             return ir.full_like(node.output, bool(outcome))
     return None
@@ -87,29 +85,29 @@ def _against_far_bound(node: ir.Node, narrow: DType) -> Any:
 def _problem(node: ir.Node, narrowed: Narrowed, reach: dict[Value, float]) -> str:
     """`reach` is how large each integer gets even if no input is larger than 1."""
     name = node.op.name
-    if name == "random_bits":
+    if node.is_a("random_bits"):
         reach[node.output] = DType.I32.highest
     if not any(value.dtype in narrowed for value in (*node.inputs, *node.outputs)):
         return ""
-    if name in ("bitcast", "shift_right_logical", "custom_call"):
+    if node.is_a("bitcast", "shift_right_logical", "custom_call"):
         return f"a {name} depends on the width"
     narrow, result = narrowed.get(node.outputs[0].dtype), node.outputs[0]
     if narrow is None:
         return ""
-    if name == "constant" and (far := _misfits(node.attrs["value"].reshape(-1), narrow)).size:
+    if node.is_a("constant") and (far := _misfits(node.attrs["value"].reshape(-1), narrow)).size:
         return f"the constant {far[0]} does not fit"
     if narrow.is_float:
         return ""
     sizes = [reach.get(value, 1) for value in node.inputs]
-    if name == "constant":
+    if node.is_a("constant"):
         reach[result] = float(np.abs(node.attrs["value"]).max(initial=0))
-    elif name == "iota" and isinstance(length := node.attrs["length"], int):
+    elif node.is_a("iota") and isinstance(length := node.attrs["length"], int):
         reach[result] = length - 1
-    elif name in (*_PASS_ON, "convert", "add", "sub"):
+    elif node.has(Trait.VIEW) or name in _KEEP_MAGNITUDE:
         reach[result] = max(sizes)
-    elif name in ("mul", "shift_left"):
-        amounts = constant_of(node.inputs[1]) if name == "shift_left" else None
-        factor = sizes[1] if name == "mul" else 1 if amounts is None else 2.0 ** amounts.max(initial=0)
+    elif node.is_a("mul", "shift_left"):
+        amounts = constant_of(node.inputs[1]) if node.is_a("shift_left") else None
+        factor = sizes[1] if node.is_a("mul") else 1 if amounts is None else 2.0 ** amounts.max(initial=0)
         reach[result] = sizes[0] * factor
         if max(sizes) <= narrow.highest < reach[result]:
             return f"a product reaches {reach[result]:.3g}"
@@ -149,11 +147,12 @@ def _narrow_data(attr: Any, narrowed: Narrowed) -> Any:
 @functools.cache
 def _narrow_op(op: ir.Op, pairs: tuple[tuple[DType, DType], ...]) -> ir.Op:
     """Some operations give int64 whatever their operands are. Their narrow variants keep their names."""
-    if op.name not in ("size", "argmax", "argmin", "sort", "top_k") and "indices" not in op.name:
+    if Trait.INT64_RESULT not in op.traits:
         return op
-    variant = copy.copy(op)
-    variant.infer = lambda *operands, **attrs: _narrow_attr(op.infer(*operands, **attrs), dict(pairs))
-    return variant
+    return op.variant(
+        Trait.NARROWED,
+        infer=lambda *operands, **attrs: _narrow_attr(op.infer(*operands, **attrs), dict(pairs)),
+    )
 
 
 def narrow(graph: ir.Graph, narrowed: Narrowed) -> ir.Graph:
@@ -163,7 +162,7 @@ def narrow(graph: ir.Graph, narrowed: Narrowed) -> ir.Graph:
     for old in graph.nodes:
         view = as_narrowed(old, narrowed)
         operands = tuple(new[value] for value in old.inputs)
-        if old.op.name == "convert" and operands[0].dtype is view.output.dtype:
+        if old.is_a("convert") and operands[0].dtype is view.output.dtype:
             new[old.output] = operands[0]
             continue
         node = ir.Node(view.op, operands, view.attrs, old.origin)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from exporter import ir
-from exporter.ir import Value
+from exporter.ir import Trait, Value
 
 from ..common_subexpressions import merge_common_subexpressions
 from ..dead_code import remove_dead_code
@@ -19,16 +19,16 @@ from .declaration import Limits
 
 
 def ranks_fit(node: ir.Node, limits: Limits) -> bool:
-    if node.op.name in ("reshape", "constant"):
+    if node.is_a("reshape", "constant"):
         return True
-    operands = node.inputs[:1] if node.op.name == "pad" else node.inputs
+    operands = node.inputs[:1] if node.is_a("pad") else node.inputs
     return all(limits.allows_rank(value.rank) for value in (*operands, *node.outputs))
 
 
 def join_reshapes(graph: ir.Graph) -> ir.Graph:
     def join(node: ir.Node) -> Any:
-        source = node.inputs[0].node if node.op.name == "reshape" else None
-        if source and source.op.name == "constant":
+        source = node.inputs[0].node if node.is_a("reshape") else None
+        if source and source.is_a("constant"):
             return ir.constant(source.attrs["value"].reshape(node.output.shape))
         return ir.reshape(source.inputs[0], node.output.shape) if source and source.op is node.op else None
 
@@ -40,9 +40,11 @@ def at_other_ranks(node: ir.Node) -> Any:
     name = node.op.name
     if node.op.elementwise:
         results = node.op(*map(ir.flatten, node.inputs), **node.attrs)
+    elif node.has(Trait.REDUCTION):
+        results = _reduce(node, node.inputs[0], **node.attrs)
     elif name in _RULES:
         results = _RULES[name](node, *node.inputs, **node.attrs)
-    elif "axis" in node.attrs and name != "fft":
+    elif "axis" in node.attrs:
         results = _along_axis(node, node.attrs["axis"])
     else:
         return None
@@ -56,7 +58,7 @@ def _around(x: Value, axis: int) -> Value:
 
 def _along_axis(node: ir.Node, axis: int) -> Any:
     operands = [
-        ir.flatten(it) if place == 1 and node.op.name in ("take", "put") else _around(it, axis)
+        ir.flatten(it) if place == 1 and node.is_a("take", "put") else _around(it, axis)
         for place, it in enumerate(node.inputs)
     ]
     return node.op(*operands, **{**node.attrs, "axis": 1})
@@ -120,12 +122,13 @@ def _matmul(node: ir.Node, *operands: Value) -> Value:
     return node.op(*(ir.reshape(it, (ir.product(it.shape[:-2]), *it.shape[-2:])) for it in operands))
 
 
-_RULES: dict[str, Callable[..., Any]] = {
-    "broadcast": _broadcast,
-    "slice": _slice,
-    "pad": _pad,
-    "reverse": _reverse,
-    "transpose": _transpose,
-    "matmul": _matmul,
-    **{f"reduce_{name}": _reduce for name in ("sum", "prod", "max", "min", "mean")},
-}
+_RULES = ir.OpTable[Callable[..., Value]](
+    {
+        "broadcast": _broadcast,
+        "slice": _slice,
+        "pad": _pad,
+        "reverse": _reverse,
+        "transpose": _transpose,
+        "matmul": _matmul,
+    }
+)

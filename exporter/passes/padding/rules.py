@@ -8,15 +8,11 @@ from typing import Any
 
 from exporter import ir
 from exporter.errors import Refusal, UnsupportedError
-from exporter.ir import DType, Node, Shape, Size, Value
+from exporter.ir import DType, Node, Shape, Size, Trait, Value
 
 from .lengths import Lengths
 
-_RULES: dict[str, Callable[..., Any]] = {}
-# These treat each index of the first axis of their first operand by itself.
-_ROW_BY_ROW = frozenset(
-    {"linear", "layer_norm", "batch_norm", "conv", "conv_transpose", "max_pool", "avg_pool", "fft"}
-)
+_RULES = ir.OpTable[Callable[..., Any]]()
 
 
 def pad_to_bounds(graph: ir.Graph) -> ir.Graph:
@@ -47,7 +43,7 @@ def _run(lengths: Lengths, graph: ir.Graph, arguments: Sequence[Value]) -> list[
     for node in graph.nodes:
         ir.cursor().origin = node.origin
         results = _translate(lengths, node, [new[value] for value in node.inputs])
-        if node.op.name != "new_size":
+        if not node.is_a("new_size"):
             for value, result in zip(node.outputs, ir.as_values(results), strict=True):
                 new[value] = lengths.fit(result, value.shape)
     return [new[value] for value in graph.outputs]
@@ -61,7 +57,7 @@ def _translate(lengths: Lengths, node: Node, operands: list[Value]) -> Any:
         return _RULES[name](lengths, node, *operands, **node.attrs)
     if op.elementwise:
         return op(*(lengths.fit(it, node.output.shape) for it in operands), **node.attrs)
-    if name in _ROW_BY_ROW and operands[0].rank > 1:
+    if node.has(Trait.ROW_WISE) and operands[0].rank > 1:
         rows = {it.shape[0] for it in (node.inputs[0], *node.outputs)}
         elsewhere = [size for it in node.inputs[1:] for size in it.shape] + list(node.inputs[0].shape[1:])
         if not lengths.varies(*elsewhere, *(set(node.symbolic_sizes()) - rows)):
@@ -72,25 +68,17 @@ def _translate(lengths: Lengths, node: Node, operands: list[Value]) -> Any:
     return _run(lengths, expansion, operands)
 
 
-def _rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    def register(function: Callable[..., Any]) -> Callable[..., Any]:
-        _RULES.update(dict.fromkeys(names, function))
-        return function
-
-    return register
+_RULES("size")(lambda lengths, node, size: lengths.value(size))
+_RULES("iota")(lambda lengths, node, length, dtype: ir.iota(lengths.bound(length), dtype))
+_RULES("transpose", "cumsum")(lambda lengths, node, x, **attrs: node.op(x, **attrs))
 
 
-_rule("size")(lambda lengths, node, size: lengths.value(size))
-_rule("iota")(lambda lengths, node, length, dtype: ir.iota(lengths.bound(length), dtype))
-_rule("transpose", "cumsum")(lambda lengths, node, x, **attrs: node.op(x, **attrs))
-
-
-@_rule("new_size")
+@_RULES("new_size")
 def _new_size(lengths: Lengths, node: Node, count: Value, defines: Size) -> None:
     lengths.values[str(defines)] = count
 
 
-@_rule("nonzero")
+@_RULES("nonzero")
 def _nonzero(lengths: Lengths, node: Node, mask: Value, defines: Size) -> Value:
     mask = _reshaped(lengths, mask, node.inputs[0].shape, (node.inputs[0].numel,))
     mask = lengths.mask(mask, (node.inputs[0].numel,), False)
@@ -98,14 +86,14 @@ def _nonzero(lengths: Lengths, node: Node, mask: Value, defines: Size) -> Value:
     return ir.packed_positions(mask)
 
 
-@_rule("div", "rem")
+@_RULES("div", "rem")
 def _divide(lengths: Lengths, node: Node, a: Value, b: Value) -> Value:
     """Some runtimes stop at an integer division by zero."""
     a, b = (lengths.fit(it, node.output.shape) for it in (a, b))
     return node.op(a, b if b.dtype.is_float else lengths.mask(b, node.output.shape, 1))
 
 
-@_rule("broadcast")
+@_RULES("broadcast")
 def _broadcast(lengths: Lengths, node: Node, x: Value, shape: Shape) -> Value:
     wanted = zip(node.inputs[0].shape, shape[len(shape) - x.rank :], strict=True)
     return ir.broadcast(
@@ -142,10 +130,10 @@ def _reshaped(lengths: Lengths, x: Value, before: Shape, after: Shape) -> Value:
     return _pick(flat, ir.broadcast(stored, shape), 0)
 
 
-_rule("reshape")(lambda lengths, node, x, shape: _reshaped(lengths, x, node.inputs[0].shape, shape))
+_RULES("reshape")(lambda lengths, node, x, shape: _reshaped(lengths, x, node.inputs[0].shape, shape))
 
 
-@_rule("slice")
+@_RULES("slice")
 def _slice(
     lengths: Lengths, node: Node, x: Value, starts: Shape, limits: Shape, steps: Sequence[int]
 ) -> Value:
@@ -157,14 +145,14 @@ def _slice(
     return x
 
 
-@_rule("reverse")
+@_RULES("reverse")
 def _reverse(lengths: Lengths, node: Node, x: Value, axes: Sequence[int]) -> Value:
     for axis in axes:
         x = _pick(x, lengths.value(node.output.shape[axis] - 1) - ir.iota(x.shape[axis]), axis)
     return x
 
 
-@_rule("pad")
+@_RULES("pad")
 def _pad(
     lengths: Lengths, node: Node, x: Value, fill: Value, low: Shape, high: Shape, interior: Sequence[int]
 ) -> Value:
@@ -183,7 +171,7 @@ def _pad(
     return x
 
 
-@_rule("concat")
+@_RULES("concat")
 def _concat(lengths: Lengths, node: Node, *parts: Value, axis: int) -> Value:
     shape, sizes = node.output.shape, [it.shape[axis] for it in node.inputs]
     parts = tuple(
@@ -198,21 +186,21 @@ def _concat(lengths: Lengths, node: Node, *parts: Value, axis: int) -> Value:
     return _pick(ir.concat(parts, axis), place, axis)
 
 
-@_rule("reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "argmax", "argmin")
+@_RULES(*(name for name, op in ir.OPS.items() if op.combine))
 def _reduce(lengths: Lengths, node: Node, x: Value, **attrs: Any) -> Value:
-    identity = {"sum": 0, "rod": 1, "max": x.dtype.lowest, "min": x.dtype.highest}[node.op.name[-3:]]
+    identity = x.dtype.identity(node.op.combine)
     axes = attrs["axes"] if "axes" in attrs else [attrs["axis"]]
     return node.op(lengths.mask(x, node.inputs[0].shape, identity, axes), **attrs)
 
 
-@_rule("sort")
+@_RULES("sort")
 def _sort(lengths: Lengths, node: Node, x: Value, axis: int, descending: bool) -> Any:
     """The sort is stable, so the padding stays behind elements that equal it."""
     last = x.dtype.lowest if descending else math.nan if x.dtype.is_float else x.dtype.highest
     return ir.sort(lengths.mask(x, node.inputs[0].shape, last, [axis]), axis, descending)
 
 
-@_rule("matmul")
+@_RULES("matmul")
 def _matmul(lengths: Lengths, node: Node, left: Value, right: Value) -> Value:
     first = node.inputs[0].shape
     second = (*first[:-2], first[-1], node.output.shape[-1])
@@ -220,23 +208,23 @@ def _matmul(lengths: Lengths, node: Node, left: Value, right: Value) -> Value:
     return left @ lengths.mask(lengths.fit(right, second), second, 0, [right.rank - 2])
 
 
-@_rule("take")
+@_RULES("take")
 def _take(lengths: Lengths, node: Node, x: Value, indices: Value, axis: int) -> Value:
     return _pick(x, indices, axis)
 
 
-@_rule("gather")
+@_RULES("gather")
 def _gather(lengths: Lengths, node: Node, x: Value, indices: Value, axis: int) -> Value:
     x = _filled(lengths.fit(x, ir.replaced(node.output.shape, axis, x.shape[axis])), axis)
     return ir.gather(x, ir.clamp(indices, 0, x.shape[axis] - 1), axis)
 
 
-@_rule("put", "scatter")
+@_RULES("put", "scatter")
 def _write(
     lengths: Lengths, node: Node, x: Value, indices: Value, updates: Value, axis: int, combine: str
 ) -> Value:
     """The padding is written to one more element, which the result leaves out."""
-    whole = node.op.name == "put"
+    whole = node.is_a("put")
     shape = ir.replaced(node.output.shape, axis, node.inputs[1].shape[0 if whole else axis])
     index_shape = node.inputs[1].shape if whole else shape
     indices = lengths.mask(lengths.fit(indices, index_shape), index_shape, x.shape[axis])
@@ -255,7 +243,7 @@ def _region(lengths: Lengths, region: ir.Graph, like: Sequence[Value]) -> Callab
     return build
 
 
-@_rule("cond")
+@_RULES("cond")
 def _cond(
     lengths: Lengths, node: Node, flag: Value, *operands: Value, then: ir.Graph, otherwise: ir.Graph
 ) -> Any:
@@ -264,7 +252,7 @@ def _cond(
     )
 
 
-@_rule("while")
+@_RULES("while")
 def _while(lengths: Lengths, node: Node, *operands: Value, test: ir.Graph, body: ir.Graph) -> Any:
     count, decide = len(node.outputs), _region(lengths, test, test.outputs)
     step = _region(lengths, body, node.outputs)

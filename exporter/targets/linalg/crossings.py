@@ -8,24 +8,29 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from exporter import ir
+from exporter.ir import Trait
 from exporter.passes.reshapes import kept_axes, long_axes
 from exporter.passes.rewrite import replace
+
+from .forms import CONVOLUTION, POOLING, PRODUCT, WINDOW_WINNER
+from .writes import COLLECT
 
 # For each reduction that a value is made from, element by element: where each of its long axes has gone.
 Lineage = dict[ir.Value, tuple[int, ...]]
 
-_ROOTS = ("reduce_", "product", "convolution", "pooling", "collect", "window_winner")
+# Linalg's own operations that have reduction loops.
+_REDUCING = (PRODUCT, CONVOLUTION, POOLING, COLLECT, WINDOW_WINNER)
 _MOST_FOLLOWED = 32  # The latest reductions. A residual stream would otherwise carry those of every layer.
 
 
 def _moves(node: ir.Node, x: ir.Value) -> dict[int, int] | None:
     """Where the operand's axes are in the result, if IREE can fuse through the node."""
-    name, result = node.op.name, node.outputs[0]
-    if node.op.elementwise or name == "broadcast":
+    result = node.outputs[0]
+    if node.op.elementwise or node.is_a("broadcast"):
         return {axis: axis + result.rank - x.rank for axis in range(x.rank)}
-    if name == "transpose":
+    if node.is_a("transpose"):
         return {axis: place for place, axis in enumerate(node.attrs["permutation"])}
-    return kept_axes(x.shape, result.shape) if name == "reshape" else None
+    return kept_axes(x.shape, result.shape) if node.is_a("reshape") else None
 
 
 def _crossed(graph: ir.Graph) -> set[ir.Value]:
@@ -33,7 +38,7 @@ def _crossed(graph: ir.Graph) -> set[ir.Value]:
     crossed = set()
     for node in graph.nodes:
         lineage: Lineage = {}
-        if node.op.name.startswith(_ROOTS):
+        if node.has(Trait.REDUCTION) or node.op in _REDUCING:
             lineage[node.output] = tuple(long_axes(node.output.shape))
         for x in node.inputs:
             if lineages.get(x) and (moves := _moves(node, x)) is not None:

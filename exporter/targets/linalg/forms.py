@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from exporter import ir, passes
@@ -25,9 +26,12 @@ _CONVOLUTIONS = {1: "conv_1d_ncw_fcw", 2: "conv_2d_nchw_fchw", 3: "conv_3d_ncdhw
 _POOL_LAYOUTS = {1: "ncw", 2: "nchw", 3: "ndhwc"}
 
 # Operation name -> `form(node, *operands, **attributes)`, which gives its results or None to keep the node.
-FORMS = RuleTable(put=writes.write, scatter=writes.write)
+FORMS = RuleTable()
+FORMS("put", "scatter")(writes.write)
+# `fuse_groups` takes every broadcast into a loop.
+FORMS["broadcast"] = lambda node, x, shape: None
 # Operation name -> `rule(*operands, **attributes)`, which says it with the IR's other operations.
-ALTERNATIVES = RuleTable(sort=sorting.sort, cumsum=sorting.cumsum)
+ALTERNATIVES = ir.OpTable[Callable[..., Any]](sort=sorting.sort, cumsum=sorting.cumsum)
 
 
 def to_forms(graph: ir.Graph) -> ir.Graph:
@@ -35,7 +39,7 @@ def to_forms(graph: ir.Graph) -> ir.Graph:
         if node.op is not EMPTY and node.outputs and all(0 in value.shape for value in node.outputs):
             return [EMPTY(result=value.type) for value in node.outputs]
         form = FORMS.get(node.op.name)
-        return form(node, *node.inputs, **node.attrs) if form else None
+        return form.emit(node, *node.inputs, **node.attrs) if form else None
 
     return passes.remove_dead_code(passes.rewrite(graph, rule, again=True))
 
@@ -73,7 +77,7 @@ def _sum(node: ir.Node, x: Value, axes: tuple[int, ...]) -> Any:
 @FORMS("sin", "cos")
 def _sine(node: ir.Node, x: Value) -> Any:
     if x.dtype is DType.F32:
-        return functions.sine(x, quarter_turns=int(node.op.name == "cos"))
+        return functions.sine(x, quarter_turns=int(node.is_a("cos")))
     return widened(node) if x.dtype.is_half else None
 
 
@@ -149,7 +153,8 @@ def _convolve(x: Value, weight: Value, counts: ir.Shape, groups: int, **steps: A
     return ir.reshape(CONVOLUTION(x, weight, name="conv_2d_ngchw_gfchw", result=result, **steps), shape)
 
 
-@FORMS("conv")
+# No named operation has both groups and three spatial axes.
+@FORMS("conv", when=lambda node: node.attrs["groups"] == 1 or node.output.rank < 5)
 def _conv(
     node: ir.Node, x: Value, weight: Value, *bias: Value, padding: Any, groups: int, **steps: Any
 ) -> Value:
@@ -184,7 +189,7 @@ def _conv_weight_grad(
 
 @FORMS("max_pool", "avg_pool")
 def _pool(node: ir.Node, x: Value, window: Any, padding: Any, **steps: Any) -> Any:
-    is_max, output = node.op.name == "max_pool", node.output
+    is_max, output = node.is_a("max_pool"), node.output
     if x.dtype is DType.U8:  # The named maximum is signed.
         return ir.convert(node.op(ir.convert(x, DType.I32), **node.attrs), DType.U8)
     if x.dtype.is_half:

@@ -11,7 +11,9 @@ from exporter.targets.mlir import NativeOp, RuleTable, identity
 
 from .crossings import separate_crossings
 from .emitter import Emitter
+from .forms import WINDOW_WINNER
 from .scalars import SCALARS, combine, convert
+from .writes import COLLECT
 
 RULES = RuleTable()
 GROUP = NativeOp("group")
@@ -19,10 +21,11 @@ GROUP = NativeOp("group")
 
 def _is_computed(source: ir.Value) -> bool:
     """Whether a loop works this value out for itself, and so does not read it."""
-    name = source.node.op.name if source.node else ""
     if node := source.made_by("convert"):
         return node.inputs[0].made_by("size") is not None
-    return name in ("iota", "size") or (name == "constant" and source.numel == 1)
+    return bool(
+        source.made_by("iota") or source.made_by("size") or (source.made_by("constant") and source.numel == 1)
+    )
 
 
 def _tensor_reads(group: Group) -> list[Read]:
@@ -33,8 +36,8 @@ def _before_transposes(graph: ir.Graph) -> set[ir.Value]:
     """IREE 3.14 moves a transpose up to these, and breaks the loop that makes one if it has other results."""
     found: set[ir.Value] = set()
     for node in reversed(graph.nodes):
-        passes_up = node.op.elementwise or node.op.name in ("reshape", "slice", "broadcast")
-        if node.op.name == "transpose" or (passes_up and node.output in found):
+        passes_up = node.op.elementwise or node.is_a("reshape", "slice", "broadcast")
+        if node.is_a("transpose") or (passes_up and node.output in found):
             found.update(node.inputs)
     return found
 
@@ -47,11 +50,12 @@ def fuse_groups(graph: ir.Graph) -> ir.Graph:
     for node in graph.nodes:
         if group := last.get(node):
             sources = tuple(read.source for read in _tensor_reads(group))
-            nodes.append(Node(GROUP, sources, {"group": group}, node.origin, tuple(group.outputs)))
+            attrs = {"group": group, "result": tuple(value.type for value in group.outputs)}
+            nodes.append(Node(GROUP, sources, attrs, node.origin, tuple(group.outputs)))
         elif node.regions:
             regions = {name: fuse_groups(region) for name, region in node.attrs.items()}
             nodes.append(Node(node.op, node.inputs, regions, node.origin, node.outputs))
-        elif not node.op.elementwise and node.op.name != "broadcast":
+        elif not node.op.elementwise and not node.is_a("broadcast"):
             nodes.append(node)
     return passes.remove_dead_code(ir.Graph(graph.scope, graph.inputs, nodes, graph.outputs))
 
@@ -73,8 +77,8 @@ def _computed(e: Emitter, read: Read) -> Any:
     return e.element(source, None)
 
 
-@RULES("group")
-def _group(e: Emitter, node: Node, *tensors: Any, group: Group) -> Any:
+@RULES(GROUP.name)
+def _group(e: Emitter, node: Node, *tensors: Any, group: Group, **_: Any) -> Any:
     reads, builder = _tensor_reads(group), e.builder
     # These come before the loop, where later loops can share them.
     scalars = {
@@ -90,7 +94,7 @@ def _group(e: Emitter, node: Node, *tensors: Any, group: Group) -> Any:
             if member.op.elementwise:
                 builder.location = builder.locate(member.origin)
                 operands = [values[it] for it in member.inputs]
-                rule = SCALARS[member.op.name]
+                rule = SCALARS[member.op.name].emit
                 values[member.output] = rule(e, member.inputs[0].dtype, *operands, **member.attrs)
         return [values[it] for it in group.outputs]
 
@@ -133,8 +137,8 @@ def _reverse(e: Emitter, node: Node, x: Any, axes: tuple[int, ...]) -> Any:
 @RULES("take", "gather")
 def _gather(e: Emitter, node: Node, x: Any, indices: Any, axis: int) -> Any:
     source, index = node.inputs
-    end = axis + index.rank if node.op.name == "take" else axis + 1
-    access = range(axis, end) if node.op.name == "take" else range(index.rank)
+    end = axis + index.rank if node.is_a("take") else axis + 1
+    access = range(axis, end) if node.is_a("take") else range(index.rank)
 
     def element(place: list[Any], number: Any) -> Any:
         return e.read(source, [*place[:axis], e.clamped(number, source.shape[axis]), *place[end:]])
@@ -142,21 +146,21 @@ def _gather(e: Emitter, node: Node, x: Any, indices: Any, axis: int) -> Any:
     return _tabulate(e, node, element, (indices, access))
 
 
-@RULES("collect")
+@RULES(COLLECT.name)
 def _collect(e: Emitter, node: Node, indices: Any, updates: Any, axis: int, how: str, **_: Any) -> Any:
     """A scatter as a reduction: each element looks through all the updates of its row for its own."""
     rank, dtype, index_type = node.output.rank, node.output.dtype, node.inputs[0].dtype
     access, nothing = ir.replaced(range(rank), axis, rank), e.scalar(identity(how, dtype), dtype)
 
     def body(number: Any, update: Any, old: Any) -> list[Any]:
-        mine = SCALARS["eq"](e, index_type, number, _number(e, e.position(axis), index_type))
+        mine = SCALARS["eq"].emit(e, index_type, number, _number(e, e.position(axis), index_type))
         return [combine(e, how, dtype, old, e.arith("select", mine, update, nothing))]
 
     start = e.filled(node.output.shape, dtype, identity(how, dtype))
     return e.generic([(indices, access), (updates, access)], [start], body, reductions=1)
 
 
-@RULES("window_winner")
+@RULES(WINDOW_WINNER.name)
 def _window_winner(
     e: Emitter,
     node: Node,
@@ -177,10 +181,12 @@ def _window_winner(
     nothing, zero = e.scalar(kind.lowest, kind), e.scalar(0, kind)
 
     def body(value: Any, place: Any, maximum: Any, _: Any, old: Any) -> list[Any]:
-        wins = e.arith("andi", SCALARS["eq"](e, dtype, value, maximum), SCALARS["ge"](e, kind, place, zero))
-        key = e.arith("select", wins, SCALARS["not"](e, kind, place), nothing)
+        wins = e.arith(
+            "andi", SCALARS["eq"].emit(e, dtype, value, maximum), SCALARS["ge"].emit(e, kind, place, zero)
+        )
+        key = e.arith("select", wins, SCALARS["not"].emit(e, kind, place), nothing)
         if dtype.is_float:
-            key = e.arith("select", SCALARS["ne"](e, dtype, value, value), place, key)
+            key = e.arith("select", SCALARS["ne"].emit(e, dtype, value, value), place, key)
         return [combine(e, "max", kind, old, key)]
 
     extent = (e.empty(window, dtype), range(rank, rank + len(window)))

@@ -11,11 +11,12 @@ from exporter.ir import Node, Shape
 from exporter.targets.mlir import RuleTable
 
 from .emitter import Emitter
+from .forms import EMPTY
 
 RULES = RuleTable()
 
 RULES["constant"] = lambda e, node, value: e.constant(value)
-RULES["empty"] = lambda e, node, result: e.empty(result.shape, result.dtype)
+RULES[EMPTY.name] = lambda e, node, result: e.empty(result.shape, result.dtype)
 
 
 def _matching_runs(source: Shape, result: Shape) -> tuple[list[list[int]], list[list[int]]]:
@@ -62,7 +63,7 @@ def _slice(e: Emitter, node: Node, x: Any, starts: Shape, limits: Shape, steps: 
     return e.segmented("tensor.extract_slice", [type], [[x], *dynamic], **attributes).result
 
 
-@RULES("pad")
+@RULES("pad", when=lambda node: not any(node.attrs["interior"]))
 def _pad(e: Emitter, node: Node, x: Any, fill: Any, low: Shape, high: Shape, interior: Shape) -> Any:
     output, filler = node.output, e.element(node.inputs[1], fill)
     (static_low, lows), (static_high, highs) = e.mixed(low), e.mixed(high)

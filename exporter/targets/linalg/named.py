@@ -11,6 +11,7 @@ from exporter.ir import Node
 from exporter.targets.mlir import REDUCTIONS, RuleTable, identity
 
 from .emitter import Emitter
+from .forms import CONVOLUTION, POOLING, PRODUCT
 from .scalars import combine
 
 RULES = RuleTable()
@@ -33,7 +34,7 @@ def _transpose(e: Emitter, node: Node, x: Any, permutation: tuple[int, ...]) -> 
 
 @RULES(*REDUCTIONS)
 def _reduce(e: Emitter, node: Node, x: Any, axes: tuple[int, ...]) -> Any:
-    how, dtype = REDUCTIONS[node.op.name], node.output.dtype
+    how, dtype = node.op.combine, node.output.dtype
     kept = tuple(size for axis, size in enumerate(node.inputs[0].shape) if axis not in axes)
     start, dimensions = e.filled(kept, dtype, identity(how, dtype)), e.builder.integers(axes)
     return _with_body(
@@ -41,7 +42,7 @@ def _reduce(e: Emitter, node: Node, x: Any, axes: tuple[int, ...]) -> Any:
     )
 
 
-@RULES("product")
+@RULES(PRODUCT.name)
 def _product(
     e: Emitter, node: Node, *operands: Any, swapped: tuple[bool, bool], result: ir.TensorType
 ) -> Any:
@@ -59,14 +60,14 @@ def _steps(e: Emitter, **steps: Any) -> dict[str, Any]:
     return {name: e.builder.dense(np.array(it, np.int64)) for name, it in steps.items()}
 
 
-@RULES("convolution")
+@RULES(CONVOLUTION.name)
 def _convolution(
     e: Emitter, node: Node, x: Any, weight: Any, name: str, result: ir.TensorType, **steps: Any
 ) -> Any:
     return e.named(name, [x, weight], e.filled(result.shape, result.dtype, 0), **_steps(e, **steps))
 
 
-@RULES("pooling")
+@RULES(POOLING.name)
 def _pooling(
     e: Emitter, node: Node, x: Any, name: str, window: Any, start: Any, result: ir.TensorType, **steps: Any
 ) -> Any:

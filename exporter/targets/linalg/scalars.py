@@ -9,6 +9,7 @@ from exporter.ir import DType
 from exporter.targets.mlir import RuleTable
 
 from .emitter import Emitter
+from .functions import SMALL_SINE
 
 # Operation name -> `rule(emitter, dtype of the first operand, *operands, **attributes)`.
 SCALARS = RuleTable()
@@ -39,7 +40,7 @@ _SAME_NAME = "atan2 ceil cos erf exp expm1 floor log log1p rsqrt sin sqrt tan ta
 _MATH = {name: name for name in _SAME_NAME.split()} | {
     "plain_power": "powf",
     "round": "roundeven",
-    "small_sine": "sin",
+    SMALL_SINE.name: "sin",
 }
 COMBINERS = {"add": "add", "mul": "mul", "max": "maximum", "min": "minimum"}
 
@@ -64,8 +65,19 @@ def _math(name: str, e: Emitter, dtype: DType, *operands: Any, **_: Any) -> Any:
     return convert(e, dtype.accumulator, e.builder.value(f"math.{name}", wide[0].type, *wide), dtype)
 
 
-for _table, _rule in ((_ARITH, _arith), (_PREDICATES, _compare), (_MATH, _math)):
-    SCALARS.update({name: functools.partial(_rule, entry) for name, entry in _table.items()})  # type: ignore
+_MATH_DTYPES = {
+    # IREE takes these from the C library only for float64.
+    **dict.fromkeys(("atan2", "tan"), frozenset({DType.F64})),
+    # For float64, IREE lacks erf, and the other two are inexact near zero.
+    **dict.fromkeys(("erf", "expm1", "log1p"), frozenset(DType) - {DType.F64}),
+}
+
+for _name, _operations in _ARITH.items():
+    SCALARS[_name] = functools.partial(_arith, _operations)
+for _name, _predicates in _PREDICATES.items():
+    SCALARS[_name] = functools.partial(_compare, _predicates)
+for _name, _function in _MATH.items():
+    SCALARS(_name, dtypes=_MATH_DTYPES.get(_name))(functools.partial(_math, _function))
 
 
 @SCALARS("neg")
@@ -99,7 +111,7 @@ def convert(e: Emitter, source: DType, x: Any, dtype: DType) -> Any:
     if type == x.type:
         return x
     if dtype is DType.BOOL:
-        return SCALARS["ne"](e, source, x, e.scalar(0, source))
+        return SCALARS["ne"].emit(e, source, x, e.scalar(0, source))
     if source.is_half and dtype is not DType.F32:
         return convert(e, DType.F32, convert(e, source, x, DType.F32), dtype)
     if source.is_float and dtype.is_integer and dtype.bits < 32:  # Wraps, as in PyTorch.
@@ -114,4 +126,4 @@ def convert(e: Emitter, source: DType, x: Any, dtype: DType) -> Any:
 
 
 def combine(e: Emitter, how: str, dtype: DType, old: Any, new: Any) -> Any:
-    return SCALARS[COMBINERS[how]](e, dtype, old, new)
+    return SCALARS[COMBINERS[how]].emit(e, dtype, old, new)

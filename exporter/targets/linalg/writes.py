@@ -68,7 +68,7 @@ def write(node: ir.Node, x: Value, indices: Value, updates: Value, axis: int, co
         return x
     if x.dtype.is_half and combine in ("add", "mul"):
         return widened(node)
-    slices = node.op.name == "put"
+    slices = node.is_a("put")
     read, along = (ir.take, 0) if slices else (gather_rows, axis)
     targets = (x.shape[axis],) if slices else x.shape
 

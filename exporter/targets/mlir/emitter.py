@@ -8,32 +8,23 @@ import functools
 import operator
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from exporter import ir
 from exporter.ir.sizes import bounds, to_json
 from exporter.targets.base import Entry
+from exporter.targets.rules import RuleTable
 
 from .builder import ModuleBuilder, Port
 
-Rule = TypeVar("Rule", bound=Callable[..., Any])
-
-
-class RuleTable(dict[str, Callable[..., Any]]):
-    """Operation name -> `rule(emitter, node, *operands, **attributes)`, which gives a value or several."""
-
-    def __call__(self, *names: str) -> Callable[[Rule], Rule]:
-        def register(rule: Rule) -> Rule:
-            self.update(dict.fromkeys(names, rule))
-            return rule
-
-        return register
-
 
 class GraphEmitter(abc.ABC):
-    """Emits one function. A target says how constants are made and, if it has them, how dynamic sizes are."""
+    """Emits one function. A target says how constants are made and, if it has them, how dynamic sizes are.
+
+    A rule is called as `rule(emitter, node, *operands, **attributes)`, and gives a value or a list of values.
+    """
 
     def __init__(self, builder: ModuleBuilder, rules: RuleTable) -> None:
         self.builder = builder
@@ -94,7 +85,7 @@ class GraphEmitter(abc.ABC):
             if node.origin is not origin:
                 origin = node.origin
                 builder.location = builder.locate(origin)
-            made = rules[node.op.name](self, node, *[values[it] for it in node.inputs], **node.attrs)
+            made = rules[node.op.name].emit(self, node, *[values[it] for it in node.inputs], **node.attrs)
             for value, result in zip(node.outputs, made if isinstance(made, list) else [made], strict=True):
                 values[value] = self.adopt(value, result)
         return [values[value] for value in graph.outputs]

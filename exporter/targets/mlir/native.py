@@ -5,22 +5,22 @@ from __future__ import annotations
 from typing import Any
 
 from exporter import ir
+from exporter.ir import Trait
 
-REDUCTIONS = {"reduce_sum": "add", "reduce_prod": "mul", "reduce_max": "max", "reduce_min": "min"}
+# For each primitive reduction, how it combines two elements.
+REDUCTIONS = {name: op.combine for name, op in ir.OPS.items() if Trait.REDUCTION in op.traits and op.combine}
 
 
-def identity(combine: str, dtype: ir.DType) -> Any:
-    return {"add": 0, "mul": 1, "max": dtype.lowest, "min": dtype.highest}[combine]
+def identity(combine: str, dtype: ir.DType) -> float:
+    return dtype.identity(combine)
 
 
 class NativeOp(ir.Op):
-    """Not part of the IR, so not in `ir.OPS`. A node is given its type, or its types, as `result`."""
+    """An internal operation whose nodes are given their type, or their types, as the attribute `result`."""
 
     def __init__(self, name: str, elementwise: bool = False) -> None:
-        super().__init__(name, lambda *operands, result, **attrs: result, elementwise=elementwise)
-
-    def __post_init__(self) -> None:
-        pass
+        traits = [Trait.ELEMENTWISE] if elementwise else []
+        super().__init__(name, lambda *operands, result, **attrs: result, traits=traits, internal=True)
 
 
 def widened(node: ir.Node) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 from exporter import ir
 from exporter.ir import Value
@@ -16,20 +16,13 @@ from .native import NativeOp
 PLAIN_POWER = NativeOp("plain_power", elementwise=True)
 
 
-def _number(value: Value) -> Any:
-    node = value.made_by("splat") or value.made_by("broadcast_in_dim")  # StableHLO's forms of a broadcast.
-    if node is None:
-        return splat_of(value)
-    return _number(node.inputs[0]) if node.inputs else node.attrs["value"].item()
-
-
-def power(x: Value, y: Value) -> Value:
-    """As C's pow, with its special cases written out."""
-    if (base := _number(x)) is not None and 0 < base < math.inf and base != 1:
+def power(x: Value, y: Value, number_of: Callable[[Value], float | None] = splat_of) -> Value:
+    """As C's pow, with its special cases written out. `number_of` finds the number that fills a value."""
+    if (base := number_of(x)) is not None and 0 < base < math.inf and base != 1:
         return PLAIN_POWER(x, y, result=x.type)
     size = ir.abs_(x)
     value = PLAIN_POWER(size, y, result=x.type)
-    if (exponent := _number(y)) is not None and math.isfinite(exponent) and exponent != 0:
+    if (exponent := number_of(y)) is not None and math.isfinite(exponent) and exponent != 0:
         if exponent % 1:
             return ir.select((x < 0) & (x > -math.inf), math.nan, value)
         return ir.select(ir.sign_bit(x), -value, value) if exponent % 2 else value

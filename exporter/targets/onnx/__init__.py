@@ -6,29 +6,29 @@ from typing import Any
 
 from exporter import ir, passes
 from exporter.artifact.contents import Content
+from exporter.passes import Pass
 from exporter.targets.base import Entry, Target
 
 from . import control, elementwise, layers, movement, reductions  # noqa: F401  (they fill the table)
 from .model import MODEL_FILE, TEXT_FILE, write_model
 from .rewrites import REWRITES
-from .table import has_rule
+from .table import RULES
 
 __all__ = ["TARGET"]
 
 
 class OnnxTarget(Target):
     name = "onnx"
-    runtimes = ("onnxruntime", "onnx-reference")
     module_file = MODEL_FILE
     text_file = TEXT_FILE
     embeds_weights = True
     has_data_dependent_sizes = True
 
-    def prepare(self, graph: ir.Graph) -> ir.Graph:
-        return passes.fuse(graph)
+    def early_passes(self) -> list[Pass]:
+        return [passes.FUSE]
 
     def supports(self, node: ir.Node) -> bool:
-        return has_rule(node)
+        return RULES.supports(node)
 
     def rewrite(self, node: ir.Node) -> Any:
         rule = REWRITES.get(node.op.name)

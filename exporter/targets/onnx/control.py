@@ -12,7 +12,7 @@ from exporter import ir
 
 from .builder import Builder, Tensor, annotate
 from .emitter import emit_graph
-from .table import rule
+from .table import RULES
 
 _DEFAULT_DOMAIN = "custom"
 
@@ -21,7 +21,7 @@ def _typed(tensors: Sequence[Tensor], values: Sequence[ir.Value]) -> list[tuple[
     return [(tensor, value.type) for tensor, value in zip(tensors, values, strict=True)]
 
 
-@rule("cond")
+@RULES("cond")
 def _cond(b: Builder, flag: Tensor, *operands: Tensor, then: ir.Graph, otherwise: ir.Graph) -> Any:
     def branch(region: ir.Graph) -> onnx_ir.Graph:
         inner = Builder(b.module, b)
@@ -32,7 +32,7 @@ def _cond(b: Builder, flag: Tensor, *operands: Tensor, then: ir.Graph, otherwise
     return b.add("If", [flag], branches, results=len(then.outputs))
 
 
-@rule("while")
+@RULES("while")
 def _while(b: Builder, *operands: Tensor, test: ir.Graph, body: ir.Graph) -> Any:
     def parameter(stem: str, shape: ir.Shape, dtype: ir.DType) -> Tensor:
         return annotate(Tensor(name=b.module.fresh_name(stem)), shape, dtype)
@@ -60,7 +60,7 @@ def _attribute(item: Any) -> Any:
     return json.dumps(item, default=str)
 
 
-@rule("custom_call")
+@RULES("custom_call")
 def _custom_call(b: Builder, *operands: Tensor, name: str, results: Sequence[Any], config: Any) -> Any:
     domain, _, op_type = name.rpartition("::" if "::" in name else ".")
     attributes = {key: _attribute(item) for key, item in config if item is not None}

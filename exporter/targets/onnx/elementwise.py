@@ -13,7 +13,7 @@ from exporter.ir import DType
 from exporter.passes.folding import constant_of, splat_of
 
 from .builder import Builder, Tensor, element_type
-from .table import ALL, FLOATS, INTEGERS, NUMBERS, ORDERED, SINGLE, rule
+from .table import ALL, FLOATS, INTEGERS, NUMBERS, ORDERED, RULES, SINGLE
 
 _BITS = INTEGERS | {DType.BOOL}
 _DIRECT = {
@@ -50,28 +50,30 @@ def _bitwise(op_type: str) -> Any:
 
 
 for _name, (_op_type, _dtypes) in _DIRECT.items():
-    rule(_name, _dtypes)(_direct(_op_type))
+    RULES(_name, dtypes=_dtypes)(_direct(_op_type))
 for _name in ("not", "and", "or", "xor"):
-    rule(_name, _BITS)(_bitwise(_name.title()))
+    RULES(_name, dtypes=_BITS)(_bitwise(_name.title()))
 
-rule("rsqrt", FLOATS)(lambda b, x: b.Reciprocal(b.Sqrt(x)))
-rule("convert")(lambda b, x, dtype: b.cast(x, dtype))
-rule("bitcast")(lambda b, x, dtype: b.BitCast(x, to=int(element_type(dtype))))
-rule("gelu", SINGLE)(lambda b, x, approximate: b.Gelu(x, approximate="tanh" if approximate else "none"))
+RULES("rsqrt", dtypes=FLOATS)(lambda b, x: b.Reciprocal(b.Sqrt(x)))
+RULES("convert")(lambda b, x, dtype: b.cast(x, dtype))
+RULES("bitcast")(lambda b, x, dtype: b.BitCast(x, to=int(element_type(dtype))))
+RULES("gelu", dtypes=SINGLE)(
+    lambda b, x, approximate: b.Gelu(x, approximate="tanh" if approximate else "none")
+)
 
 
-@rule("add", NUMBERS)
+@RULES("add", dtypes=NUMBERS)
 def _add(b: Builder, x: Tensor, y: Tensor) -> Tensor:
     # The runtime fuses an Add with a LayerNormalization into a kernel that is slower and less accurate.
     return b.Sum(x, y) if b.node.output in b.facts.normalised else b.Add(x, y)
 
 
-@rule("ne", NUMBERS | {DType.BOOL})
+@RULES("ne", dtypes=NUMBERS | {DType.BOOL})
 def _not_equal(b: Builder, x: Tensor, y: Tensor) -> Tensor:
     return b.IsNaN(x) if x is y and b.dtype.is_float else b.Not(b.Equal(x, y))
 
 
-@rule("logistic", FLOATS)
+@RULES("logistic", dtypes=FLOATS)
 def _logistic(b: Builder, x: Tensor) -> Tensor:
     # The runtime's Sigmoid is only right to 1e-7 absolute, so a logarithm of its lower tail is far off.
     if b.dtype is DType.F32 and b.node.output in b.facts.gates:
@@ -84,12 +86,12 @@ def _scalar_of(b: Builder, x: Tensor | None) -> Any:
     return known.item() if known is not None and known.ndim == 0 else None
 
 
-@rule("maximum", ORDERED)
+@RULES("maximum", dtypes=ORDERED)
 def _maximum(b: Builder, x: Tensor, y: Tensor) -> Tensor:
     return b.Relu(x) if b.dtype.is_float and _scalar_of(b, y) == 0 else b.Max(x, y)
 
 
-@rule("minimum", ORDERED)
+@RULES("minimum", dtypes=ORDERED)
 def _minimum(b: Builder, x: Tensor, y: Tensor) -> Tensor:
     raised, high = x.producer(), _scalar_of(b, y)
     if b.dtype is DType.F32 and high is not None and raised and raised.op_type in ("Relu", "Max"):
@@ -111,7 +113,7 @@ def _harmless_divisor(b: Builder, y: Tensor) -> Tensor:
     return b.Where(harmful, b.scalar(1), y)
 
 
-@rule("div", ORDERED)
+@RULES("div", dtypes=ORDERED)
 def _divide(b: Builder, x: Tensor, y: Tensor) -> Tensor:
     if b.dtype.is_float:
         return b.Reciprocal(y) if _scalar_of(b, x) == 1 else b.Div(x, y)
@@ -121,7 +123,7 @@ def _divide(b: Builder, x: Tensor, y: Tensor) -> Tensor:
     return b.Where(b.Equal(y, b.scalar(-1)), b.Neg(x), b.Div(x, divisor))
 
 
-@rule("rem", ORDERED)
+@RULES("rem", dtypes=ORDERED)
 def _remainder(b: Builder, x: Tensor, y: Tensor) -> Tensor:
     return b.Mod(x, y if b.dtype.is_float else _harmless_divisor(b, y), fmod=1)
 
@@ -138,8 +140,8 @@ def _shift(direction: str) -> Any:
     return emit
 
 
-rule("shift_left", ALL)(_shift("LEFT"))
-rule("shift_right_logical", ALL)(_shift("RIGHT"))
+RULES("shift_left", dtypes=ALL)(_shift("LEFT"))
+RULES("shift_right_logical", dtypes=ALL)(_shift("RIGHT"))
 
 
 def _may_be_negative_zero(value: ir.Value) -> bool:
@@ -147,7 +149,7 @@ def _may_be_negative_zero(value: ir.Value) -> bool:
     return known is None or (known == 0 and math.copysign(1, known) < 0)
 
 
-@rule("select", ORDERED, when=lambda node: node.output.dtype is not DType.BOOL)
+@RULES("select", dtypes=ORDERED, when=lambda node: node.output.dtype is not DType.BOOL)
 def _select(b: Builder, condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
     _, first, second = b.node.inputs
     if not (b.dtype.is_float and _may_be_negative_zero(first) and b.node.output in b.facts.signed_zeros):

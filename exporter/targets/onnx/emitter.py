@@ -6,10 +6,11 @@ import functools
 from collections.abc import Sequence
 
 from exporter import ir
+from exporter.targets.rules import data_type
 
 from .builder import Builder, Tensor, annotate
 from .facts import Facts
-from .table import RULES, data_type
+from .table import RULES
 
 
 @functools.lru_cache(maxsize=256)
@@ -69,15 +70,15 @@ class _Emitter:
 
     def emit(self, node: ir.Node) -> None:
         b = self.b
-        if node.op.name == "broadcast":
+        if node.is_a("broadcast"):
             self.tensors[node.output] = self.tensors[node.inputs[0]]
             self.smaller[node.output] = self.stored_shape(node.inputs[0])
             return
         rule, narrow = RULES[node.op.name], data_type(node)
-        wide = rule.computes_in(node)
+        wide = RULES.computes_in(node)
         assert wide is not None
         b.node, b.dtype, b.facts, b.metadata = node, wide, self.facts, _metadata(node.origin)
-        if rule.broadcasts and any(value in self.smaller for value in node.inputs):
+        if (rule.broadcasts or node.op.elementwise) and any(value in self.smaller for value in node.inputs):
             operands, self.smaller[node.output] = self.broadcasting_operands(node)
         else:
             operands = [self.whole(value) for value in node.inputs]

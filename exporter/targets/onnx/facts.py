@@ -8,13 +8,14 @@ from exporter import ir
 from exporter.passes.folding import splat_of
 
 # Their results do not depend on the sign of a zero operand, or leave the sign of a zero result open.
-_BLIND_TO_ZERO_SIGN = frozenset(
-    {"eq", "ne", "lt", "le", "gt", "ge", "abs", "exp", "log", "cos", "logistic", "maximum", "minimum"}
-    | {"reduce_sum", "reduce_mean", "argmax", "argmin", "matmul", "linear", "attention", "avg_pool"}
-    | {"softmax", "log_softmax", "layer_norm", "batch_norm", "conv", "conv_transpose"}
+_BLIND_TO_ZERO_SIGN = ir.op_names(
+    *(name for name, op in ir.OPS.items() if ir.Trait.COMPARISON in op.traits),
+    *("abs", "exp", "log", "cos", "logistic", "maximum", "minimum"),
+    *("reduce_sum", "reduce_mean", "argmax", "argmin", "matmul", "linear", "attention", "avg_pool"),
+    *("softmax", "log_softmax", "layer_norm", "batch_norm", "conv", "conv_transpose"),
 )
 # Their sums round more than a small absolute error in an operand matters.
-_LAYERS = frozenset({"matmul", "linear", "attention", "conv", "conv_transpose", "conv_weight_grad"})
+_LAYERS = ir.op_names("matmul", "linear", "attention", "conv", "conv_transpose", "conv_weight_grad")
 
 
 class Facts:
@@ -39,15 +40,15 @@ class Facts:
     @functools.cached_property
     def normalised(self) -> set[ir.Value]:
         """The values that go into a layer norm."""
-        return {node.inputs[0] for node in self._graph.nodes if node.op.name == "layer_norm"}
+        return {node.inputs[0] for node in self._graph.nodes if node.is_a("layer_norm")}
 
     @functools.cached_property
     def gates(self) -> set[ir.Value]:
         """The logistics that only ever multiply their own argument, as in SiLU, on the way into a layer."""
-        found = {node.output for node in self._graph.nodes if node.op.name == "logistic"}
+        found = {node.output for node in self._graph.nodes if node.is_a("logistic")}
         for node in self._graph.nodes:
             for value in node.inputs:
-                if value in found and not (node.op.name == "mul" and _is_gated(node, value)):
+                if value in found and not (node.is_a("mul") and _is_gated(node, value)):
                     found.remove(value)
         return found - self._reaching_a_result(past=_LAYERS)
 

@@ -11,7 +11,7 @@ from .builder import Builder, Tensor
 from .facts import is_rectified, may_be_empty
 from .movement import reshaped
 from .reductions import restore_nan
-from .table import FLOATS, SINGLE, WIDE, rule
+from .table import FLOATS, RULES, SINGLE, WIDE
 
 
 def _untransposed(matrix: Tensor) -> tuple[Any, bool]:
@@ -26,12 +26,12 @@ def _gemm(b: Builder, left: Tensor, right: Tensor, *bias: Tensor, transposed: bo
     return b.Gemm(left, right, *bias, transA=int(flip_left), transB=int(flip_right != transposed))
 
 
-@rule("matmul", WIDE, broadcasts=True)
+@RULES("matmul", dtypes=WIDE, broadcasts=True)
 def _matmul(b: Builder, left: Tensor, right: Tensor) -> Tensor:
     return _gemm(b, left, right) if b.node.output.rank == 2 and b.dtype.is_float else b.MatMul(left, right)
 
 
-@rule("linear", FLOATS)
+@RULES("linear", dtypes=FLOATS)
 def _linear(b: Builder, x: Tensor, weight: Tensor, *bias: Tensor, transposed: bool) -> Tensor:
     if b.node.output.rank == 2:
         return _gemm(b, x, weight, *bias, transposed=transposed)
@@ -39,8 +39,8 @@ def _linear(b: Builder, x: Tensor, weight: Tensor, *bias: Tensor, transposed: bo
     return b.Add(product, *bias) if bias else product
 
 
-rule("softmax", FLOATS)(lambda b, x, axis: b.Softmax(x, axis=axis))
-rule("log_softmax", SINGLE)(lambda b, x, axis: b.LogSoftmax(x, axis=axis))
+RULES("softmax", dtypes=FLOATS)(lambda b, x, axis: b.Softmax(x, axis=axis))
+RULES("log_softmax", dtypes=SINGLE)(lambda b, x, axis: b.LogSoftmax(x, axis=axis))
 
 
 def _has_elements(node: ir.Node) -> bool:
@@ -48,12 +48,12 @@ def _has_elements(node: ir.Node) -> bool:
 
 
 # An attribute is a float32, which would round the epsilon of a float64 norm.
-@rule("layer_norm", SINGLE, when=lambda node: _has_elements(node) and node.inputs[1].rank > 0)
+@RULES("layer_norm", dtypes=SINGLE, when=lambda node: _has_elements(node) and node.inputs[1].rank > 0)
 def _layer_norm(b: Builder, x: Tensor, scale: Tensor, bias: Tensor, epsilon: float) -> Tensor:
     return b.LayerNormalization(x, scale, bias, axis=-b.node.inputs[1].rank, epsilon=float(epsilon))
 
 
-@rule("batch_norm", SINGLE, when=_has_elements)
+@RULES("batch_norm", dtypes=SINGLE, when=_has_elements)
 def _batch_norm(b: Builder, *operands: Tensor, epsilon: float) -> Tensor:
     return b.BatchNormalization(*operands, epsilon=float(epsilon))
 
@@ -62,7 +62,11 @@ def _pads(padding: Any) -> list[Any]:
     return [pair[side] for side in (0, 1) for pair in padding]
 
 
-@rule("conv", SINGLE, when=lambda node: _has_elements(node) and ir.is_static(_pads(node.attrs["padding"])))
+@RULES(
+    "conv",
+    dtypes=SINGLE,
+    when=lambda node: _has_elements(node) and ir.is_static(_pads(node.attrs["padding"])),
+)
 def _conv(b: Builder, *operands: Tensor, padding: Any, groups: int, **steps: Any) -> Tensor:
     return b.Conv(*operands, pads=_pads(padding), group=groups, **steps)
 
@@ -88,7 +92,7 @@ def _crops_are_attributes(node: ir.Node) -> bool:
     )
 
 
-@rule("conv_transpose", SINGLE, when=_crops_are_attributes)
+@RULES("conv_transpose", dtypes=SINGLE, when=_crops_are_attributes)
 def _conv_transpose(b: Builder, *operands: Tensor, crop: Any, groups: int, size: Any, **steps: Any) -> Tensor:
     ends = _end_crops(b.node)
     pads, extra = [*crop, *(max(end, 0) for end in ends)], [max(-end, 0) for end in ends]
@@ -107,12 +111,12 @@ def _pool_attributes(window: Any, padding: Any, **steps: Any) -> dict[str, Any]:
     return {"kernel_shape": window, "pads": _pads(padding), **steps}
 
 
-@rule("avg_pool", SINGLE, when=_is_plain_pool)
+@RULES("avg_pool", dtypes=SINGLE, when=_is_plain_pool)
 def _avg_pool(b: Builder, x: Tensor, **geometry: Any) -> Tensor:
     return b.AveragePool(x, count_include_pad=1, **_pool_attributes(**geometry))
 
 
-@rule("max_pool", SINGLE, when=_is_plain_pool)
+@RULES("max_pool", dtypes=SINGLE, when=_is_plain_pool)
 def _max_pool(b: Builder, x: Tensor, **geometry: Any) -> Tensor:
     attributes = _pool_attributes(**geometry)
     if is_rectified(b.node.inputs[0]):
@@ -126,7 +130,7 @@ def _max_pool(b: Builder, x: Tensor, **geometry: Any) -> Tensor:
     return restore_nan(b, largest, _avg_pool(b, b.Abs(x), **geometry))
 
 
-@rule("max_pool_indices", SINGLE, when=_is_plain_pool)
+@RULES("max_pool_indices", dtypes=SINGLE, when=_is_plain_pool)
 def _max_pool_indices(b: Builder, x: Tensor, **geometry: Any) -> Tensor:
     attributes, spatial = _pool_attributes(**geometry), b.node.inputs[0].shape[2:]
     count = ir.product(spatial)
@@ -148,7 +152,7 @@ def _is_plain_resize(node: ir.Node) -> bool:
     return node.attrs["mode"] == "nearest" or (len(before) == 4 and changes)
 
 
-@rule("resize", SINGLE, when=_is_plain_resize)
+@RULES("resize", dtypes=SINGLE, when=_is_plain_resize)
 def _resize(b: Builder, x: Tensor, size: ir.Shape, mode: str, align_corners: bool) -> Tensor:
     shape = b.node.output.shape
     if mode == "linear":

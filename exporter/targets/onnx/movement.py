@@ -8,30 +8,30 @@ from exporter.ir import DType
 from .builder import Builder, Tensor
 from .facts import may_be_empty
 from .reductions import restore_nan
-from .table import NUMBERS, ORDERED, rule
+from .table import NUMBERS, ORDERED, RULES
 
-rule("constant")(lambda b, value: b.module.constant(value))
-rule("size")(lambda b, size: b.size(size))
-rule("broadcast")(lambda b, x, shape: b.Expand(x, shape))
-rule("transpose")(lambda b, x, permutation: b.Transpose(x, perm=permutation))
-rule("concat")(lambda b, *parts, axis: b.Concat(*parts, axis=axis))
-rule("take")(lambda b, x, indices, axis: b.Gather(x, indices, axis=axis))
-rule("gather")(lambda b, x, indices, axis: b.GatherElements(x, indices, axis=axis))
+RULES("constant")(lambda b, value: b.module.constant(value))
+RULES("size")(lambda b, size: b.size(size))
+RULES("broadcast")(lambda b, x, shape: b.Expand(x, shape))
+RULES("transpose")(lambda b, x, permutation: b.Transpose(x, perm=permutation))
+RULES("concat")(lambda b, *parts, axis: b.Concat(*parts, axis=axis))
+RULES("take")(lambda b, x, indices, axis: b.Gather(x, indices, axis=axis))
+RULES("gather")(lambda b, x, indices, axis: b.GatherElements(x, indices, axis=axis))
 
 
-rule("new_size")(lambda b, count, defines: b.ConstantOfShape(b.Concat(b.Unsqueeze(count, [0]), [0], axis=0)))
-rule("nonzero")(
+RULES("new_size")(lambda b, count, defines: b.ConstantOfShape(b.Concat(b.Unsqueeze(count, [0]), [0], axis=0)))
+RULES("nonzero")(
     lambda b, mask, defines: b.Squeeze(b.NonZero(b.Reshape(mask, [b.node.inputs[0].numel], allowzero=1)), [0])
 )
 
 
-@rule("iota")
+@RULES("iota")
 def _iota(b: Builder, length: ir.Size, dtype: DType) -> Tensor:
     steps = b.Range(b.size(0), b.size(length), b.size(1))
     return steps if dtype is DType.I64 else b.cast(steps, dtype)
 
 
-@rule("reshape")
+@RULES("reshape")
 def _reshape(b: Builder, x: Tensor, shape: ir.Shape) -> Tensor:
     return reshaped(b, x, b.node.inputs[0].shape, shape)
 
@@ -47,33 +47,33 @@ def reshaped(b: Builder, x: Tensor, before: ir.Shape, shape: ir.Shape) -> Tensor
     return b.Reshape(x, short if short.count(-1) <= 1 else shape)
 
 
-@rule("slice")
+@RULES("slice")
 def _slice(b: Builder, x: Tensor, starts: ir.Shape, limits: ir.Shape, steps: tuple[int, ...]) -> Tensor:
     rows = zip(starts, limits, steps, b.node.inputs[0].shape, strict=True)
     cuts = [(*row[:2], axis, row[2]) for axis, row in enumerate(rows) if row[:3] != (0, row[3], 1)]
     return b.Slice(x, *zip(*cuts, strict=True)) if cuts else x
 
 
-@rule("reverse")
+@RULES("reverse")
 def _reverse(b: Builder, x: Tensor, axes: tuple[int, ...]) -> Tensor:
     count = len(axes)
     return b.Slice(x, [-1] * count, [-(2**63)] * count, axes, [-1] * count)
 
 
-@rule("pad", ORDERED | {DType.BOOL, DType.BF16}, when=lambda node: not any(node.attrs["interior"]))
+@RULES("pad", dtypes=ORDERED | {DType.BOOL, DType.BF16}, when=lambda node: not any(node.attrs["interior"]))
 def _pad(b: Builder, x: Tensor, fill: Tensor, low: ir.Shape, high: ir.Shape, interior: object) -> Tensor:
     return b.Pad(x, low + high, fill)
 
 
 # The runtime's ScatterND combines on several threads without a lock, so it serves only to set.
-@rule("put", when=lambda node: node.attrs == {"axis": 0, "combine": "set"})
+@RULES("put", when=lambda node: node.attrs == {"axis": 0, "combine": "set"})
 def _put(b: Builder, x: Tensor, indices: Tensor, updates: Tensor, axis: int, combine: str) -> Tensor:
     if b.node.inputs[1].dtype is not DType.I64:
         indices = b.cast(indices, DType.I64)
     return b.ScatterND(x, b.Unsqueeze(indices, [1]), updates)
 
 
-@rule("scatter", NUMBERS | {DType.BOOL})
+@RULES("scatter", dtypes=NUMBERS | {DType.BOOL})
 def _scatter(b: Builder, x: Tensor, indices: Tensor, updates: Tensor, axis: int, combine: str) -> Tensor:
     reduction = "none" if combine == "set" else combine
     result = b.ScatterElements(x, indices, updates, axis=axis, reduction=reduction)

@@ -9,7 +9,7 @@ from exporter.ir import DType
 
 from .builder import Builder, Tensor
 from .facts import may_be_empty
-from .table import FLOATS, NUMBERS, ORDERED, WIDE, rule
+from .table import FLOATS, NUMBERS, ORDERED, RULES, WIDE
 
 # The runtime adds one element after another, so its error grows with their number. PyTorch's does not.
 _LONGEST_FLOAT32_SUM = 8192
@@ -42,7 +42,7 @@ def _accumulate(b: Builder, op_type: str, x: Tensor, axes: tuple[int, ...]) -> T
     return x
 
 
-@rule("reduce_sum", WIDE)
+@RULES("reduce_sum", dtypes=WIDE)
 def _sum(b: Builder, x: Tensor, axes: tuple[int, ...]) -> Tensor:
     if b.dtype.is_float:
         return _accumulate(b, "ReduceSum", x, axes)
@@ -57,7 +57,7 @@ def _sum(b: Builder, x: Tensor, axes: tuple[int, ...]) -> Tensor:
 
 
 # The runtime's mean of nothing is 0.
-@rule("reduce_mean", FLOATS, when=lambda node: not may_be_empty(*_reduced_sizes(node)))
+@RULES("reduce_mean", dtypes=FLOATS, when=lambda node: not may_be_empty(*_reduced_sizes(node)))
 def _mean(b: Builder, x: Tensor, axes: tuple[int, ...]) -> Tensor:
     return _accumulate(b, "ReduceMean", x, axes)
 
@@ -85,25 +85,25 @@ def _position(op_type: str) -> Any:
     return emit
 
 
-rule("reduce_prod", FLOATS)(lambda b, x, axes: b.ReduceProd(x, axes, keepdims=0))
-rule("reduce_max", ORDERED)(_extreme("ReduceMax"))
-rule("reduce_min", ORDERED)(_extreme("ReduceMin"))
-rule("argmax", ORDERED)(_position("ArgMax"))
-rule("argmin", ORDERED)(_position("ArgMin"))
+RULES("reduce_prod", dtypes=FLOATS)(lambda b, x, axes: b.ReduceProd(x, axes, keepdims=0))
+RULES("reduce_max", dtypes=ORDERED)(_extreme("ReduceMax"))
+RULES("reduce_min", dtypes=ORDERED)(_extreme("ReduceMin"))
+RULES("argmax", dtypes=ORDERED)(_position("ArgMax"))
+RULES("argmin", dtypes=ORDERED)(_position("ArgMin"))
 
 
-@rule("cumsum", WIDE)
+@RULES("cumsum", dtypes=WIDE)
 def _cumsum(b: Builder, x: Tensor, axis: int) -> Tensor:
     if b.dtype is DType.F32:  # PyTorch keeps the running sum in float64.
         return b.cast(b.CumSum(b.cast(x, DType.F64), b.size(axis)), DType.F32)
     return b.CumSum(x, b.size(axis))
 
 
-@rule("top_k", NUMBERS)
+@RULES("top_k", dtypes=NUMBERS)
 def _top_k(b: Builder, x: Tensor, axis: int, k: ir.Size, largest: bool) -> Any:
     return b.add("TopK", [x, [k]], {"axis": axis, "largest": int(largest)}, results=2)
 
 
-@rule("sort", NUMBERS)
+@RULES("sort", dtypes=NUMBERS)
 def _sort(b: Builder, x: Tensor, axis: int, descending: bool) -> Any:
     return _top_k(b, x, axis, b.node.inputs[0].shape[axis], descending)

@@ -47,10 +47,12 @@ def _conv_transpose(
     return result if bias is None else result + ir.along(bias, 1, x.rank)
 
 
-REWRITES: dict[str, Callable[..., Any]] = {
-    "select": _select,
-    "shift_right": _shift_right,
-    "reduce_prod": _integer_product,
-    "conv": _conv,
-    "conv_transpose": _conv_transpose,
-}
+REWRITES = ir.OpTable[Callable[..., ir.Value | None]](
+    {
+        "select": _select,
+        "shift_right": _shift_right,
+        "reduce_prod": _integer_product,
+        "conv": _conv,
+        "conv_transpose": _conv_transpose,
+    }
+)

@@ -15,7 +15,8 @@ import numpy as np
 from exporter import ir
 from exporter.artifact.contents import Content, read_content
 from exporter.errors import Refusal, UnsupportedError, UsageError
-from exporter.ir import DType
+from exporter.ir import DType, Trait
+from exporter.passes import Pass, run_passes
 from exporter.passes.limits import to_channels_last
 from exporter.targets.base import Entry, Target
 
@@ -23,13 +24,13 @@ from .file import Profile
 from .inventory import Operation, is_operation, operations
 
 # What these need depends on what uses them, and often it is nothing.
-_JUDGED_IN_PLACE = ("constant", "broadcast", "reshape")
+_JUDGED_IN_PLACE = ir.op_names("constant", "broadcast", "reshape")
 
 
 class Restricted(Target):
     def __init__(self, base: Target, profile: Profile) -> None:
         self._base, self.name, self.format = base, profile.name, base.format
-        for name in ("runtimes", "module_file", "text_file", "embeds_weights", "wraps_composites"):
+        for name in ("module_file", "text_file", "embeds_weights", "wraps_composites"):
             setattr(self, name, getattr(base, name))
         self.has_data_dependent_sizes = base.has_data_dependent_sizes
         self._allowed = None if profile.ops is None else self._operations(profile, profile.ops)
@@ -48,15 +49,14 @@ class Restricted(Target):
             raise UsageError(f"{profile.path}: {self.format} has no operation {unknown[0]!r}")
         return frozenset(full.values())
 
-    def prepare(self, graph: ir.Graph) -> ir.Graph:
-        return self._base.prepare(graph)
+    def early_passes(self) -> list[Pass]:
+        return self._base.early_passes()
+
+    def late_passes(self, keep: frozenset[str]) -> list[Pass]:
+        return self._base.late_passes(keep)
 
     def supports(self, node: ir.Node) -> bool:
-        if (
-            node.op.name in ir.OPS
-            and node.op is not ir.OPS[node.op.name]
-            and DType.I64 in self._base.limits.dtypes
-        ):
+        if node.has(Trait.NARROWED) and DType.I64 in self._base.limits.dtypes:
             return False  # Narrowed to give int32 positions, where the target's own operation gives int64.
         return self._base.supports(node) and not self._obstacle(node)
 
@@ -130,6 +130,7 @@ class Restricted(Target):
             graph.outputs = ir.as_values(node.op(*operands, **node.attrs))
         graph = to_channels_last(graph) if self.limits.channels_last else graph
         try:
+            graph = run_passes(self._base.late_passes(frozenset()), graph)
             return self._listed(self._base.emit(Entry(graph, [f"y{at}" for at in range(len(graph.outputs))])))
         except ir.IRError:  # It needs a size from elsewhere, or a rank that it will not keep.
             return []

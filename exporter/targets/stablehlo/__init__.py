@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 from typing import Any
 
 from exporter import ir, passes
 from exporter.artifact.contents import Content
+from exporter.passes import Pass
 from exporter.targets.base import Entry, Target
 from exporter.targets.mlir import ModuleBuilder, widened
 
@@ -20,24 +21,28 @@ __all__ = ["TARGET"]
 
 class StableHLO(Target):
     name = "stablehlo"
-    runtimes = ("xla", "interpreter", "iree")
     wraps_composites = True
 
-    def prepare(self, graph: ir.Graph) -> ir.Graph:
-        return passes.fuse(graph)
+    def early_passes(self) -> list[Pass]:
+        return [passes.FUSE]
+
+    def late_passes(self, keep: frozenset[str]) -> list[Pass]:
+        return [
+            Pass("wrap-composites", functools.partial(wrap_composites, self, keep=keep)),
+            Pass("stablehlo-forms", forms.to_forms),
+        ]
 
     def supports(self, node: ir.Node) -> bool:
-        return forms.has_form(node) or node.op.name in RULES
+        return forms.FORMS.supports(node) or RULES.supports(node)
 
     def rewrite(self, node: ir.Node) -> Any:
-        if node.op.name == "linear" and node.output.dtype.is_half:  # The bias is added before rounding.
+        if node.is_a("linear") and node.output.dtype.is_half:  # The bias is added before rounding.
             return widened(node)
         return None
 
     def emit(self, entry: Entry) -> dict[str, Content]:
-        graph = forms.to_forms(wrap_composites(self, entry.graph, entry.keep))
         with ModuleBuilder() as builder:
-            Emitter(builder, RULES, {}).main(dataclasses.replace(entry, graph=graph))
+            Emitter(builder, RULES, {}).main(entry)
             return {self.module_file: builder.text()}
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from exporter import ir, passes
@@ -20,7 +20,7 @@ COMPOSITE = NativeOp("composite")
 class Decomposition:
     """The function takes the graph's inputs, and then the symbols that their shapes do not give."""
 
-    graph: ir.Graph
+    graph: ir.Graph = field(repr=False)
     symbols: tuple[str, ...]
 
 
@@ -36,7 +36,7 @@ def wrap_composites(target: Target, graph: ir.Graph, keep: frozenset[str]) -> ir
         expand, types = node.op.expand, [value.type for value in node.inputs]
         assert expand is not None
         body = ir.build(lambda *operands: expand(*operands, **node.attrs), types)
-        # Not prepared: that could fuse the body into the very composite that it explains.
+        # No early passes: they could fuse the body into the very composite that it explains.
         body = passes.optimize(passes.legalize(body, target.name, allowed, target.rewrite), allowed)
         body = to_forms(passes.rewrite(body, wrap))
         given = {size for type in types for size in type.shape}

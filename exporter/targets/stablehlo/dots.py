@@ -42,12 +42,12 @@ def _views(operand: ir.Value, free: int) -> Iterator[_View]:
     while True:
         if list(groups[free]) == sorted(groups[free]):
             yield _View(value, groups)
-        if (node := value.node) is None or node.op.name not in ("transpose", "reshape", "convert"):
+        if (node := value.node) is None or not node.is_a("transpose", "reshape", "convert"):
             return
         (source,) = node.inputs
-        if node.op.name == "transpose":
+        if node.is_a("transpose"):
             groups = tuple(tuple(node.attrs["permutation"][axis] for axis in group) for group in groups)
-        elif node.op.name == "reshape":
+        elif node.is_a("reshape"):
             if (runs := _merged_axes(source.shape, value.shape)) is None:
                 return
             groups = tuple(tuple(part for axis in group for part in runs[axis]) for group in groups)

@@ -8,6 +8,7 @@ from typing import Any
 from exporter import ir, passes
 from exporter.ir import DType, TensorType
 from exporter.passes.elementwise_groups import broadcast_source
+from exporter.passes.folding import splat_of
 from exporter.passes.simplify import simplify
 from exporter.targets.mlir import NativeOp, RuleTable, power, widened
 
@@ -23,31 +24,22 @@ SPLAT = NativeOp("splat")
 _LONGEST_WINDOW_SCAN = 1024
 
 # Operation name -> `form(node, *operands, **attributes)`, which gives its results or None to keep the node.
-_FORMS = RuleTable()
-
-
-def has_form(node: ir.Node) -> bool:
-    if node.op.name == "cumsum":
-        length = node.output.shape[node.attrs["axis"]]
-        return isinstance(length, int) and length <= _LONGEST_WINDOW_SCAN
-    if node.op.name == "conv_weight_grad":  # The gradient acts as the window, which cannot be empty.
-        return 0 not in node.inputs[1].shape[2:]
-    return node.op.name in _FORMS
+FORMS = RuleTable()
 
 
 def to_forms(graph: ir.Graph) -> ir.Graph:
     def rule(node: ir.Node) -> Any:
-        form = _FORMS.get(node.op.name)
-        return form(node, *node.inputs, **node.attrs) if form else None
+        form = FORMS.get(node.op.name)
+        return form.emit(node, *node.inputs, **node.attrs) if form else None
 
     return passes.remove_dead_code(passes.rewrite(graph, rule, again=True))
 
 
-_FORMS["matmul"] = lambda node, x, y: ir.full_like(node.output, 0) if 0 in x.shape else dot_general(node)
-_FORMS["reshape"] = lambda node, x, shape: simplify(node)
+FORMS["matmul"] = lambda node, x, y: ir.full_like(node.output, 0) if 0 in x.shape else dot_general(node)
+FORMS["reshape"] = lambda node, x, shape: simplify(node)
 
 
-@_FORMS("broadcast")
+@FORMS("broadcast")
 def _broadcast(node: ir.Node, x: ir.Value, shape: ir.Shape) -> Any:
     source, axes = broadcast_source(node.output)
     if (constant := source.made_by("constant")) and source.numel == 1 and ir.is_static(shape):
@@ -55,18 +47,18 @@ def _broadcast(node: ir.Node, x: ir.Value, shape: ir.Shape) -> Any:
     return BROADCAST_IN_DIM(source, axes=axes, result=node.output.type)
 
 
-@_FORMS("floor", "ceil", "round")
+@FORMS("floor", "ceil", "round")
 def _round(node: ir.Node, x: ir.Value, **attrs: Any) -> Any:
     """XLA multiplies by the reciprocal of a constant or broadcast divisor, so floor(41 / 41) would be 0."""
     division = x.made_by("div")
     source = division.inputs[1].node if division else None
-    if division is None or source is None or source.op.name not in ("constant", "splat", "broadcast_in_dim"):
+    if division is None or source is None or not source.is_a("constant", "splat", "broadcast_in_dim"):
         return None
     dividend, divisor = division.inputs
     return node.op(dividend / BARRIER(divisor, result=divisor.type), **attrs)
 
 
-@_FORMS("convert")
+@FORMS("convert")
 def _convert(node: ir.Node, x: ir.Value, dtype: DType) -> Any:
     if dtype is DType.BOOL:
         return ir.ne(x, 0)
@@ -75,29 +67,42 @@ def _convert(node: ir.Node, x: ir.Value, dtype: DType) -> Any:
     return _round(node, x, dtype=dtype) if x.dtype.is_float and dtype.is_integer else None
 
 
-@_FORMS("iota")
+@FORMS("iota")
 def _iota(node: ir.Node, length: ir.Size, dtype: DType) -> Any:
     return None if dtype.bits >= 32 else ir.convert(ir.iota(length, DType.I32), dtype)
 
 
-_FORMS["pow"] = lambda node, x, y: power(x, y)
-_FORMS["abs"] = lambda node, x: x if x.dtype is DType.U8 else None
-_FORMS["shift_right"] = lambda node, x, by: ir.shift_right_logical(x, by) if x.dtype is DType.U8 else None
+def _number_of(value: ir.Value) -> float | None:
+    """`splat_of`, which also looks through StableHLO's forms of a broadcast."""
+    node = value.made_by("splat") or value.made_by("broadcast_in_dim")
+    if node is None:
+        return splat_of(value)
+    return _number_of(node.inputs[0]) if node.inputs else node.attrs["value"].item()
 
 
-@_FORMS("reduce_sum", "reduce_prod", "logistic")
+FORMS["pow"] = lambda node, x, y: power(x, y, _number_of)
+FORMS["abs"] = lambda node, x: x if x.dtype is DType.U8 else None
+FORMS["shift_right"] = lambda node, x, by: ir.shift_right_logical(x, by) if x.dtype is DType.U8 else None
+
+
+@FORMS("reduce_sum", "reduce_prod", "logistic")
 def _accumulate(node: ir.Node, x: ir.Value, **_: Any) -> Any:
     return widened(node) if x.dtype.is_half else None
 
 
-@_FORMS("put", "scatter")
+@FORMS("put", "scatter")
 def _write(node: ir.Node, x: ir.Value, indices: ir.Value, updates: ir.Value, axis: int, combine: str) -> Any:
     if 0 in updates.shape:
         return x
     return widened(node) if x.dtype.is_half and combine in ("add", "mul") else None
 
 
-@_FORMS("cumsum")
+def _is_short_scan(node: ir.Node) -> bool:
+    length = node.output.shape[node.attrs["axis"]]
+    return isinstance(length, int) and length <= _LONGEST_WINDOW_SCAN
+
+
+@FORMS("cumsum", when=_is_short_scan)
 def _cumsum(node: ir.Node, x: ir.Value, axis: int) -> Any:
     if x.dtype.is_half:
         return widened(node)
@@ -107,9 +112,9 @@ def _cumsum(node: ir.Node, x: ir.Value, axis: int) -> Any:
     return REDUCE_WINDOW(x, combine="add", padding=padding, result=x.type, **geometry)
 
 
-@_FORMS("max_pool", "avg_pool")
+@FORMS("max_pool", "avg_pool")
 def _pool(node: ir.Node, x: ir.Value, padding: Any, **geometry: Any) -> Any:
-    is_max = node.op.name == "max_pool"
+    is_max = node.is_a("max_pool")
     if not is_max and x.dtype.is_half:
         return widened(node)
     if not ir.is_static(sum(padding, ())):
@@ -141,7 +146,7 @@ def _finish(node: ir.Node, wide: ir.Value, *bias: ir.Value) -> ir.Value:
     return ir.convert(wide, node.output.dtype)
 
 
-@_FORMS("conv")
+@FORMS("conv")
 def _conv(
     node: ir.Node, x: ir.Value, weight: ir.Value, *bias: ir.Value, groups: int, **geometry: Any
 ) -> ir.Value:
@@ -154,7 +159,7 @@ def _conv(
     return _finish(node, wide, *bias)
 
 
-@_FORMS("conv_transpose")
+@FORMS("conv_transpose")
 def _conv_transpose(
     node: ir.Node, x: ir.Value, weight: ir.Value, *bias: ir.Value, groups: int, **geometry: Any
 ) -> ir.Value:
@@ -176,7 +181,8 @@ def _conv_transpose(
     return _finish(node, wide, *bias)
 
 
-@_FORMS("conv_weight_grad")
+# The gradient acts as the window, which cannot be empty.
+@FORMS("conv_weight_grad", when=lambda node: 0 not in node.inputs[1].shape[2:])
 def _conv_weight_grad(node: ir.Node, x: ir.Value, grad: ir.Value, groups: int, **geometry: Any) -> ir.Value:
     """The gradient slides over the input, and the batch is what is summed over."""
     kernel, strides, padding, dilations = (

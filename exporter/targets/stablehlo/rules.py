@@ -110,7 +110,7 @@ def _pad(e: Emitter, node: Node, x: Any, fill: Any, low: Shape, high: Shape, int
 
 @RULES(*REDUCTIONS)
 def _reduce(e: Emitter, node: Node, x: Any, axes: tuple[int, ...]) -> Any:
-    combine = REDUCTIONS[node.op.name]
+    combine = node.op.combine
     start = e.identity(combine, node.output.dtype)
     return e.combining("reduce", node, combine, x, start, dimensions=e.builder.integers(axes))
 
@@ -189,7 +189,7 @@ def _gather(e: Emitter, node: Node, x: Any, indices: Any, axis: int) -> Any:
     source, index = node.inputs
     others = tuple(it for it in range(source.rank) if it != axis)
     ones = tuple(ir.smin(size, 1) for size in source.shape)
-    if node.op.name == "take":
+    if node.is_a("take"):
         sizes = ir.replaced(source.shape, axis, ones[axis])
         layout = {"offset_dims": tuple(it if it < axis else it + index.rank - 1 for it in others)}
     else:
@@ -215,7 +215,7 @@ def _scatter(e: Emitter, node: Node, *operands: Any, axis: int, combine: str) ->
     numbers = _numbers(
         e,
         "scatter",
-        **dict.fromkeys(["update_window_dims"] if node.op.name == "put" else keys, others),
+        **dict.fromkeys(["update_window_dims"] if node.is_a("put") else keys, others),
         inserted_window_dims=[axis],
         scatter_dims_to_operand_dims=[axis],
         index_vector_dim=node.inputs[1].rank,

@@ -8,6 +8,7 @@ from typing import Any
 from exporter import ir, passes
 from exporter.artifact.contents import Content
 from exporter.ir import DType
+from exporter.passes import Pass
 from exporter.passes.fallbacks import in_wider_dtype, unroll_short_loops
 from exporter.passes.fallbacks.weaker import PLAIN_TANH
 from exporter.passes.limits import Limits
@@ -17,7 +18,7 @@ from exporter.targets.mlir import ModuleBuilder
 
 from . import windows
 from .emitter import Emitter
-from .rules import DTYPES, LARGEST_BYTES, RULES, has_rule
+from .rules import DTYPES, LARGEST_BYTES, RULES
 
 __all__ = ["TARGET"]
 
@@ -26,7 +27,7 @@ _MOST_UNROLLED_NODES = 4000
 
 def _wrapping_sum(node: ir.Node) -> ir.Value | None:
     """TOSA leaves an overflow undefined. Operands of opposite signs cannot overflow."""
-    if node.op.name != "add":
+    if not node.is_a("add"):
         return None
     (a, b), sign = node.inputs, DType.I32.lowest
     return ((a & ~sign) + (b | sign)) ^ (~(a ^ b) & sign)
@@ -44,29 +45,34 @@ def _tanh(x: ir.Value) -> ir.Value:
     return ir.select(square < 1 / 16, series, PLAIN_TANH(x))
 
 
-_REWRITES: dict[str, Callable[..., Any]] = {
-    "tanh": _tanh,
-    "random_bits": _random_bits,
-    "conv": windows.other_conv,
-    "conv_weight_grad": windows.weight_gradient,
-    "avg_pool": windows.padded_average,
-}
+_REWRITES = ir.OpTable[Callable[..., Any]](
+    {
+        "tanh": _tanh,
+        "random_bits": _random_bits,
+        "conv": windows.other_conv,
+        "conv_weight_grad": windows.weight_gradient,
+        "avg_pool": windows.padded_average,
+    }
+)
+
+
+def _unroll(graph: ir.Graph) -> ir.Graph:
+    unrolled = unroll_short_loops(graph, _MOST_UNROLLED_NODES)
+    return graph if unrolled is graph else passes.optimize(unrolled)
 
 
 class Tosa(Target):
     name = "tosa"
-    runtimes = ("iree", "tosa-reference")
     limits = Limits(DTYPES, max_rank=6, empty_tensors=False, dynamic_sizes=False, channels_last=True)
 
-    def prepare(self, graph: ir.Graph) -> ir.Graph:
-        unrolled = unroll_short_loops(graph, _MOST_UNROLLED_NODES)
-        return passes.unshare_prefixes(graph if unrolled is graph else passes.optimize(unrolled))
+    def early_passes(self) -> list[Pass]:
+        return [Pass("unroll-short-loops", _unroll), passes.UNSHARE_PREFIXES]
 
     def supports(self, node: ir.Node) -> bool:
-        return has_rule(node) and not _is_too_large(node)
+        return RULES.supports(node) and not _is_too_large(node)
 
     def rewrite(self, node: ir.Node) -> Any:
-        if (not node.op.composite or node.op.name == "linear") and (wide := in_wider_dtype(node)) is not None:
+        if (not node.op.composite or node.is_a("linear")) and (wide := in_wider_dtype(node)) is not None:
             return wide
         rule = _REWRITES.get(node.op.name)
         return rule(*node.inputs, **node.attrs) if rule else None

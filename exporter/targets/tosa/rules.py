@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 from exporter import ir
 from exporter.ir import DType, Node
+from exporter.passes.fallbacks.weaker import PLAIN_POW, PLAIN_TANH, RECIPROCAL, WHOLE_TO_INT
 from exporter.passes.folding import splat_of
 from exporter.targets.mlir import RuleTable
 
@@ -22,39 +23,25 @@ _INTEGERS = frozenset({DType.I8, DType.U8, DType.I16, DType.I32})
 DTYPES = FLOATS | _INTEGERS | {DType.BOOL}
 
 RULES = RuleTable()
-# Operation name -> the dtypes of its main operand, and a further condition on the node.
-CONDITIONS: dict[str, tuple[Collection[DType], Callable[[Node], bool] | None]] = {}
-
-
-def rule(name: str, dtypes: Collection[DType] = DTYPES, when: Callable[[Node], bool] | None = None) -> Any:
-    CONDITIONS[name] = dtypes, when
-    return RULES(name)
-
-
-def has_rule(node: Node) -> bool:
-    if node.op.name not in CONDITIONS:
-        return False
-    dtypes, when = CONDITIONS[node.op.name]
-    main = (*node.inputs, *node.outputs)[node.op.name == "select"]
-    return main.dtype in dtypes and (when is None or when(node))
 
 
 def _direct(name: str, operation: str, dtypes: Collection[DType], swapped: bool = False) -> None:
     def emit(e: Emitter, node: Node, *operands: Tensor) -> Tensor:
         return e.elementwise(operation, node.output.dtype, *operands[:: -1 if swapped else 1])
 
-    rule(name, dtypes)(emit)
+    RULES(name, dtypes=dtypes)(emit)
 
 
-for _name in ("exp", "log", "rsqrt", "sin", "cos", "erf", "floor", "ceil", "reciprocal"):
+for _name in ("exp", "log", "rsqrt", "sin", "cos", "erf", "floor", "ceil"):
     _direct(_name, _name, FLOATS)
 for _name in ("add", "sub", "abs", "maximum", "minimum"):
     _direct(_name, _name, NUMBERS)
 _direct("logistic", "sigmoid", FLOATS)
 _direct("tanh", "tanh", FLOATS - {DType.F32})
-_direct("plain_tanh", "tanh", FLOATS)
-_direct("plain_pow", "pow", FLOATS)
-_direct("whole_to_int", "cast", FLOATS)
+_direct(RECIPROCAL.name, "reciprocal", FLOATS)
+_direct(PLAIN_TANH.name, "tanh", FLOATS)
+_direct(PLAIN_POW.name, "pow", FLOATS)
+_direct(WHOLE_TO_INT.name, "cast", FLOATS)
 _direct("div", "intdiv", {DType.I32})
 _direct("shift_left", "logical_left_shift", _INTEGERS)
 _direct("shift_right_logical", "logical_right_shift", _INTEGERS)
@@ -72,20 +59,20 @@ def _bitwise(e: Emitter, node: Node, *operands: Tensor) -> Tensor:
 
 
 for _name in ("not", "and", "or", "xor"):
-    rule(_name)(_bitwise)
+    RULES(_name, dtypes=DTYPES)(_bitwise)
 
 
-@rule("mul", NUMBERS)
+@RULES("mul", dtypes=NUMBERS)
 def _mul(e: Emitter, node: Node, a: Tensor, b: Tensor) -> Tensor:
     return e.elementwise("mul", a.dtype, a, b, extra=[e.filled(0, DType.I8)])
 
 
-@rule("neg", NUMBERS)
+@RULES("neg", dtypes=NUMBERS)
 def _neg(e: Emitter, node: Node, x: Tensor) -> Tensor:
     return e.elementwise("negate", x.dtype, x, extra=[e.filled(0, x.dtype)] * 2)
 
 
-@rule("shift_right", _INTEGERS - {DType.U8})
+@RULES("shift_right", dtypes=_INTEGERS - {DType.U8})
 def _shift_right(e: Emitter, node: Node, x: Tensor, amount: Tensor) -> Tensor:
     return e.elementwise("arithmetic_right_shift", x.dtype, x, amount, round=e.builder.attribute(False))
 
@@ -97,8 +84,8 @@ def _has_cast(node: Node) -> bool:
     return not result.is_float or source not in (DType.BOOL, DType.U8)
 
 
-@rule("convert", when=_has_cast)
-@rule("bitcast", {DType.I8, DType.U8})
+@RULES("convert", dtypes=DTYPES, when=_has_cast)
+@RULES("bitcast", dtypes={DType.I8, DType.U8})
 def _convert(e: Emitter, node: Node, x: Tensor, dtype: DType) -> Tensor:
     """TOSA has no unsigned type: uint8 is an i8 that is masked when it grows."""
     if {x.dtype, dtype} == {DType.I8, DType.U8}:
@@ -109,29 +96,33 @@ def _convert(e: Emitter, node: Node, x: Tensor, dtype: DType) -> Tensor:
     return result
 
 
-rule("constant")(lambda e, node, value: e.constant(value))
-rule("reshape")(lambda e, node, x, shape: e.reshape(x, shape))
-rule("transpose")(lambda e, node, x, permutation: e.transpose(x, permutation))
+RULES("constant", dtypes=DTYPES)(lambda e, node, value: e.constant(value))
+RULES("reshape", dtypes=DTYPES)(lambda e, node, x, shape: e.reshape(x, shape))
+RULES("transpose", dtypes=DTYPES)(lambda e, node, x, permutation: e.transpose(x, permutation))
 
 
-@rule("broadcast")
+@RULES("broadcast", dtypes=DTYPES)
 def _broadcast(e: Emitter, node: Node, x: Tensor, shape: ir.Shape) -> Tensor:
     return x.broadcast(shape)
 
 
-@rule("slice", when=lambda node: set(node.attrs["steps"]) == {1})
+@RULES("slice", dtypes=DTYPES, when=lambda node: set(node.attrs["steps"]) == {1})
 def _slice(e: Emitter, node: Node, x: Tensor, starts: ir.Shape, **_: Any) -> Tensor:
     return e.slice(x, starts, node.output.shape)
 
 
 # The fill of a pad is a compile-time constant.
-@rule("pad", when=lambda node: not any(node.attrs["interior"]) and splat_of(node.inputs[1]) is not None)
+@RULES(
+    "pad",
+    dtypes=DTYPES,
+    when=lambda node: not any(node.attrs["interior"]) and splat_of(node.inputs[1]) is not None,
+)
 def _pad(e: Emitter, node: Node, x: Tensor, fill: Tensor, low: ir.Shape, high: ir.Shape, **_: Any) -> Tensor:
     amounts = e.sizes([amount for ends in zip(low, high, strict=True) for amount in ends])
     return e.op("pad", node.output.shape, x.dtype, x, amounts, e.filled(splat_of(node.inputs[1]), x.dtype))
 
 
-@rule("concat", DTYPES - {DType.I16})
+@RULES("concat", dtypes=DTYPES - {DType.I16})
 def _concat(e: Emitter, node: Node, *parts: Tensor, axis: int) -> Tensor:
     if len(parts) > MOST_OPERANDS:
         runs = (parts[at : at + MOST_OPERANDS] for at in range(0, len(parts), MOST_OPERANDS))
@@ -140,7 +131,7 @@ def _concat(e: Emitter, node: Node, *parts: Tensor, axis: int) -> Tensor:
     return parts[0] if len(parts) == 1 else e.op("concat", shape, parts[0].dtype, *parts, axis=e.axis(axis))
 
 
-@rule("reverse")
+@RULES("reverse", dtypes=DTYPES)
 def _reverse(e: Emitter, node: Node, x: Tensor, axes: tuple[int, ...]) -> Tensor:
     for axis in axes:
         x = e.op("reverse", x.shape, x.dtype, x, axis=e.axis(axis))
@@ -154,23 +145,23 @@ def _reduce(e: Emitter, node: Node, x: Tensor, axes: tuple[int, ...]) -> Tensor:
                 x = e.op(name, ir.replaced(x.shape, axis, 1), x.dtype, x, axis=e.axis(axis))
         return x
 
-    name = {"reduce_prod": "reduce_product"}.get(node.op.name, node.op.name)
+    name = "reduce_product" if node.is_a("reduce_prod") else node.op.name
     result = reduced(name, x)
-    if name in ("reduce_max", "reduce_min") and x.dtype.is_float:
+    if node.is_a("reduce_max", "reduce_min") and x.dtype.is_float:
         # MLIR's lowering starts from the most extreme finite number, and so never gives an infinity.
-        edge = x.dtype.lowest if name == "reduce_max" else x.dtype.highest
+        edge = x.dtype.identity(node.op.combine)
         only_edges = reduced("reduce_all", e.elementwise("equal", DType.BOOL, x, e.like(x, edge)))
         result = e.elementwise("select", x.dtype, only_edges, e.like(result, edge), result)
     return e.reshape(result, node.output.shape)
 
 
-rule("reduce_sum", {DType.F32, DType.I32})(_reduce)
-rule("reduce_prod", {DType.F32})(_reduce)
-rule("reduce_max", NUMBERS)(_reduce)
-rule("reduce_min", NUMBERS)(_reduce)
+RULES("reduce_sum", dtypes={DType.F32, DType.I32})(_reduce)
+RULES("reduce_prod", dtypes={DType.F32})(_reduce)
+RULES("reduce_max", dtypes=NUMBERS)(_reduce)
+RULES("reduce_min", dtypes=NUMBERS)(_reduce)
 
 
-@rule("argmax", FLOATS)
+@RULES("argmax", dtypes=FLOATS)
 def _argmax(e: Emitter, node: Node, x: Tensor, axis: int) -> Tensor:
     return e.op("argmax", node.output.shape, DType.I32, x, axis=e.axis(axis))
 
@@ -180,7 +171,7 @@ def _gather_rows(e: Emitter, table: Tensor, places: Tensor) -> Tensor:
     return e.op("gather", (*places.shape, table.shape[2]), table.dtype, table, places)
 
 
-@rule("take", DTYPES - {DType.BOOL})
+@RULES("take", dtypes=DTYPES - {DType.BOOL})
 def _take(e: Emitter, node: Node, x: Tensor, indices: Tensor, axis: int) -> Tensor:
     before, count = ir.product(x.shape[:axis]), ir.product(indices.shape)
     table = e.reshape(x, (before, x.shape[axis], ir.product(x.shape[axis + 1 :])))
@@ -188,7 +179,7 @@ def _take(e: Emitter, node: Node, x: Tensor, indices: Tensor, axis: int) -> Tens
     return e.reshape(_gather_rows(e, table, places), node.output.shape)
 
 
-@rule("gather", DTYPES - {DType.BOOL})
+@RULES("gather", dtypes=DTYPES - {DType.BOOL})
 def _gather(e: Emitter, node: Node, x: Tensor, indices: Tensor, axis: int) -> Tensor:
     before, after = ir.product(x.shape[:axis]), ir.product(x.shape[axis + 1 :])
     table, places = (
@@ -201,7 +192,7 @@ def _gather(e: Emitter, node: Node, x: Tensor, indices: Tensor, axis: int) -> Te
     return e.reshape(e.transpose(e.reshape(found, places.shape), (0, 2, 1)), node.output.shape)
 
 
-@rule("matmul", FLOATS)
+@RULES("matmul", dtypes=FLOATS)
 def _matmul(e: Emitter, node: Node, *operands: Tensor) -> Tensor:
     left, right = (e.reshape(it, (ir.product(it.shape[:-2]), *it.shape[-2:])) for it in operands)
     zero = e.filled(0, left.dtype)
@@ -221,7 +212,7 @@ def _region(e: Emitter, region: Any, graph: ir.Graph, passed_on: int | None = No
         e.builder.operation("tosa.yield", [], Emitter(e.builder, e.rules).graph(graph, arguments))
 
 
-@rule("cond", when=_fits_a_region)
+@RULES("cond", dtypes=DTYPES, when=_fits_a_region)
 def _cond(e: Emitter, node: Node, *operands: Tensor, then: ir.Graph, otherwise: ir.Graph) -> Any:
     types = [e.builder.type_of(it) for it in node.outputs]
     operation = e.builder.operation("tosa.cond_if", types, [*map(e.value, operands)], regions=2)
@@ -230,7 +221,7 @@ def _cond(e: Emitter, node: Node, *operands: Tensor, then: ir.Graph, otherwise: 
     return [Tensor.of(it, value.dtype) for it, value in zip(operation.results, node.outputs, strict=True)]
 
 
-@rule("while", when=_fits_a_region)
+@RULES("while", dtypes=DTYPES, when=_fits_a_region)
 def _while(e: Emitter, node: Node, *operands: Tensor, test: ir.Graph, body: ir.Graph) -> Any:
     values = [*map(e.value, operands)]
     operation = e.builder.operation("tosa.while_loop", [it.type for it in values], values, regions=2)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NoReturn
 
 from exporter import ir
 from exporter.ir import DType, Node, Value
 from exporter.passes.folding import splat_of
+from exporter.passes.limits.layout import CHANNELS_LAST
 
 from .emitter import Emitter, Tensor
-from .rules import CONDITIONS, FLOATS, RULES
+from .rules import FLOATS, RULES
 
 _LONGEST = 8192  # Of a kernel, a stride or a padding, at level 8K.
 _MOST_GROUPS_APART = 32
@@ -57,17 +58,19 @@ def _has_conv_transpose(node: Node) -> bool:
 def _has_pool(node: Node) -> bool:
     window, attrs = node.attrs["window"], node.attrs
     # TOSA's average leaves the padding out, and no padding may be as long as its window.
-    most = window if node.op.name == "max_pool" else (1,) * len(window)
+    most = window if node.is_a("max_pool") else (1,) * len(window)
     padded_little = all(max(ends) < size for ends, size in zip(attrs["padding"], most, strict=True))
     return len(window) <= 2 and set(attrs["dilations"]) == {1} and padded_little and _is_short(node, window)
 
 
-CONDITIONS.update(
-    conv=(FLOATS, _has_conv),
-    conv_transpose=(FLOATS, _has_conv_transpose),
-    max_pool=(FLOATS, _has_pool),
-    avg_pool=(FLOATS, _has_pool),
-)
+def _needs_channels_last(e: Emitter, node: Node, *operands: Tensor, **_: Any) -> NoReturn:
+    raise ir.IRError(f"TOSA has {node.op.name} only with the channels last; set channels_last in the limits")
+
+
+# Support is decided in the IR's layout. The channels-last pass then brings in the variants below.
+RULES("conv", dtypes=FLOATS, when=_has_conv)(_needs_channels_last)
+RULES("conv_transpose", dtypes=FLOATS, when=_has_conv_transpose)(_needs_channels_last)
+RULES("max_pool", "avg_pool", dtypes=FLOATS, when=_has_pool)(_needs_channels_last)
 
 
 def _planar(e: Emitter, x: Tensor) -> Tensor:
@@ -110,7 +113,7 @@ def _bias_and_zero_points(e: Emitter, node: Node, bias: Tensor | None) -> list[T
     return [bias or e.filled(0, zero.dtype, node.output.shape[-1:]), zero, zero]
 
 
-@RULES("conv_channels_last")
+@RULES(CHANNELS_LAST["conv"].name)
 def _conv(
     e: Emitter, node: Node, x: Tensor, weight: Tensor, bias: Tensor | None = None, **attrs: Any
 ) -> Tensor:
@@ -123,7 +126,7 @@ def _conv(
     return _result(e, node, name, x, weight, *rest, pad=pad, dilation=_integers(e, attrs["dilations"]))
 
 
-@RULES("conv_transpose_channels_last")
+@RULES(CHANNELS_LAST["conv_transpose"].name)
 def _conv_transpose(
     e: Emitter, node: Node, x: Tensor, weight: Tensor, bias: Tensor | None = None, **attrs: Any
 ) -> Tensor:
@@ -136,13 +139,13 @@ def _conv_transpose(
     return _result(e, node, "transpose_conv2d", *operands, out_pad=out_pad)
 
 
-@RULES("avg_pool_channels_last")
+@RULES(CHANNELS_LAST["avg_pool"].name)
 def _avg_pool(e: Emitter, node: Node, x: Tensor, window: ir.Shape, **_: Any) -> Tensor:
     (x, pad), zero = _whole_windows(e, node, x, window), e.filled(0, x.dtype)
     return _result(e, node, "avg_pool2d", x, zero, zero, kernel=_integers(e, window), pad=pad)
 
 
-@RULES("max_pool_channels_last")
+@RULES(CHANNELS_LAST["max_pool"].name)
 def _max_pool(e: Emitter, node: Node, x: Tensor, window: ir.Shape, **_: Any) -> Tensor:
     x, pad = _whole_windows(e, node, x, window)
 

@@ -7,6 +7,7 @@ from typing import Any
 from exporter import ir, passes
 from exporter.artifact.contents import Content
 from exporter.ir import DType
+from exporter.passes import Pass
 from exporter.passes.limits import Limits
 from exporter.targets.base import Entry, Target
 from exporter.targets.mlir import ModuleBuilder, RuleTable
@@ -16,13 +17,12 @@ from .emitter import WEIGHT_FILE, Emitter
 
 __all__ = ["TARGET"]
 
-RULES = RuleTable(elementwise.RULES | layers.RULES | movement.RULES)
+RULES = RuleTable(elementwise.RULES, layers.RULES, movement.RULES)
 _WHOLE = [dtype for dtype in DType if not dtype.is_float]
 
 
 class TpuTop(Target):
     name = "tpu-top"
-    runtimes = ("tpu-interpreter", "tpu-simulator")
     embeds_weights = True
     limits = Limits(
         dtypes=frozenset([DType.F32, *_WHOLE]),
@@ -33,14 +33,14 @@ class TpuTop(Target):
         dynamic_sizes=False,
     )
 
-    def prepare(self, graph: ir.Graph) -> ir.Graph:
-        return passes.rewrite(passes.fuse(graph), integers.explicit_truncation)
+    def early_passes(self) -> list[Pass]:
+        truncate = Pass(
+            "explicit-truncation", lambda graph: passes.rewrite(graph, integers.explicit_truncation)
+        )
+        return [passes.FUSE, truncate]
 
     def supports(self, node: ir.Node) -> bool:
-        name = node.op.name
-        if name not in RULES or not integers.is_plain(node):
-            return False
-        return movement.fits(node) and layers.fits(node) and elementwise.fits(node)
+        return RULES.supports(node)
 
     def rewrite(self, node: ir.Node) -> Any:
         for rule in (integers.in_floats, layers.other_form, elementwise.other_form):

@@ -11,6 +11,7 @@ from exporter.targets.mlir import RuleTable
 
 from .comparisons import broadcasting, compare, is_number, negation, where
 from .emitter import Emitter, Tensor
+from .integers import NOT_INTEGERS, NOT_SMALL_INTEGERS, WHOLE, is_exact_conversion
 
 RULES = RuleTable()
 _UNARY = {
@@ -19,13 +20,9 @@ _UNARY = {
 }  # fmt: skip
 
 
-def fits(node: ir.Node) -> bool:
-    return node.op.name != "gelu" or not node.attrs["approximate"]
-
-
 def other_form(node: ir.Node) -> Any:
     """Small whole powers, which the general form would take through a logarithm."""
-    exponent = splat_of(node.inputs[1]) if node.op.name == "pow" else None
+    exponent = splat_of(node.inputs[1]) if node.is_a("pow") else None
     if exponent not in (2, 3, 4):
         return None
     x = node.inputs[0]
@@ -36,17 +33,18 @@ def _finite(x: Tensor) -> float | None:
     return x.number if x.number is not None and math.isfinite(x.number) else None
 
 
-@RULES(*_UNARY)
+@RULES(*_UNARY, dtypes=NOT_SMALL_INTEGERS)
 def _unary(e: Emitter, node: ir.Node, x: Tensor) -> Tensor:
     return e.op(_UNARY[node.op.name], x.shape, x)
 
 
-@RULES("gelu")
+@RULES("gelu", when=lambda node: not node.attrs["approximate"])
 def _gelu(e: Emitter, node: ir.Node, x: Tensor, approximate: bool) -> Tensor:
     return e.op("GELU", x.shape, x)
 
 
-@RULES("convert", "whole")
+@RULES("convert", when=is_exact_conversion)
+@RULES(WHOLE.name)
 def _convert(e: Emitter, node: ir.Node, x: Tensor, dtype: ir.DType) -> Tensor:
     if dtype is ir.DType.BOOL:
         return compare(e, "ne", x, 0.0)
@@ -55,19 +53,20 @@ def _convert(e: Emitter, node: ir.Node, x: Tensor, dtype: ir.DType) -> Tensor:
     return x
 
 
-@RULES("neg")
+@RULES("neg", dtypes=NOT_SMALL_INTEGERS)
 def _neg(e: Emitter, node: ir.Node, x: Tensor) -> Tensor:
     return e.op("MulConst", x.shape, x, const_val=-1.0)
 
 
-@RULES("not")
+@RULES("not", dtypes=NOT_INTEGERS)
 def _not(e: Emitter, node: ir.Node, x: Tensor) -> Tensor:
     return negation(e, x)
 
 
-@RULES("add", "mul", "and")
+@RULES("add", "mul", dtypes=NOT_SMALL_INTEGERS)
+@RULES("and", dtypes=NOT_INTEGERS)
 def _commutative(e: Emitter, node: ir.Node, a: Tensor, b: Tensor) -> Tensor:
-    kind = "Add" if node.op.name == "add" else "Mul"
+    kind = "Add" if node.is_a("add") else "Mul"
     if _finite(a) is not None or (a.source and not b.source):
         a, b = b, a
     if _finite(b) is not None:
@@ -75,7 +74,7 @@ def _commutative(e: Emitter, node: ir.Node, a: Tensor, b: Tensor) -> Tensor:
     return e.op(kind, a.shape, *broadcasting(a, b))
 
 
-@RULES("sub")
+@RULES("sub", dtypes=NOT_SMALL_INTEGERS)
 def _sub(e: Emitter, node: ir.Node, a: Tensor, b: Tensor) -> Tensor:
     if (number := _finite(b)) is not None:
         return e.op("AddConst", a.shape, a, const_val=-number)
@@ -84,12 +83,12 @@ def _sub(e: Emitter, node: ir.Node, a: Tensor, b: Tensor) -> Tensor:
     return e.op("Sub", a.shape, *broadcasting(a, b))
 
 
-@RULES("div")
+@RULES("div", dtypes=NOT_INTEGERS)
 def _div(e: Emitter, node: ir.Node, a: Tensor, b: Tensor) -> Tensor:
     return e.op("Div", a.shape, *broadcasting(a, b))
 
 
-@RULES("or")
+@RULES("or", dtypes=NOT_INTEGERS)
 def _or(e: Emitter, node: ir.Node, a: Tensor, b: Tensor) -> Tensor:
     return e.op("Max", a.shape, *broadcasting(a, b))
 
@@ -98,18 +97,19 @@ def _or(e: Emitter, node: ir.Node, a: Tensor, b: Tensor) -> Tensor:
 def _extreme(e: Emitter, node: ir.Node, a: Tensor, b: Tensor) -> Tensor:
     """top.Max, top.Min and top.Relu can lose a NaN."""
     if not node.output.dtype.is_float:
-        return e.op(node.op.name[:3].title(), a.shape, *broadcasting(a, b))
+        return e.op("Max" if node.is_a("maximum") else "Min", a.shape, *broadcasting(a, b))
     if a.number is not None:
         a, b = b, a
-    best = where(e, compare(e, "lt" if node.op.name == "maximum" else "gt", a, b), b, a)
+    best = where(e, compare(e, "lt" if node.is_a("maximum") else "gt", a, b), b, a)
     return best if b.number is not None and not math.isnan(b.number) else where(e, is_number(e, b), best, b)
 
 
-@RULES("eq", "ne", "xor", "lt", "le", "gt", "ge")
+@RULES("eq", "ne", "lt", "le", "gt", "ge")
+@RULES("xor", dtypes=NOT_INTEGERS)
 def _compare(e: Emitter, node: ir.Node, a: Tensor, b: Tensor) -> Tensor:
     name, dtype = node.op.name, node.inputs[0].dtype
     if dtype is ir.DType.BOOL:
-        return e.op("Compare", a.shape, *broadcasting(a, b), mode="Equal" if name == "eq" else "NotEqual")
+        return e.op("Compare", a.shape, *broadcasting(a, b), mode="Equal" if node.is_a("eq") else "NotEqual")
     return compare(e, name, a, b, whole=dtype.is_integer)
 
 

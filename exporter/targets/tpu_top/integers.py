@@ -11,25 +11,22 @@ from typing import Any
 import numpy as np
 
 from exporter import ir
-from exporter.ir import DType, Value
+from exporter.ir import DType, Trait, Value
 from exporter.passes.folding import splat_of
 
 EXACT_BITS = 24
 # They stand for "no bound" in a maximum or a minimum, and are beyond every exact integer however they round.
 _EXTREMES = [end for dtype in (DType.I32, DType.I64) for end in (dtype.lowest, dtype.highest)]
-_ARITHMETIC = ("add", "sub", "mul", "neg", "abs", "reduce_sum")
-_BITWISE = ("and", "or", "xor")
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_ARITHMETIC = ir.op_names("add", "sub", "mul", "neg", "abs", "reduce_sum")
+_BITWISE = ir.op_names("and", "or", "xor")
 
-
-class _Whole(ir.Op):
-    def __post_init__(self) -> None:
-        self.elementwise = True
-
-
-# Gives an integer dtype to whole numbers that fit it. Nothing is computed.
-WHOLE = _Whole(
-    "whole", lambda x, dtype: ir.TensorType(x.shape, dtype), lambda x, dtype: x.astype(dtype.numpy)
+WHOLE = ir.Op(
+    "whole",
+    lambda x, dtype: ir.TensorType(x.shape, dtype),
+    lambda x, dtype: x.astype(dtype.numpy),
+    traits={Trait.ELEMENTWISE},
+    doc="Gives an integer dtype to whole numbers that fit it. Nothing is computed.",
+    internal=True,
 )
 
 
@@ -47,35 +44,40 @@ def _is_argument(x: Value) -> bool:
 
 def _has_one_sign(x: Value) -> bool:
     """Then no partial sum is larger than the total."""
-    if x.node is None:
+    if (node := x.node) is None:
         return False
-    name, operands = x.node.op.name, x.node.inputs
-    if name in ("reshape", "transpose"):
+    operands = node.inputs
+    if node.is_a("reshape", "transpose"):
         return _has_one_sign(operands[0])
-    if name in ("maximum", "minimum"):
+    if node.is_a("maximum", "minimum"):
         return splat_of(operands[1]) == 0
-    return name == "convert" and operands[0].dtype in (DType.BOOL, DType.U8)
+    return node.is_a("convert") and operands[0].dtype in (DType.BOOL, DType.U8)
 
 
-def is_plain(node: ir.Node) -> bool:
-    """Whether the float32 operation of the same name gives this node's result."""
-    name, dtype = node.op.name, node.outputs[0].dtype
+# The dtypes for which the float32 operation gives the IR's result. Small integers would have to wrap.
+NOT_INTEGERS = frozenset(dtype for dtype in DType if not dtype.is_integer)
+NOT_SMALL_INTEGERS = frozenset(dtype for dtype in DType if not _is_small(dtype))
+
+
+def is_exact_constant(node: ir.Node) -> bool:
+    return not node.output.dtype.is_integer or not _too_large(node.attrs["value"]).size
+
+
+def is_exact_sum(node: ir.Node) -> bool:
+    return not node.output.dtype.is_integer or _has_one_sign(node.inputs[0])
+
+
+def is_exact_conversion(node: ir.Node) -> bool:
+    source, dtype = node.inputs[0], node.output.dtype
     if not dtype.is_integer:
         return True
-    if name == "constant":
-        return not _too_large(node.attrs["value"]).size
-    if name == "convert":
-        source = node.inputs[0]
-        if source.dtype.is_float:  # The model's own conversions are gone; this one is the entry's.
-            return _is_argument(source)
-        return not _is_small(dtype) or np.can_cast(source.dtype.numpy, dtype.numpy)
-    if name in _ARITHMETIC:
-        return not _is_small(dtype) and (name != "reduce_sum" or _has_one_sign(node.inputs[0]))
-    return name not in (*_BITWISE, "not", "div", "matmul", "linear", "conv")
+    if source.dtype.is_float:  # `explicit_truncation` has replaced all but the conversions of arguments.
+        return _is_argument(source)
+    return not _is_small(dtype) or np.can_cast(source.dtype.numpy, dtype.numpy)
 
 
 def explicit_truncation(node: ir.Node) -> Any:
-    if node.op.name == "convert" and node.inputs[0].dtype.is_float and node.output.dtype.is_integer:
+    if node.is_a("convert") and node.inputs[0].dtype.is_float and node.output.dtype.is_integer:
         return _as_integer(ir.trunc(node.inputs[0]), node.output.dtype)
     return None
 
@@ -122,29 +124,29 @@ def _power_of_two(amount: Value, sign: int) -> Value:
 
 
 def in_floats(node: ir.Node) -> Any:
-    """A rewrite rule for the integer operations that are not plain."""
+    """A rewrite rule for the integer operations that have no float32 rule."""
     name, dtype = node.op.name, node.outputs[0].dtype
-    if name == "random_bits":
+    if node.is_a("random_bits"):
         raise ir.Inexpressible("tpu-top holds integers as float32, which cannot make random bits")
     if not dtype.is_integer:
         return None
-    if name == "constant" and (far := _too_large(node.attrs["value"])).size:
+    if node.is_a("constant") and (far := _too_large(node.attrs["value"])).size:
         raise ir.Inexpressible(f"tpu-top holds integers as float32, exact up to 2^24, and {far[0]} is beyond")
-    if name == "convert":
+    if node.is_a("convert"):
         x = node.inputs[0]
         return _as_integer(ir.trunc(x) if x.dtype.is_float else _floats(x), dtype)
-    if name == "reduce_sum" and not _is_small(dtype):
+    if node.is_a("reduce_sum") and not _is_small(dtype):
         sides = (bound(node.inputs[0], 0) for bound in (ir.maximum, ir.minimum))
         return ir.add(*(node.op(side, **node.attrs) for side in sides))
-    if name == "not":
+    if node.is_a("not"):
         return (dtype.highest if dtype is DType.U8 else -1) - node.inputs[0]
     if name in _BITWISE:
         return _bitwise(name, _floats(node.inputs[0]), _floats(node.inputs[1]), dtype)
-    if name == "div":
+    if node.is_a("div"):
         return _as_integer(_quotient(*map(_floats, node.inputs)), dtype)
-    if name == "shift_left":
+    if node.is_a("shift_left"):
         return _as_integer(_floats(node.inputs[0]) * _power_of_two(node.inputs[1], 1), dtype)
-    if name == "shift_right":
+    if node.is_a("shift_right"):
         return WHOLE(ir.floor(_floats(node.inputs[0]) * _power_of_two(node.inputs[1], -1)), dtype=dtype)
     return None
 
@@ -155,15 +157,15 @@ def to_watch(graph: ir.Graph) -> list[Value]:
     unbounded: set[Value] = set()
     for node in graph.nodes:
         name, result = node.op.name, node.outputs[0]
-        if name == "constant":
+        if node.is_a("constant"):
             is_unbounded = result.dtype.is_integer and bool(np.isin(node.attrs["value"], _EXTREMES).any())
-        elif name in (*_ARITHMETIC, "convert"):
+        elif name in _ARITHMETIC or node.is_a("convert"):
             is_unbounded = False
             watched |= dict.fromkeys(value for value in node.inputs if value.dtype.is_integer)
         else:
-            is_unbounded = name not in _COMPARISONS and not unbounded.isdisjoint(node.inputs)
+            is_unbounded = not node.has(Trait.COMPARISON) and not unbounded.isdisjoint(node.inputs)
         if is_unbounded:
             unbounded.add(result)
-        elif result.dtype.is_integer and name in (*_ARITHMETIC, "convert", "whole"):
+        elif result.dtype.is_integer and (name in _ARITHMETIC or node.is_a("convert", "whole")):
             watched[result] = None
     return list(watched)

@@ -12,21 +12,18 @@ from exporter.targets.mlir import RuleTable
 
 from .comparisons import compare, is_number, negation, where
 from .emitter import Emitter, Tensor
+from .integers import NOT_INTEGERS, NOT_SMALL_INTEGERS, is_exact_sum
 from .movement import reshape, transpose
 
 RULES = RuleTable()
 _MODES = {"reduce_sum": "ReduceSum", "reduce_max": "ReduceMax", "reduce_min": "ReduceMin"}
-_WINDOWS = ("conv", "max_pool", "avg_pool")
+_WINDOWS = ir.op_names("conv", "max_pool", "avg_pool")
 
 
-def fits(node: ir.Node) -> bool:
-    name, attrs = node.op.name, node.attrs
-    if name in _WINDOWS and node.output.rank != 4:
-        return False
-    if name in ("max_pool", "avg_pool"):
-        sides = zip(attrs["window"], attrs["padding"], strict=True)
-        return set(attrs["dilations"]) == {1} and all(max(padding) < size for size, padding in sides)
-    return True
+def _is_plain_pool(node: ir.Node) -> bool:
+    sides = zip(node.attrs["window"], node.attrs["padding"], strict=True)
+    is_dense_image = node.output.rank == 4 and set(node.attrs["dilations"]) == {1}
+    return is_dense_image and all(max(padding) < size for size, padding in sides)
 
 
 def other_form(node: ir.Node) -> Any:
@@ -58,21 +55,22 @@ def _mended(
     return where(e, any_of(negation(e, is_number(e, x))), math.nan, result)
 
 
-@RULES(*_MODES)
+@RULES("reduce_sum", dtypes=NOT_SMALL_INTEGERS, when=is_exact_sum)
+@RULES("reduce_max", "reduce_min")
 def _reduction(e: Emitter, node: ir.Node, x: Tensor, axes: tuple[int, ...]) -> Tensor:
     result = _reduce(e, _MODES[node.op.name], x, axes)
-    if node.op.name != "reduce_sum" and node.output.dtype.is_float:
-        identity = -math.inf if node.op.name == "reduce_max" else math.inf
+    if not node.is_a("reduce_sum") and node.output.dtype.is_float:
+        identity = node.output.dtype.identity(node.op.combine)
         result = _mended(e, x, result, identity, lambda it: _reduce(e, "ReduceMax", it, axes))
     return reshape(e, result, node.output.shape)
 
 
-@RULES("matmul")
+@RULES("matmul", dtypes=NOT_INTEGERS)
 def _matmul(e: Emitter, node: ir.Node, left: Tensor, right: Tensor) -> Tensor:
     return e.op("MatMul", node.output.shape, left, right, None)
 
 
-@RULES("linear")
+@RULES("linear", dtypes=NOT_INTEGERS)
 def _linear(
     e: Emitter, node: ir.Node, x: Tensor, weight: Tensor, bias: Tensor | None = None, *, transposed: bool
 ) -> Tensor:
@@ -96,7 +94,7 @@ def _pads(padding: Any) -> list[int]:
     return [pair[side] for side in (0, 1) for pair in padding]
 
 
-@RULES("conv")
+@RULES("conv", dtypes=NOT_INTEGERS, when=lambda node: node.output.rank == 4)
 def _conv(
     e: Emitter, node: ir.Node, x: Tensor, weight: Tensor, bias: Tensor | None = None, **attrs: Any
 ) -> Tensor:
@@ -111,13 +109,13 @@ def _conv(
     return _biased(e, weight, bias, 1, lambda it: e.op("Conv", node.output.shape, x, weight, it, **geometry))
 
 
-@RULES("max_pool", "avg_pool")
+@RULES("max_pool", "avg_pool", when=_is_plain_pool)
 def _pool(e: Emitter, node: ir.Node, x: Tensor, window: Any, strides: Any, padding: Any, **_: Any) -> Tensor:
     def pool(kind: str, image: Tensor, **more: Any) -> Tensor:
         geometry = {"kernel_shape": window, "strides": strides, "pads": _pads(padding)}
         return e.op(kind, node.output.shape, image, **geometry, **more)
 
-    if node.op.name == "avg_pool":
+    if node.is_a("avg_pool"):
         return pool("AvgPool", x, count_include_pad=True)
     result = pool("MaxPool", x)
     if not node.output.dtype.is_float:

@@ -11,14 +11,9 @@ from exporter.passes.folding import splat_of
 from exporter.targets.mlir import RuleTable
 
 from .emitter import Emitter, Tensor
+from .integers import is_exact_constant
 
 RULES = RuleTable()
-
-
-def fits(node: ir.Node) -> bool:
-    if node.op.name == "pad":
-        return not any(node.attrs["interior"]) and splat_of(node.inputs[1]) is not None
-    return True
 
 
 def reshape(e: Emitter, x: Tensor, shape: Any) -> Tensor:
@@ -32,7 +27,7 @@ def reshape(e: Emitter, x: Tensor, shape: Any) -> Tensor:
     return e.later(shape, lambda: e.op("Reshape", shape, x, shape=shape))
 
 
-@RULES("constant")
+@RULES("constant", when=is_exact_constant)
 def _constant(e: Emitter, node: ir.Node, value: np.ndarray) -> Tensor:
     return e.constant(value)
 
@@ -79,7 +74,7 @@ def _slice(e: Emitter, node: ir.Node, x: Tensor, starts: Any, limits: Any, steps
     return e.op("Slice", node.output.shape, x, None, None, None, offset=starts, ends=limits, steps=steps)
 
 
-@RULES("pad")
+@RULES("pad", when=lambda node: not any(node.attrs["interior"]) and splat_of(node.inputs[1]) is not None)
 def _pad(e: Emitter, node: ir.Node, x: Tensor, fill: Tensor, low: Any, high: Any, interior: Any) -> Tensor:
     return e.op("Pad", node.output.shape, x, paddings=(*low, *high), val=fill.number, mode="constant")
 

@@ -50,6 +50,33 @@ def test_inspect_prints_each_stage(cli, model_file):
     assert cli("inspect", file, "--stage", "aten").out == texts["aten"] + "\n"
 
 
+def test_inspect_lists_the_passes_and_prints_the_ir_after_any(cli, model_file):
+    file = model_file(
+        "model = lambda x, y: torch.softmax(x @ y, 1)\nexample_inputs = (torch.ones(3, 3),) * 2"
+    )
+    runs = cli("inspect", file, "-t", "stablehlo", "--json").json["passes"]
+    names = [run["name"] for run in runs]
+    assert (names[0], names[-1]) == ("simplify", "stablehlo-forms")
+    assert all(run["seconds"] >= 0 and run["nodes"] > 0 for run in runs)
+    assert [line.split()[0] for line in cli("inspect", file, "--passes").out.splitlines()] == ["pass", *names]
+    assert "= softmax(" in cli("inspect", file, "--after", "fuse").out
+    texts = cli(
+        "inspect", file, "-t", "stablehlo", "--json", "--after", "legalize", "--after", names[-1]
+    ).json["after"]
+    assert "= softmax(" not in texts["legalize"] and "= matmul(" in texts["legalize"]
+    assert "= dot_general(" in texts["stablehlo-forms"]
+    assert "group=[" in cli("inspect", file, "-t", "linalg", "--after", "fuse-groups").out
+    unknown = cli("inspect", file, "--after", "fusion", "--json")
+    assert unknown.code == 2 and ", ".join(names) in unknown.json["error"]["message"]
+
+
+def test_inspect_shows_the_passes_before_a_refusal(cli, model_file):
+    file = model_file("model = torch.sin\nexample_inputs = torch.ones(2).half()")
+    listed = cli("inspect", file, "-t", "tpu-top", "--passes")
+    assert listed.code == 0 and "adapt-entry" in listed.out and "tpu-top has no float16" in listed.out
+    assert "= sin(" in cli("inspect", file, "-t", "tpu-top", "--after", "adapt-entry").out
+
+
 def test_inspect_says_what_one_target_lacks(cli, model_file, monkeypatch):
     target = get_target("onnx")
     supports = target.supports

@@ -12,8 +12,8 @@ from exporter.ir import DType
 from exporter.passes.fallbacks import ordering, writes
 from exporter.passes.limits import Limits
 from exporter.targets.base import Target
-from exporter.targets.translate import legalize_for
 from tests.exporter.targets.ir_cases import CASES, F32, F64, I32, I64, Case, given, graph_of, indices, rand
+from tests.exporter.targets.ir_checking import legalize_for
 from tests.exporter.targets.narrow_cases import NARROW_CASES, compare, manifest_of
 
 NARROW = frozenset(DType) - {I64, F64}
@@ -28,7 +28,7 @@ ARITHMETIC = set(
 
 
 class Sparse(Target):
-    name, runtimes = "sparse", ()
+    name = "sparse"
 
     def __init__(self, limits=SMALL):
         self.limits = limits
@@ -62,7 +62,7 @@ def check(cases):
         legal = legalize_for(target, passes.optimize(graph))
         ir.verify(legal)
         for node in legal.nodes:
-            assert node.op.name.endswith("_channels_last") or target.supports(node), (case.name, node)
+            assert node.has(ir.Trait.CHANNELS_LAST) or target.supports(node), (case.name, node)
             assert all(1 <= it.rank <= 4 and it.numel and it.dtype in NARROW for it in node.outputs), (
                 case.name
             )

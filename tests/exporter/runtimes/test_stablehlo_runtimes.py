@@ -3,7 +3,7 @@ import pytest
 
 from exporter import ir
 from exporter.errors import RuntimeCrash, RuntimeFailure, RuntimeUnavailable, UsageError
-from exporter.runtimes import get_runtime
+from exporter.runtimes import get_runtime, runtimes_for
 from exporter.targets import get_target
 from tests.exporter.targets.ir_cases import BF16, BOOL, F64, I64, U8, Case, artifact_of, check, graph_of, rand
 
@@ -45,7 +45,7 @@ def test_the_interpreter_refuses_a_large_program_and_survives_an_abort():
     assert executable([np.array(6), np.array(2)])[0] == 3
 
 
-@pytest.mark.parametrize("name", TARGET.runtimes)
+@pytest.mark.parametrize("name", runtimes_for(TARGET.name))
 def test_bad_options_and_bad_text_are_named(name):
     good = artifact(ir.exp, rand(2))
     with pytest.raises(UsageError, match="colour"):

@@ -48,9 +48,14 @@ def vendor_folder(tmp_path, monkeypatch):
     sys.modules.pop("acme_npu", None)
 
 
-@pytest.mark.parametrize("target", TARGET_NAMES)
-def test_targets_and_runtimes_agree_on_what_fits(target):
-    assert runtimes_for(target) == list(get_target(target).runtimes)
+def test_each_target_has_its_runtimes_with_the_default_first():
+    assert {target: runtimes_for(get_target(target).format) for target in TARGET_NAMES} == {
+        "stablehlo": ["xla", "interpreter", "iree"],
+        "onnx": ["onnxruntime", "onnx-reference"],
+        "linalg": ["iree"],
+        "tosa": ["iree", "tosa-reference"],
+        "tpu-top": ["tpu-interpreter", "tpu-simulator"],
+    }
 
 
 @pytest.mark.parametrize("spec", ["acme_npu:device", "acme_npu:Device"])

@@ -10,7 +10,7 @@ from exporter.artifact.manifest import Manifest, SymbolSpec, TensorSpec
 from exporter.ir import DType
 from exporter.ir.sizes import to_json
 from exporter.targets.base import Entry
-from exporter.targets.translate import legalize_for
+from exporter.targets.translate import legalization
 
 F16, BF16, F32, F64, BOOL = DType.F16, DType.BF16, DType.F32, DType.F64, DType.BOOL
 # The sizes that dynamic cases are run at. The first is the example.
@@ -70,6 +70,16 @@ def graph_of(cases):
     return graph, owners
 
 
+def legalize_for(target, graph, keep=()):
+    return passes.run_passes(legalization(target, keep), graph)
+
+
+def emit(target, legal, names, keep=(), **entry):
+    final = passes.run_passes(target.late_passes(frozenset(keep)), legal)
+    with final.scope.frozen():
+        return target.emit(Entry(final, names, keep=frozenset(keep), **entry))
+
+
 def artifact_of(target, graph, keep=(), **entry):
     """The graph as an artifact whose inputs are all the caller's, but for those in `embedded`."""
 
@@ -78,7 +88,7 @@ def artifact_of(target, graph, keep=(), **entry):
 
     legal = legalize_for(target, passes.optimize(graph), keep)
     names = [f"y{index}" for index in range(len(graph.outputs))]
-    files = target.emit(Entry(legal, names, keep=frozenset(keep), **entry))
+    files = emit(target, legal, names, keep, **entry)
     inputs = [spec(it.name, "input", it) for it in legal.inputs if it.name not in entry.get("embedded", ())]
     outputs = [spec(name, "output", it) for name, it in zip(names, legal.outputs, strict=True)]
     symbols = tuple(SymbolSpec(it.name, it.low, None) for it in graph.scope.symbols.values())

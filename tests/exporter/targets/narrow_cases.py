@@ -15,9 +15,8 @@ from exporter.artifact.storage import from_stored, to_stored
 from exporter.errors import ExportError
 from exporter.runtimes import get_runtime
 from exporter.targets import get_target
-from exporter.targets.base import Entry
-from exporter.targets.translate import legalize_for
 from tests.exporter.targets.ir_cases import CASES, F64, I64, difference, graph_of
+from tests.exporter.targets.ir_checking import emit, legalize_for
 
 
 def _fits(case):
@@ -58,7 +57,7 @@ def manifest_of(target, graph, legal):
 def artifact_of(target, graph):
     legal = legalize_for(target, passes.optimize(graph))
     manifest = manifest_of(target, graph, legal)
-    return Artifact(manifest, target.emit(Entry(legal, [it.name for it in manifest.outputs])), {})
+    return Artifact(manifest, emit(target, legal, [spec.name for spec in manifest.outputs]), {})
 
 
 def compare(run, manifest, graph, owners, cases):

@@ -110,5 +110,5 @@ def test_the_example_target_by_name_and_as_an_entry_point(tmp_path, monkeypatch)
 def test_what_is_no_target_is_refused():
     with pytest.raises(UsageError, match="is not a target"):
         get_target("json:loads")
-    with pytest.raises(UsageError, match="cannot read the profile"):
+    with pytest.raises(UsageError, match=r"cannot read absent\.toml"):
         get_target("absent.toml")

@@ -7,14 +7,14 @@ import pytest
 
 from exporter import ir
 from exporter.errors import RuntimeFailure, UsageError
-from exporter.runtimes import get_runtime
+from exporter.runtimes import get_runtime, runtimes_for
 from exporter.targets import get_target
 from exporter.targets.base import Entry
 from tests.exporter.targets import ir_cases
 from tests.exporter.targets.ir_cases import BF16, BOOL, CASES, F32, I64, artifact_of
 
 TARGET = get_target("onnx")
-ORT, REFERENCE = (get_runtime(name, "onnx") for name in TARGET.runtimes)
+ORT, REFERENCE = (get_runtime(name, "onnx") for name in runtimes_for(TARGET.name))
 
 
 def graph_of(function, **types):

@@ -5,7 +5,7 @@ import pytest
 
 from exporter import ir
 from exporter.errors import RuntimeUnavailable
-from exporter.runtimes import get_runtime
+from exporter.runtimes import get_runtime, runtimes_for
 from exporter.targets import get_target
 from tests.exporter.targets.ir_cases import BF16, CASES, F32, Case, artifact_of, check, graph_of, rand
 
@@ -112,7 +112,7 @@ def test_a_custom_call_is_whole_and_no_runtime_pretends_to_run_it():
     text = artifact.read("model.mlir").decode()
     assert 'custom_call @"my op"' in text
     assert r'{axes = [1, 2], gain = 5.000000e-01 : f64, mode = "a\22b"}' in text
-    for name in TARGET.runtimes:
+    for name in runtimes_for(TARGET.name):
         with pytest.raises(RuntimeUnavailable, match="custom call"):
             get_runtime(name, "stablehlo").load(artifact, {})([np.zeros(3, np.float32)])
 

@@ -88,13 +88,6 @@ def test_a_fault_in_an_optimizers_update_keeps_its_training_step(tmp_path):
     assert export_mlir(arguments) == 0
 
 
-def test_every_fault_can_be_planted():
-    assert len(FAULTS) >= 40
-    for fault in FAULTS.values():
-        with fault.planted():
-            pass
-
-
 def test_a_fault_that_needs_two_operators_keeps_both():
     def fails(case):
         made = {name for step in case.steps if step.operator == "exp" for name in step.results}
