@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import Protocol
+from collections.abc import Mapping
 
 import hypothesis
 
-from exporter.runtimes import get_runtime
-from exporter.runtimes.base import Runtime
+from exporter.runtimes import RuntimeSpec, get_runtime
 from exporter.targets import get_target
 
 from .generator import Case
@@ -21,14 +18,10 @@ from .suites.fuzz.judging import as_refusal, prepare
 __all__ = ["Case", "assert_conforms", "cases"]
 
 
-class _VendorRuntime(Protocol):
-    def compile(self, folder: Path, options: dict[str, str], /) -> Callable[..., object]: ...
-
-
 def assert_conforms(
     case: Case,
     target: str = "stablehlo",
-    runtime: str | Runtime | _VendorRuntime | None = None,
+    runtime: RuntimeSpec = None,
     options: Mapping[str, str] | None = None,
 ) -> None:
     """Export the case, run it in this process, and compare it with eager PyTorch.

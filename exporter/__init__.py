@@ -21,18 +21,23 @@ if TYPE_CHECKING:
     from .backend import compile_report
     from .checking.check import check
     from .checking.report import Report
+    from .execution.compiled import CompiledGradients, CompiledProgram
     from .execution.program import Program, load
+    from .execution.train_step import TrainStep
     from .frontend.extensions import register_custom_call, register_decomposition
 
 __all__ = [
     "ArtifactError",
     "CheckFailed",
+    "CompiledGradients",
+    "CompiledProgram",
     "ExportError",
     "ModelError",
     "Program",
     "Report",
     "RuntimeFailure",
     "RuntimeUnavailable",
+    "TrainStep",
     "UnsupportedError",
     "UsageError",
     "check",
@@ -45,10 +50,13 @@ __all__ = [
     "register_decomposition",
 ]
 
-# Imported on first use, so that the command line and the runtimes start without torch.
+# Imported on first use, so that the command line starts, and a saved artifact runs, without torch.
 _HOMES = {
+    "CompiledGradients": "execution.compiled",
+    "CompiledProgram": "execution.compiled",
     "Program": "execution.program",
     "Report": "checking.report",
+    "TrainStep": "execution.train_step",
     "check": "checking.check",
     "compile_report": "backend",
     "export": "api",

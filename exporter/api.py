@@ -10,7 +10,9 @@ import torch
 from exporter.compiler.options import ExportKeywords, ExportOptions
 from exporter.compiler.stages import Stages, collector_paused
 from exporter.errors import UsageError
+from exporter.execution.compiled import CompiledGradients, CompiledProgram
 from exporter.execution.program import Program
+from exporter.execution.train_step import TrainStep
 from exporter.frontend.capture import Captured, capture_forward, capture_gradients
 from exporter.frontend.capture.training import StepSettings, ambient_autocast, capture_train_step
 from exporter.frontend.signatures import Arguments, DynamicShapes, LossFunction, Model
@@ -24,7 +26,7 @@ def export(
     *,
     dynamic_shapes: DynamicShapes = None,
     **options: Unpack[ExportKeywords],
-) -> Program:
+) -> Program[CompiledProgram]:
     """Export a module, a function of tensors, an FX GraphModule or an ExportedProgram.
 
     `dynamic_shapes` has torch.export's form, and a size may also be given as a plain name.
@@ -43,7 +45,7 @@ def export_gradients(
     loss_scale: float = 1.0,
     trust_exported_program: bool = False,
     **options: Unpack[ExportKeywords],
-) -> Program:
+) -> Program[CompiledGradients]:
     """Export the outputs together with the gradients of the trainable parameters and inputs."""
     require_trust(model, trust_exported_program)
     return export_captured(
@@ -67,7 +69,7 @@ def export_train_step(
     loss_scale: float = 1.0,
     trust_exported_program: bool = False,
     **options: Unpack[ExportKeywords],
-) -> Program:
+) -> Program[TrainStep]:
     """Export `loss_fn(model(*args, **kwargs), labels)`, its backward pass and the optimizer's update as one.
 
     With `loss_fn=None` the model returns its loss, or an object with `.loss`. `gradients` adds the (clipped)

@@ -3,52 +3,42 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from exporter.errors import UsageError
 
-from .contents import Artifact
-from .manifest import CALLER_ROLES, Manifest, Role, TensorSpec
+from .manifest import CALLER_ROLES, Role, Signature, TensorSpec
 from .npz import read_npy, read_npz, typed
-from .padding import check_and_pad, cut_results
 from .sizes import describe_shape
 from .storage import converted, in_model_shape
 from .weights import read_weights
 
-Cut = Callable[[Mapping[str, np.ndarray]], dict[str, np.ndarray]]
 
-
-def arguments_from_files(artifact: Artifact, files: Sequence[str]) -> tuple[list[np.ndarray], list[str], Cut]:
-    """All the entry's arguments in order, checked against the manifest, notices about conversions, and a
-    function that gives the results their real shapes.
+def inputs_from_files(signature: Signature, files: Sequence[str]) -> tuple[dict[str, np.ndarray], list[str]]:
+    """The arrays by manifest name, in the stored dtypes, and a notice for each that had to be converted.
 
     Each of `files` is `[NAME=]FILE`. Arrays without a name are taken in the manifest's order.
     """
-    manifest, notices = artifact.manifest, list[str]()
-    stored = _by_name(manifest, files)
-    given = {it.name: _converted(it, stored[it.name], notices) for it in manifest.inputs if it.name in stored}
-    if missing := [spec for spec in manifest.inputs if spec.role == Role.INPUT and spec.name not in given]:
-        problem = (
-            f"no value for {', '.join(spec.name for spec in missing)}" if files else "--inputs is needed"
-        )
-        raise UsageError(f"{problem}; {_expected(manifest)}")
-    arrays, sizes = check_and_pad(manifest.signature, given)
-    values = {**artifact.weights, **arrays}
-    arguments = [values[spec.name] for spec in manifest.inputs]
-    return arguments, notices, lambda results: cut_results(manifest.signature, results, sizes, given)
+    found, notices = _by_name(signature, files), list[str]()
+    specs = [spec for spec in signature.inputs if spec.name in found]
+    given = {spec.name: _converted(spec, found[spec.name], notices) for spec in specs}
+    if missing := [spec.name for spec in signature.with_role(Role.INPUT) if spec.name not in given]:
+        problem = f"no value for {', '.join(missing)}" if files else "--inputs is needed"
+        raise UsageError(f"{problem}; {_expected(signature)}")
+    return given, notices
 
 
-def _expected(manifest: Manifest) -> str:
-    specs = [spec for spec in manifest.inputs if spec.role == Role.INPUT]
-    listing = ", ".join(f"{it.name}: {it.dtype}{describe_shape(it.shape)}" for it in specs)
+def _expected(signature: Signature) -> str:
+    specs = signature.with_role(Role.INPUT)
+    listing = ", ".join(f"{spec.name}: {spec.dtype}{describe_shape(spec.shape)}" for spec in specs)
     return f"the program takes {listing or 'no inputs'}"
 
 
-def _by_name(manifest: Manifest, files: Sequence[str]) -> dict[str, np.ndarray]:
-    names = [spec.name for spec in manifest.inputs]
+def _by_name(signature: Signature, files: Sequence[str]) -> dict[str, np.ndarray]:
+    names = [spec.name for spec in signature.inputs]
     named: dict[str, np.ndarray] = {}
     unnamed: list[np.ndarray] = []
     for file in files:
@@ -56,7 +46,7 @@ def _by_name(manifest: Manifest, files: Sequence[str]) -> dict[str, np.ndarray]:
         arrays = _read(Path(path).expanduser())
         if name:
             if len(arrays) != 1:
-                raise UsageError(f"{path} holds {len(arrays)} arrays, so it cannot be the one input {name}")
+                raise UsageError(f"{path} holds {len(arrays)} arrays, but the input {name} takes one")
             arrays = {name: next(iter(arrays.values()))}
         while (key := f"arr_{len(unnamed)}") in arrays and key not in names:
             unnamed.append(arrays.pop(key))
@@ -65,16 +55,18 @@ def _by_name(manifest: Manifest, files: Sequence[str]) -> dict[str, np.ndarray]:
             if key == "":
                 unnamed.append(array)
             elif key not in names:
-                raise UsageError(f"{path} gives {key!r}, which is not an input; {_expected(manifest)}")
+                raise UsageError(f"{path} gives {key!r}, which is not an input; {_expected(signature)}")
             elif named.setdefault(key, array) is not array:
                 raise UsageError(f"{key} is given twice")
     # A file that was written for a vendor's command has the weights too.
     takes_all = len(unnamed) == len(names)
     free = [
-        it.name for it in manifest.inputs if it.name not in named and (takes_all or it.role in CALLER_ROLES)
+        spec.name
+        for spec in signature.inputs
+        if spec.name not in named and (takes_all or spec.role in CALLER_ROLES)
     ]
     if len(unnamed) > len(free):
-        raise UsageError(f"{len(named) + len(unnamed)} arrays are given, but {_expected(manifest)}")
+        raise UsageError(f"{len(named) + len(unnamed)} arrays are given, but {_expected(signature)}")
     return named | dict(zip(free, unnamed, strict=False))
 
 
@@ -101,7 +93,7 @@ def _converted(spec: TensorSpec, array: np.ndarray, notices: list[str]) -> np.nd
     """NumPy's defaults are 64 bits wide, so floats may be rounded. Any other change of a value is refused."""
     array = typed(array, spec.dtype)
     array = in_model_shape(spec, array) if array.shape == spec.shape else array
-    if array.dtype.kind == "c" and (spec.logical_dtype or "").startswith("complex"):
+    if array.dtype.kind == "c" and spec.is_complex:
         array = np.stack([array.real, array.imag], axis=-1)
     if array.dtype == spec.numpy_dtype:
         return np.asarray(array, order="C")

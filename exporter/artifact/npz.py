@@ -51,10 +51,13 @@ def _damage_as_value_error() -> Iterator[None]:
         raise ValueError(f"it is truncated or damaged ({error})") from None
 
 
+def in_native_order(array: np.ndarray) -> np.ndarray:
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
 def typed(array: np.ndarray, dtype: str) -> np.ndarray:
     """The array in native byte order, with its bits read as bfloat16 if that is the manifest's `dtype`."""
-    if not array.dtype.isnative:
-        array = array.astype(array.dtype.newbyteorder("="))
+    array = in_native_order(array)
     # np.savez stores an ml_dtypes.bfloat16 array as two opaque bytes.
     if dtype == "bfloat16" and array.dtype in (np.dtype(np.uint16), np.dtype("V2")):
         return array.view(dtype_named(dtype))

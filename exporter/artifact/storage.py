@@ -1,4 +1,4 @@
-"""Between a tensor as the model has it and as the entry function does, where a target lacks its type."""
+"""Converts between a model's tensor and its stored form, where a target lacks its dtype or shape."""
 
 from __future__ import annotations
 
@@ -45,6 +45,27 @@ def in_model_shape(spec: TensorSpec, array: np.ndarray) -> np.ndarray:
 
 def from_stored(spec: TensorSpec, array: np.ndarray) -> np.ndarray:
     return in_model_shape(spec, array).astype(_model_dtype(spec), copy=False)
+
+
+def numpy_dtype_of_model(spec: TensorSpec) -> np.dtype:
+    """NumPy has no complex32, so complex64 stands for it."""
+    return dtype_named("complex64" if spec.model_dtype == "complex32" else spec.model_dtype)
+
+
+def from_numpy(spec: TensorSpec, array: np.ndarray) -> np.ndarray:
+    """An array of the model's dtype, with complex numbers as pairs."""
+    if not spec.is_complex:
+        return array
+    pairs = np.stack([array.real, array.imag], axis=-1)
+    return converted(spec, pairs, f"{spec.name} is complex32") if spec.model_dtype == "complex32" else pairs
+
+
+def to_numpy(spec: TensorSpec, array: np.ndarray) -> np.ndarray:
+    """An array of the stored dtype, in the model's dtype. Pairs become complex numbers."""
+    dtype = numpy_dtype_of_model(spec)
+    if not spec.is_complex:
+        return array.astype(dtype, copy=False)
+    return np.ascontiguousarray(array, COMPLEX_DTYPES[dtype.name]).view(dtype)[..., 0]
 
 
 def _model_dtype(spec: TensorSpec) -> np.dtype:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, TypeAlias, TypedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Annotated, Any, NamedTuple, TypedDict
 
 from msgspec import Meta
 
-# A Python constant as JSON. A constant that JSON lacks is a tagged object, such as {"float": "inf"}.
-Constant: TypeAlias = bool | int | float | str | dict[str, Any] | None
+from exporter.errors import UsageError
+
+from .constants import Constant, decode, find_definition, is_constant, is_same, stand_in
+from .containers import open_container, rebuild_container
 
 # The functional form, because "class" is a keyword.
 Tree = TypedDict(
@@ -35,3 +38,71 @@ Tree = TypedDict(
     },
     total=False,
 )
+
+
+class Leaf(NamedTuple):
+    """A tensor among the arguments of a call."""
+
+    name: str
+    tensor: Any
+    # Puts another tensor in its place in its container. None for a tensor that is an argument by itself.
+    replace: Callable[[object], None] | None
+
+
+def child_path(path: str, key: object) -> str:
+    return f"{path}.{key}" if path else str(key)
+
+
+def unflatten(tree: Tree, tensors: Mapping[str, Any]) -> Any:
+    """The Python value that the tree describes, with these tensors in it."""
+    if "tensor" in tree:
+        return tensors[tree["tensor"]].item() if tree.get("number") else tensors[tree["tensor"]]
+    if "value" in tree:
+        return decode(tree["value"])
+    items = [(decode(key), unflatten(child, tensors)) for key, child in tree["items"]]
+    if tree["kind"] == "dict" and "class" not in tree:
+        return dict(items)
+    return rebuild_container(tree["kind"], find_definition(tree["class"]) if "class" in tree else None, items)
+
+
+def leaves(tree: Tree, value: object, path: str, tensor_types: tuple[type, ...]) -> Iterator[Leaf]:
+    """The tensors in a value. Raises UsageError unless the value has the tree's containers and constants."""
+    is_tensor = isinstance(value, tensor_types)
+    if "tensor" in tree:
+        if not is_tensor:
+            raise UsageError(f"{path} must be a tensor, not {type(value).__name__}")
+        yield Leaf(tree["tensor"], value, None)
+    elif "value" in tree:
+        if not is_same(tree["value"], value):
+            fixed = decode(tree["value"])
+            fixed = stand_in(tree["value"]) if fixed is None else fixed
+            given = "a tensor" if is_tensor and not is_constant(value) else repr(value)
+            raise UsageError(f"{path} was fixed to {fixed!r} at export, but is {given}")
+    else:
+        is_leaf = is_tensor or is_constant(value)
+        kind, items = ("", []) if is_leaf else open_container(value, path)
+        expected = {decode(key): child for key, child in tree["items"]}
+        if is_leaf or expected.keys() != dict(items).keys():
+            found = type(value).__name__ if is_leaf else [key for key, _ in items]
+            raise UsageError(f"{path} must be a {tree['kind']} with the items {list(expected)}, not {found}")
+        for key, item in items:
+            for name, tensor, replace in leaves(expected[key], item, child_path(path, key), tensor_types):
+                yield Leaf(name, tensor, replace or _setter(value, kind, key))
+
+
+def _setter(container: Any, kind: str, key: Any) -> Callable[[object], None]:
+    return lambda new: setattr(container, key, new) if kind == "object" else container.__setitem__(key, new)
+
+
+def name_arguments(tree: Tree, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, Any]:
+    """A call's arguments by name. As in Python, each may come by position or by name."""
+    expected = [key for key, _ in tree["items"]]
+    named = dict(zip(tree["positional"], args, strict=False))
+    if (
+        len(named) < len(args)
+        or named.keys() & kwargs.keys()
+        or named.keys() | kwargs.keys() != set(expected)
+    ):
+        given = ", ".join([*named, *["..."] * (len(args) - len(named)), *kwargs])
+        raise UsageError(f"the program takes the arguments ({', '.join(expected)}), but got ({given})")
+    return {**named, **kwargs}

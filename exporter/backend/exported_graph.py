@@ -12,8 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from exporter.artifact import trees
 from exporter.artifact.call_checks import check_call
 from exporter.artifact.contents import Artifact
+from exporter.artifact.seed import SEED_NAME
 from exporter.checking.baseline import Baseline, Running
 from exporter.checking.calls import Calls
 from exporter.checking.report import aligned
@@ -25,9 +27,7 @@ from exporter.debugging.trace.table import header_and_cells
 from exporter.errors import CheckFailed, UnsupportedError, UsageError
 from exporter.execution.compiled import CompiledProgram
 from exporter.execution.program import Program
-from exporter.frontend import structure
 from exporter.frontend.capture import capture_forward
-from exporter.frontend.capture.draws import SEED_NAME
 from exporter.frontend.capture.origins import located_at
 from exporter.frontend.source_files import portable_name
 from exporter.frontend.tensors import to_array
@@ -193,7 +193,7 @@ class ExportedGraph:
             self._checked(variant, compiled, tensors) if self._options.check else compiled.run_named(tensors)
         )
         (traced,) = self._module.graph.output_node().args
-        outputs = structure.unflatten(compiled.manifest.results, results)
+        outputs = trees.unflatten(compiled.manifest.results, results)
         if isinstance(traced, fx.Node):
             return _with_traced_strides(outputs, traced)
         return [_with_traced_strides(*pair) for pair in zip(outputs, traced, strict=True)]

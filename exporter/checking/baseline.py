@@ -19,6 +19,7 @@ from exporter.errors import ExportError, ModelError
 from exporter.execution.program import Program
 from exporter.frontend.signatures import Model
 from exporter.frontend.tensors import dtype_name
+from exporter.runtimes import RuntimeSpec
 
 from .arithmetic import in_float64
 from .calls import Calls, Key, Observed, as_array, initial_seed, split_call
@@ -119,7 +120,7 @@ class Baseline:
     def check(
         self,
         program: Program,
-        runtime: object = None,
+        runtime: RuntimeSpec = None,
         options: Mapping[str, str] | None = None,
         *,
         lazy: bool = False,

@@ -12,11 +12,13 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
+from exporter.artifact import trees
 from exporter.artifact.manifest import Manifest, Role, TensorSpec
+from exporter.artifact.seed import SEED_NAME
 from exporter.errors import UsageError
 from exporter.execution.program import Program
 from exporter.frontend import structure
-from exporter.frontend.capture.draws import SEED_NAME, SeededDraws, next_seed, numbered_streams
+from exporter.frontend.capture.draws import SeededDraws, next_seed, numbered_streams
 from exporter.frontend.capture.modes import differentiate
 from exporter.frontend.capture.module_state import ModuleState
 from exporter.frontend.capture.session import STRAY_PREFIX
@@ -80,7 +82,7 @@ def split_call(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
 def _difference(exported: Tree, eager: Tree, path: str, numbers: Tensors) -> str:
     """Where two result trees differ. A number that the program computes is collected, to be compared."""
     if exported.get("number") and isinstance(number := eager.get("value"), (bool, int, float, dict)):
-        numbers[exported["tensor"]] = torch.from_numpy(np.array(structure.unflatten(eager, {}) or number))
+        numbers[exported["tensor"]] = torch.from_numpy(np.array(trees.unflatten(eager, {}) or number))
         return ""
     forms = [_describe(tree) for tree in (exported, eager)]
     if forms[0] != forms[1]:
@@ -124,7 +126,7 @@ class Calls:
 
     def _name_inputs(self, args: Any, kwargs: Mapping[str, Any]) -> Tensors:
         tree = self.manifest.arguments
-        named = structure.name_arguments(tree, args, kwargs)
+        named = trees.name_arguments(tree, args, kwargs)
         return {name: tensor for name, tensor, _ in structure.match(tree, named, "")}
 
     def on_plain_kernels(self) -> Self:

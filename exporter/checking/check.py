@@ -8,6 +8,7 @@ import torch
 
 from exporter.execution.program import Program
 from exporter.frontend.signatures import Arguments, LossFunction, Model
+from exporter.runtimes import RuntimeSpec
 
 from .baseline import Baseline
 from .report import Report
@@ -20,7 +21,7 @@ def check(
     args: Arguments | Mapping[str, object] = (),
     kwargs: Mapping[str, object] | None = None,
     *,
-    runtime: object = None,
+    runtime: RuntimeSpec = None,
     options: Mapping[str, str] | None = None,
     other_inputs: Iterable[Arguments | Mapping[str, object]] = (),
     seed: int = 0,

@@ -16,16 +16,19 @@ from typing import Any, Self
 import torch
 
 from exporter._support.progress import announce
+from exporter.artifact import trees
 from exporter.artifact.manifest import Manifest, Role
+from exporter.artifact.seed import SEED_NAME
 from exporter.errors import UsageError
 from exporter.execution.program import Program
-from exporter.execution.train_step import model_tensors, write_state
+from exporter.execution.write_back import model_tensors, write_state
 from exporter.frontend import structure
-from exporter.frontend.capture.draws import SEED_NAME, next_seed
+from exporter.frontend.capture.draws import next_seed
 from exporter.frontend.capture.optimizer import STARTED_KEY, parameter_names
 from exporter.frontend.capture.training import LOSS_NAME, StepSettings, compute_gradients
 from exporter.frontend.sandbox import Copier
 from exporter.frontend.signatures import LossFunction, Model
+from exporter.runtimes import RuntimeSpec
 
 from .baseline import Baseline, Running, blaming_the_model
 from .calls import Arithmetic, Calls, Key, Observed, Tensors, as_array, initial_seed, split_call
@@ -175,7 +178,7 @@ def check_training(
     first: Batch,
     others: Iterable[object],
     steps: int | None,
-    runtime: object,
+    runtime: RuntimeSpec,
     options: Mapping[str, str] | None,
     lazy: bool = False,
     on_step: Callable[[Baseline], None] = lambda baseline: None,
@@ -217,7 +220,7 @@ def batches_of(manifest: Manifest, first: Batch, others: Iterable[object], steps
 def _batch(manifest: Manifest, first: Batch, inputs: object) -> Batch:
     """Another batch may leave out its labels, and keyword arguments, to keep those of the first."""
     args, kwargs = split_call(inputs)
-    named = {**structure.name_arguments(manifest.arguments, *first), **kwargs}
+    named = {**trees.name_arguments(manifest.arguments, *first), **kwargs}
     return (), {**named, **dict(zip(manifest.arguments["positional"], args, strict=False))}
 
 

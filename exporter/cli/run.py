@@ -38,16 +38,19 @@ LARGEST_IN_JSON = 4096  # Elements.
 def command(
     terminal: Terminal, folder: str, inputs: tuple[str, ...], outputs: str | None, choice: RuntimeChoice
 ) -> int:
-    """Run the artifact in DIR once. Cotangents that are left out are ones."""
+    """Run the artifact in DIR once. A cotangent that is left out is all ones."""
     from exporter.artifact.folder import read
-    from exporter.artifact.input_files import arguments_from_files
+    from exporter.artifact.input_files import inputs_from_files
     from exporter.artifact.npz import write_npz
+    from exporter.artifact.storage import to_numpy
+    from exporter.runtimes.session import Session, prepare_call
 
     artifact = read(Path(folder).expanduser())
     artifact.require_weights()
     manifest = artifact.manifest
     destination = None if outputs is None else _destination(outputs, inputs)
-    arguments, notices, cut = arguments_from_files(artifact, inputs)
+    given, notices = inputs_from_files(manifest.signature, inputs)
+    call = prepare_call(manifest.signature, given)
     terminal.notices(notices)
     runtime = choice.resolve(manifest.target)
     announce(f"compiling for {runtime.name}")
@@ -55,8 +58,8 @@ def command(
     terminal.notices(executable.notes)
     notices = [*notices, *executable.notes]
     announce("running")
-    arrays = cut(dict(zip((spec.name for spec in manifest.outputs), executable(arguments), strict=True)))
-    results = {spec.name: _as_logical(spec, arrays[spec.name]) for spec in manifest.outputs}
+    arrays = Session(artifact, executable).run(call, with_state=True)
+    results = {spec.name: to_numpy(spec, arrays[spec.name]) for spec in manifest.outputs}
     if destination is not None:
         write_whole(destination, lambda path: write_npz(path, results))
     rows = [_describe(spec, results[spec.name]) for spec in manifest.outputs]
@@ -77,18 +80,6 @@ def _destination(outputs: str, inputs: tuple[str, ...]) -> Path:
     return path
 
 
-def _as_logical(spec: TensorSpec, array: np.ndarray) -> np.ndarray:
-    from exporter.artifact.dtypes import dtype_named
-
-    if spec.logical_dtype is None:
-        return array
-    if spec.logical_dtype.startswith("complex"):
-        from exporter.checking.compare import join_pairs
-
-        return join_pairs(array)
-    return array.astype(dtype_named(spec.logical_dtype))
-
-
 def _describe(spec: TensorSpec, array: np.ndarray) -> dict[str, Any]:
     row: dict[str, Any] = {"name": spec.name, "role": spec.role, "of": spec.of}
     row |= {"shape": list(array.shape), "dtype": array.dtype.name, "min": None, "max": None}
@@ -102,7 +93,7 @@ def _describe(spec: TensorSpec, array: np.ndarray) -> dict[str, Any]:
 
 
 def _show(terminal: Terminal, rows: list[dict[str, Any]], results: dict[str, np.ndarray]) -> None:
-    def number(value: Any) -> str:
+    def number(value: complex | None) -> str:
         return "" if value is None else str(value) if isinstance(value, int) else f"{value:.6g}"
 
     table = []
@@ -114,4 +105,4 @@ def _show(terminal: Terminal, rows: list[dict[str, Any]], results: dict[str, np.
         table.append([row["name"], row["shape"], row["dtype"], number(row["min"]), number(row["max"]), first])
     terminal.table(["tensor", "shape", "dtype", "min", "max", "values"], table, numeric=(3, 4))
     if len(rows) > _SHOWN_ROWS:
-        terminal.say(f"and {len(rows) - _SHOWN_ROWS} more, which --outputs and --json hold")
+        terminal.say(f"and {len(rows) - _SHOWN_ROWS} more results; --outputs and --json give them all")

@@ -1,179 +1,137 @@
-"""A program on a runtime, called with torch tensors in the model's own structure."""
+"""A program on a runtime, called in the model's own structure with torch tensors or NumPy arrays."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
-import torch
 
-from exporter.artifact import padding, storage
-from exporter.artifact import sizes as expressions
+from exporter.artifact import trees
 from exporter.artifact.contents import Artifact
-from exporter.artifact.manifest import CALLER_ROLES, Role, TensorSpec
-from exporter.errors import RuntimeFailure, UsageError
-from exporter.frontend import structure
-from exporter.frontend.capture.draws import SEED_NAME, seed_tensor
-from exporter.frontend.tensors import dtype_name, share_memory, to_array, to_tensor
+from exporter.artifact.manifest import Role
+from exporter.artifact.trees import Leaf
+from exporter.errors import UsageError
 from exporter.runtimes.base import Executable
+from exporter.runtimes.session import Call, Session, prepare_call
 
+from . import libraries
+from .libraries import Tensor
+from .state import State
 
-def _stored(spec: TensorSpec, tensor: Any) -> np.ndarray:
-    """A user's tensor as the entry function takes it."""
-    if not isinstance(tensor, torch.Tensor) or tensor.layout is not torch.strided or tensor.is_meta:
-        raise UsageError(f"{spec.name} must be a dense tensor with data, not {type(tensor).__name__}")
-    expected = spec.logical_dtype or spec.dtype
-    if dtype_name(tensor.dtype) != expected:
-        raise UsageError(f"{spec.name} is {dtype_name(tensor.dtype)}, but the program takes {expected}")
-    return to_array(tensor)
-
-
-class State(MutableMapping[str, torch.Tensor]):
-    """The entry's own arguments by name. They live in the runtime, so reading one gives a copy."""
-
-    def __init__(self, artifact: Artifact, executable: Executable) -> None:
-        self._executable = executable
-        self._specs = {spec.name: spec for spec in artifact.manifest.inputs if spec.role not in CALLER_ROLES}
-        self._aliases = {alias: name for name, spec in self._specs.items() for alias in spec.aliases}
-        self.handles = {name: executable.put(artifact.weights[name]) for name in self._specs}
-
-    def arrays(self) -> dict[str, np.ndarray]:
-        """The state as it is stored. The arrays are valid until the next call."""
-        return {name: self._executable.get(handle) for name, handle in self.handles.items()}
-
-    def __getitem__(self, name: str) -> torch.Tensor:
-        spec = self._specs[self._aliases.get(name, name)]
-        array = np.array(self._executable.get(self.handles[spec.name]))
-        return to_tensor(storage.in_model_shape(spec, array), spec.logical_dtype)
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        if name not in self:
-            raise UsageError(f"the program has no state named {name!r}")
-        spec = self._specs[name := self._aliases.get(name, name)]
-        is_number = isinstance(value, (int, float)) or (isinstance(value, torch.Tensor) and not value.dim())
-        if is_number and name == SEED_NAME:
-            value = seed_tensor(int(value))
-        elif is_number:
-            value = torch.as_tensor(value, dtype=getattr(torch, spec.logical_dtype or spec.dtype))
-        array = storage.to_stored(spec, _stored(spec, value))
-        if array.shape != spec.shape:
-            raise UsageError(f"{name} has shape {list(spec.shape)}, and cannot be set to {list(array.shape)}")
-        self.handles[name] = self._executable.put(np.array(array, order="C"))
-
-    def __delitem__(self, name: str) -> None:
-        raise UsageError("the program needs all of its state")
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._specs or name in self._aliases
-
-    def __iter__(self) -> Iterator[str]:
-        return iter((*self._specs, *self._aliases))
-
-    def __len__(self) -> int:
-        return len(self._specs) + len(self._aliases)
+AnyTensor = TypeVar("AnyTensor", bound=Tensor)
 
 
 class CompiledProgram:
-    """Updated buffers carry over to the next call, and an input that the model writes to is written back."""
+    """An exported forward pass on a runtime. `Program.compile` makes one.
+
+    Call it as the model was called at export. Each tensor may be a torch tensor or a NumPy array of the
+    model's dtype. The results are NumPy arrays if all the inputs are, and otherwise torch tensors. Updated
+    buffers carry over to the next call, and an input that the model writes to is written back.
+
+    Attributes:
+        manifest: The program's manifest.
+        state: The weights by name, which can be read and set.
+        notes: The runtime's remarks on this compilation, one line each.
+        precision: The half type that the runtime's options make it compute float32 in, or None.
+    """
 
     def __init__(self, artifact: Artifact, executable: Executable) -> None:
         self.manifest = artifact.manifest
         self.notes, self.precision = executable.notes, executable.precision
-        self._files = artifact.files
-        self._executable = executable
-        self.state = State(artifact, executable)
+        self._signature = artifact.manifest.signature
+        self._session = Session(artifact, executable)
+        self.state = State(self._session)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return structure.unflatten(self.manifest.results, self._call(args, kwargs, {}))
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        """The model's result, in the model's own structure.
 
-    def run_named(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Every result of the entry function, updates too, for the caller's inputs by manifest name."""
-        results = self._run(tensors)
-        outputs = self.manifest.outputs
-        return {
-            it.name: results[it.name] if it.name in results else self.state[it.of or ""] for it in outputs
+        Raises:
+            UsageError: The program was not exported for these shapes, dtypes or constants.
+            RuntimeFailure: The runtime failed, or gave results that do not fit the manifest.
+        """
+        return trees.unflatten(self.manifest.results, self._call(args, kwargs, {}))
+
+    def run_named(self, tensors: Mapping[str, AnyTensor]) -> dict[str, AnyTensor]:
+        """Every result of the entry function by manifest name, updates too, for inputs by manifest name.
+
+        The state advances as in a call, but no input is written back.
+        """
+        given = {
+            spec.name: tensors[spec.name] for spec in self._signature.caller_inputs if spec.name in tensors
         }
-
-    def _gradients_in(self, results: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        return {it.of or "": results[it.name] for it in self.manifest.outputs if it.role == Role.GRADIENT}
+        return self._as_tensors(self._session.run(self._prepare(given), with_state=True), given)
 
     def _call(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], extra: Mapping[str, Any]
-    ) -> dict[str, Any]:
-        arguments = self.manifest.arguments
-        named = structure.name_arguments(arguments, args, kwargs)
-        found = [it for key, tree in arguments["items"] for it in structure.match(tree, named[key], key)]
-        tensors = {name: tensor for name, tensor, _ in found}
-        written = [spec for spec in self.manifest.outputs if spec.role == Role.UPDATE and spec.of in tensors]
-        for spec in written:
-            for name, other in tensors.items():
-                if not spec.rebinds and name != spec.of and share_memory(tensors[spec.of or ""], other):
-                    raise UsageError(
-                        f"the model writes to {spec.of}, so it must not share memory with {name}"
-                    )
-        results = self._run({**tensors, **extra})
-        setters = {name: setter for name, _, setter in found}
-        with torch.no_grad():
-            for spec in written:
-                replace = setters[spec.of or ""] if spec.rebinds else None
-                (replace or tensors[spec.of or ""].copy_)(results[spec.name])
-        return results
+        self, args: Sequence[object], kwargs: Mapping[str, object], cotangents: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        tree, types = self.manifest.arguments, libraries.tensor_types()
+        named = trees.name_arguments(tree, args, kwargs)
+        leaves = [
+            leaf for key, child in tree["items"] for leaf in trees.leaves(child, named[key], key, types)
+        ]
+        given = {**{leaf.name: leaf.tensor for leaf in leaves}, **cotangents}
+        call = self._prepare(given)
+        written = [leaf for leaf in leaves if leaf.name in self._signature.updates]
+        for leaf in written:
+            self._require_writable(leaf, leaves)
+        arrays = self._session.run(call)
+        for leaf in written:
+            self._write_back(leaf, arrays)
+        return self._as_tensors(arrays, given)
 
-    def _run(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """The results that leave the runtime. A cotangent that is left out is all ones."""
-        specs = [spec for spec in self.manifest.inputs if spec.role in CALLER_ROLES]
-        if missing := [spec.name for spec in specs if spec.name not in tensors and spec.role == Role.INPUT]:
-            raise UsageError(f"the call lacks {', '.join(missing)}")
-        given = {spec.name: _stored(spec, tensors[spec.name]) for spec in specs if spec.name in tensors}
-        arrays, sizes = padding.check_and_pad(self.manifest.signature, given)
-        executable, handles = self._executable, self.state.handles
-        outputs = executable.run(
-            [
-                executable.put(arrays[it.name]) if it.name in arrays else handles[it.name]
-                for it in self.manifest.inputs
-            ]
-        )
-        results = {}
-        for spec, handle in zip(self.manifest.outputs, outputs, strict=True):
-            if spec.role == Role.UPDATE and spec.of in handles:
-                handles[spec.of] = handle
-            else:
-                results[spec.name] = _own(spec, executable.get(handle), sizes)
-        results = padding.cut_results(self.manifest.signature, results, sizes, given)
-        return {
-            spec.name: to_tensor(np.asarray(results[spec.name], order="C"), spec.logical_dtype)
-            for spec in self.manifest.outputs
-            if spec.name in results
-        }
+    def _prepare(self, given: Mapping[str, Tensor]) -> Call:
+        specs = (spec for spec in self._signature.caller_inputs if spec.name in given)
+        arrays = {spec.name: libraries.to_session(spec, given[spec.name]) for spec in specs}
+        return prepare_call(self._signature, arrays)
 
+    def _require_writable(self, leaf: Leaf, leaves: Sequence[Leaf]) -> None:
+        rebinds = self._signature.updates[leaf.name].rebinds
+        if not (rebinds and leaf.replace) and not libraries.library_of(leaf.tensor).is_writable(leaf.tensor):
+            raise UsageError(f"the model writes to {leaf.name}, so it must be a writable array")
+        for other in () if rebinds else leaves:
+            if other.name != leaf.name and libraries.share_memory(leaf.tensor, other.tensor):
+                raise UsageError(
+                    f"the model writes to {leaf.name}, so it must not share memory with {other.name}"
+                )
 
-def _own(spec: TensorSpec, array: np.ndarray, sizes: Mapping[str, int]) -> np.ndarray:
-    """A checked copy, since a runtime may hand back an argument or reuse its memory."""
-    known = [
-        expressions.evaluate(it, sizes) if expressions.symbols_in(it) <= sizes.keys() else None
-        for it in spec.shape
-    ]
-    fits = array.ndim == len(known) and all(
-        it in (None, size) for it, size in zip(known, array.shape, strict=True)
-    )
-    if array.dtype != spec.numpy_dtype or not fits:
-        expected = f"{spec.dtype}{expressions.describe_shape(spec.shape)}"
-        raise RuntimeFailure(
-            f"the runtime gave {array.dtype}{list(array.shape)} for {spec.name}, not {expected}"
-        )
-    return np.array(array, order="C")
+    def _write_back(self, leaf: Leaf, arrays: Mapping[str, np.ndarray]) -> None:
+        update, library = self._signature.updates[leaf.name], libraries.library_of(leaf.tensor)
+        value = library.from_session(update, arrays[update.name])
+        if update.rebinds and leaf.replace:
+            leaf.replace(value)
+        else:
+            library.copy_into(leaf.tensor, value)
+
+    def _as_tensors(self, arrays: Mapping[str, np.ndarray], given: Mapping[str, Tensor]) -> dict[str, Any]:
+        library = self.state._follow_call(libraries.common_library(given.values()))
+        specs = (spec for spec in self._signature.outputs if spec.name in arrays)
+        return {spec.name: library.from_session(spec, arrays[spec.name]) for spec in specs}
+
+    def _gradients_in(self, results: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {spec.of or "": results[spec.name] for spec in self._signature.with_role(Role.GRADIENT)}
 
 
 class CompiledGradients(CompiledProgram):
-    """A call gives the outputs, and the gradients by the name of their parameter or input."""
+    """An exported forward and backward pass on a runtime. `Program.compile` makes one."""
 
-    def __call__(self, *args: Any, cotangents: Sequence[torch.Tensor] | None = None, **kwargs: Any) -> Any:
-        names = [spec.name for spec in self.manifest.inputs if spec.role == Role.COTANGENT]
-        given = [cotangents] if isinstance(cotangents, torch.Tensor) else cotangents
-        if given is not None and len(given) != len(names):
-            raise UsageError(
-                f"the program takes {len(names)} cotangents, one for each floating output, not {len(given)}"
-            )
-        results = self._call(args, kwargs, dict(zip(names, given or (), strict=False)))
-        return structure.unflatten(self.manifest.results, results), self._gradients_in(results)
+    def __call__(
+        self, *args: object, cotangents: Tensor | Sequence[Tensor] | None = None, **kwargs: object
+    ) -> tuple[Any, dict[str, Tensor]]:
+        """The model's result, and the gradients by the name of their parameter or input.
+
+        Args:
+            cotangents: The gradient of each floating-point output, in order. The default is all ones.
+        """
+        names = [spec.name for spec in self._signature.with_role(Role.COTANGENT)]
+        given: dict[str, Tensor] = {}
+        if cotangents is not None:
+            listed: Any = [cotangents] if libraries.is_tensor(cotangents) else cotangents
+            if len(listed) != len(names):
+                raise UsageError(
+                    f"the program takes {len(names)} cotangents, one for each floating output, "
+                    f"not {len(listed)}"
+                )
+            given = dict(zip(names, listed, strict=True))
+        results = self._call(args, kwargs, given)
+        return trees.unflatten(self.manifest.results, results), self._gradients_in(results)

@@ -5,36 +5,53 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from exporter._support.progress import announce
 from exporter.artifact import folder as folders
 from exporter.artifact.contents import Artifact
 from exporter.artifact.manifest import Manifest
-from exporter.runtimes import get_runtime
+from exporter.runtimes import RuntimeSpec, get_runtime
+
+from .compiled import CompiledGradients, CompiledProgram
+from .train_step import TrainStep
 
 if TYPE_CHECKING:
     from exporter.compiler.stages import Stages
 
+Compiled = TypeVar("Compiled", bound=CompiledProgram, covariant=True)
 
-class Program:
-    """Verified text for one target, with its weights and its manifest."""
+_COMPILED_BY_KIND: dict[str, Callable[..., Any]] = {
+    "forward": CompiledProgram,
+    "gradients": CompiledGradients,
+    "train_step": TrainStep,
+}
+
+
+class Program(Generic[Compiled]):
+    """Verified text for one target, with its weights and its manifest.
+
+    The export functions and `load` make one. The type parameter is the class that `compile` gives.
+    """
 
     def __init__(self, artifact: Artifact, require_current: Callable[[], None] = lambda: None) -> None:
         self._artifact = artifact
         self._require_current = require_current
 
-    @classmethod
-    def of(cls, stages: Stages) -> Program:
-        return cls(stages.artifact, stages.weights.require_unchanged)
+    @staticmethod
+    def of(stages: Stages) -> Program[Any]:
+        """The program that the compiler's stages end in."""
+        return Program(stages.artifact, stages.weights.require_unchanged)
 
     @property
     def artifact(self) -> Artifact:
+        """The manifest, files and weights. Raises if weights that the model still holds have changed."""
         self._require_current()
         return self._artifact
 
     @property
     def manifest(self) -> Manifest:
+        """The entry function's inputs, outputs and valid sizes, as manifest.json holds them."""
         return self._artifact.manifest
 
     @property
@@ -46,26 +63,45 @@ class Program:
         ).decode()
 
     def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write the artifact, whole or not at all, to a new or empty folder or over an earlier artifact.
+
+        Raises:
+            ArtifactError: The folder holds other files but no artifact, or cannot be written.
+        """
         announce("saving")
         folders.write(self.artifact, Path(folder))
 
-    def compile(self, runtime: Any = None, options: Mapping[str, str] | None = None) -> Any:
-        """A function that is called like the model, and runs the exported text on the runtime."""
-        # These import torch, which loading and saving do not need.
-        from exporter.execution.compiled import CompiledGradients, CompiledProgram
-        from exporter.execution.train_step import TrainStep
+    def compile(self, runtime: RuntimeSpec = None, options: Mapping[str, str] | None = None) -> Compiled:
+        """A function that is called like the model, and runs the exported text on a runtime.
 
+        It is a `CompiledProgram`, a `CompiledGradients` or a `TrainStep`, according to the program's kind,
+        and has its own copy of the state. Called with NumPy arrays, it does not need torch.
+
+        Args:
+            runtime: A built-in runtime's name, an entry point, "package.module:object" or a vendor's object.
+                The default is the target's first built-in runtime.
+            options: The runtime's options, such as `{"threads": "4"}`.
+
+        Raises:
+            UsageError: The runtime or an option is unknown.
+            RuntimeUnavailable: The runtime cannot start here.
+            RuntimeFailure: The runtime could not compile the text.
+            ArtifactError: The program was exported without weights.
+        """
         chosen = get_runtime(runtime, self.manifest.target)
         announce(f"compiling for {chosen.name}")
         artifact = self.artifact
         artifact.require_weights()
-        kinds = {"forward": CompiledProgram, "gradients": CompiledGradients, "train_step": TrainStep}
-        return kinds[self.manifest.kind](artifact, chosen.load(artifact, dict(options or {})))
+        return _COMPILED_BY_KIND[self.manifest.kind](artifact, chosen.load(artifact, dict(options or {})))
 
     def __repr__(self) -> str:
         return f"<Program: {self.manifest.kind} for {self.manifest.target}>"
 
 
-def load(folder: str | os.PathLike[str]) -> Program:
-    """Open a saved artifact."""
+def load(folder: str | os.PathLike[str]) -> Program[Any]:
+    """Open a saved artifact. This runs none of the model's code, and does not need torch.
+
+    Raises:
+        ArtifactError: The folder is not an artifact, is damaged, or has a newer format.
+    """
     return Program(folders.read(Path(folder)))

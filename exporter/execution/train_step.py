@@ -1,32 +1,42 @@
-"""A training step on a runtime, and its state's way back into the model and the optimizer."""
+"""A training step on a runtime."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 from exporter.artifact import folder as folders
+from exporter.artifact import trees
 from exporter.artifact.contents import Artifact
-from exporter.errors import UsageError
-from exporter.execution.compiled import CompiledProgram
-from exporter.frontend import structure
-from exporter.frontend.capture.module_state import ModuleState
-from exporter.frontend.capture.optimizer import STARTED_KEY, parameter_names, rate_name, state_name
+from exporter.runtimes.base import Executable
+
+from .compiled import CompiledProgram
+from .libraries import Tensor, torch_library
+
+if TYPE_CHECKING:
+    import torch
 
 
 class TrainStep(CompiledProgram):
-    """A call takes one step and gives the loss. `outputs` and `gradients` hold the rest of the latest one."""
+    """An exported training step on a runtime. `Program.compile` makes one.
 
-    outputs: Any = None
-    gradients: Mapping[str, torch.Tensor] = {}
+    Attributes:
+        outputs: The model's result in the latest step.
+        gradients: The latest step's gradients by name, if the step was exported with `gradients=True`.
+    """
 
-    def __call__(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def __init__(self, artifact: Artifact, executable: Executable) -> None:
+        super().__init__(artifact, executable)
+        self._files = artifact.files
+        self.outputs: Any = None
+        self.gradients: Mapping[str, Tensor] = {}
+
+    def __call__(self, *args: object, **kwargs: object) -> Tensor:
+        """Take one step on the model's arguments, followed by the labels, and return the loss."""
         results = self._call(args, kwargs, {})
-        unpacked = structure.unflatten(self.manifest.results, results)
+        unpacked = trees.unflatten(self.manifest.results, results)
         self.outputs, self.gradients = unpacked["output"], self._gradients_in(results)
         return unpacked["loss"]
 
@@ -34,62 +44,10 @@ class TrainStep(CompiledProgram):
         """Write the artifact with the state as it is now. Loading and compiling it resumes the training."""
         folders.write(Artifact(self.manifest, self._files, self.state.arrays()), Path(folder))
 
-    def write_back(self, model: Any, optimizer: torch.optim.Optimizer | None = None) -> None:
+    def write_back(
+        self, model: Callable[..., object], optimizer: torch.optim.Optimizer | None = None
+    ) -> None:
         """Copy the state into the model and the optimizer, so that eager PyTorch can go on from here."""
-        write_state(self.state, model, optimizer)
+        from .write_back import write_state  # It imports torch, which taking steps does not need.
 
-
-def model_tensors(model: Any, optimizer: torch.optim.Optimizer | None = None) -> dict[str, torch.Tensor]:
-    """The tensors that the model and the optimizer hold now, by their names in a step's state."""
-    tensors = ModuleState(model).tensors()
-    if optimizer is not None:
-        for parameter, name in parameter_names(model, optimizer).items():
-            tensors[name] = parameter
-            for key, value in optimizer.state.get(parameter, {}).items():
-                if isinstance(value, (torch.Tensor, int, float)):
-                    dtype = torch.float64 if isinstance(value, float) else None
-                    tensors[state_name(name, key)] = torch.as_tensor(value, dtype=dtype)
-    return tensors
-
-
-def write_state(
-    state: Mapping[str, torch.Tensor], model: Any, optimizer: torch.optim.Optimizer | None
-) -> None:
-    """Nothing is written unless all of it fits."""
-    names = parameter_names(model, optimizer) if optimizer is not None else {}
-    owned = ModuleState(model).tensors() | {name: parameter for parameter, name in names.items()}
-    values = {name: state[name] for name in state}
-    for name, value in values.items():
-        if name in owned and owned[name].shape != value.shape:
-            raise UsageError(
-                f"{name} is {list(owned[name].shape)} in the model, but {list(value.shape)} in the step"
-            )
-    if isinstance(model, torch.nn.Module) and (
-        missing := dict(model.named_parameters()).keys() - values.keys()
-    ):
-        raise UsageError(f"the step has no {min(missing)}; it was exported from another model")
-    with torch.no_grad():
-        for name in owned.keys() & values.keys():
-            owned[name].copy_(values[name])
-    if optimizer is not None:
-        _write_optimizer(values, optimizer, names)
-
-
-def _write_optimizer(
-    values: Mapping[str, torch.Tensor], optimizer: torch.optim.Optimizer, names: Mapping[torch.Tensor, str]
-) -> None:
-    by_parameter: dict[str, dict[str, torch.Tensor]] = {}
-    for name, value in values.items():
-        prefix, _, key = name.rpartition(".")
-        by_parameter.setdefault(f"{prefix}.", {})[key] = value
-    for parameter, name in names.items():
-        entries = by_parameter.get(state_name(name, ""), {})
-        if entries and entries.pop(STARTED_KEY, True):
-            known = optimizer.state[parameter]
-            known.update(
-                {k: it.item() if isinstance(known.get(k), (int, float)) else it for k, it in entries.items()}
-            )
-    for index, group in enumerate(optimizer.param_groups):
-        rate = values.get(rate_name(index))
-        if rate is not None and rate != torch.tensor(float(group["lr"]), dtype=rate.dtype):
-            group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], torch.Tensor) else rate.item()
+        write_state({name: self.state._read(name, torch_library()) for name in self.state}, model, optimizer)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -17,7 +16,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def to_array(tensor: torch.Tensor) -> np.ndarray:
-    """The same memory where possible. A complex tensor gains a last axis of size 2."""
+    """An array in the same memory where possible. A complex tensor gains a last axis of size 2."""
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor)
@@ -27,7 +26,7 @@ def to_array(tensor: torch.Tensor) -> np.ndarray:
 
 
 def to_tensor(array: np.ndarray, logical_dtype: str | None = None) -> torch.Tensor:
-    """The same memory where it is writable, as the user's own dtype."""
+    """The array as a tensor of the model's dtype, in the same memory if the array is writable."""
     array = np.asarray(array)
     if not array.flags.writeable or any(stride < 0 for stride in array.strides):
         array = array.copy()
@@ -44,8 +43,8 @@ def to_tensor(array: np.ndarray, logical_dtype: str | None = None) -> torch.Tens
         return torch.complex(tensor[..., 0], tensor[..., 1]).to(dtype)
 
 
-def storage_key(tensor: torch.Tensor | None) -> Any:
-    """Tensors with different keys share no memory. None is the key of those that have none."""
+def storage_key(tensor: torch.Tensor | None) -> tuple[torch.device, int] | None:
+    """Tensors with different keys share no memory. An empty or meta tensor has the key None."""
     if tensor is None or tensor.is_meta or not tensor.numel():
         return None
     return tensor.device, tensor.untyped_storage().data_ptr()

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeAlias
 
 from exporter.errors import RuntimeUnavailable, UsageError
 
 if TYPE_CHECKING:
-    from .base import Runtime
+    from .base import Runtime, VendorRuntime
 
-__all__ = ["BUILT_IN", "get_runtime", "runtimes_for"]
+__all__ = ["BUILT_IN", "RuntimeSpec", "get_runtime", "runtimes_for"]
+
+RuntimeSpec: TypeAlias = "str | Runtime | VendorRuntime | type[VendorRuntime] | None"
 
 # Each is a module here that defines RUNTIME, with the targets that it runs. A target's first is its default.
 BUILT_IN = {
@@ -29,10 +31,10 @@ def runtimes_for(target: str) -> list[str]:
     return [name for name, targets in BUILT_IN.items() if target in targets]
 
 
-def get_runtime(spec: Any, target: str) -> Runtime:
+def get_runtime(spec: RuntimeSpec, target: str) -> Runtime:
     """The runtime for a built-in name, an entry point, "package.module:object", or a vendor's object.
 
-    None means the target's default. That of a vendor's target is the entry point with the same name.
+    None means the target's default. For a vendor's target, that is the entry point with the target's name.
     """
     from .base import Runtime
     from .plugin import PluginRuntime, entry_points

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from exporter.artifact.contents import Artifact
+
+# A tensor in a runtime's own form, which only that runtime looks into.
+Handle: TypeAlias = Any
 
 
 class Executable(abc.ABC):
@@ -24,14 +28,14 @@ class Executable(abc.ABC):
     # The narrower dtype that float32 is computed in, where the user's options ask for that.
     precision: str | None = None
 
-    def put(self, array: np.ndarray) -> Any:
+    def put(self, array: np.ndarray) -> Handle:
         return array
 
-    def get(self, handle: Any) -> np.ndarray:
+    def get(self, handle: Handle) -> np.ndarray:
         return np.asarray(handle)
 
     @abc.abstractmethod
-    def run(self, arguments: Sequence[Any]) -> list[Any]:
+    def run(self, arguments: Sequence[Handle]) -> list[Handle]:
         """Run on all the entry's arguments, in order. A failure is a RuntimeFailure."""
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -39,6 +43,8 @@ class Executable(abc.ABC):
 
 
 class Runtime(abc.ABC):
+    """Compiles artifacts. A vendor may write a `VendorRuntime` instead."""
+
     name: str
     # Heavy modules that are safe to import before a fork. An isolated runtime then restarts without them.
     preload: tuple[str, ...] = ()
@@ -46,3 +52,11 @@ class Runtime(abc.ABC):
     @abc.abstractmethod
     def load(self, artifact: Artifact, options: Mapping[str, str]) -> Executable:
         """Compile the artifact. Every runtime honours the option `threads` if it can."""
+
+
+class VendorRuntime(Protocol):
+    """The plug-in protocol. The function that `compile` gives takes all the entry's arguments, in order."""
+
+    def compile(
+        self, folder: Path, options: dict[str, str], /
+    ) -> Callable[[list[np.ndarray]], Sequence[np.ndarray]]: ...

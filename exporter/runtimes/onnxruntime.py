@@ -11,11 +11,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import onnxruntime as ort
 
 from exporter.artifact.contents import Artifact
+from exporter.artifact.dtypes import dtype_named
 from exporter.artifact.folder import as_folder
 from exporter.errors import RuntimeFailure, UsageError
 
@@ -44,14 +44,14 @@ class _Session(Executable):
 
     def put(self, array: np.ndarray) -> Any:
         array = np.require(array, requirements=["C", "A"])
-        if array.dtype == ml_dtypes.bfloat16:
+        if array.dtype.kind == "V" and array.dtype.name == "bfloat16":  # `name` alone is slow.
             return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), _BFLOAT16)
         return ort.OrtValue.ortvalue_from_numpy(array)
 
     def get(self, handle: Any) -> np.ndarray:
         if handle.element_type() != _BFLOAT16:
             return handle.numpy()
-        array = np.empty(handle.shape(), ml_dtypes.bfloat16)
+        array = np.empty(handle.shape(), dtype_named("bfloat16"))
         ctypes.memmove(array.ctypes.data, handle.data_ptr(), array.nbytes)
         return array
 

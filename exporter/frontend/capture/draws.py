@@ -14,12 +14,11 @@ import torch
 from torch import Tensor
 
 from exporter import ir
+from exporter.artifact.seed import seed_words
 from exporter.frontend import torch_private
 
 from .origins import in_full_precision
 
-# Two int32 words: a seed, and the number of calls so far.
-SEED_NAME = "rng.seed"
 _STREAM_SEED = 0x5EED_0F_57E4
 
 _LIBRARY = torch.library.Library("export_mlir", "FRAGMENT")
@@ -37,7 +36,7 @@ torch.library.register_fake(RANDOM_BITS, lambda key, stream, count: key.new_empt
 
 
 def seed_tensor(seed: int, calls: int = 0) -> Tensor:
-    return torch.tensor([(seed ^ seed >> 32) & 0xFFFFFFFF, calls]).to(torch.int32)
+    return torch.tensor(seed_words(seed, calls)).to(torch.int32)
 
 
 def next_seed(seed: Tensor, calls: int = 1) -> Tensor:

@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from exporter.artifact import trees
 from exporter.artifact.manifest import INPUT_ROLES, Role
+from exporter.artifact.seed import SEED_NAME
 from exporter.errors import UsageError
 from exporter.frontend import structure, torch_private
 from exporter.frontend.extensions import user_composites
@@ -21,7 +23,7 @@ from exporter.ir import Inexpressible
 
 from .captured import Captured, Slot
 from .control_flow import ControlFlow
-from .draws import SEED_NAME, SeededDraws, next_seed, numbered_streams, seed_tensor
+from .draws import SeededDraws, next_seed, numbered_streams, seed_tensor
 from .dynamic_sizes import DynamicSizes
 from .kernels import COMPOSITES
 from .module_state import ModuleState, Place
@@ -247,7 +249,7 @@ class Session:
         return {name: final for name, final in finals.items() if final is not self.traced[name]}
 
     def _rebound_arguments(self) -> dict[str, torch.Tensor]:
-        named = structure.name_arguments(self.arguments, self.args, self.kwargs)
+        named = trees.name_arguments(self.arguments, self.args, self.kwargs)
         rebound = {}
         for key, tree in self.arguments["items"]:
             try:

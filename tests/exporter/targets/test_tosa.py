@@ -6,7 +6,7 @@ import torch
 
 import exporter
 from conformance.results import Verdict
-from exporter.artifact.input_files import arguments_from_files
+from exporter.artifact.input_files import inputs_from_files
 from exporter.compiler.options import ExportOptions
 from exporter.compiler.stages import Stages
 from exporter.debugging.stage_runtimes import STAGES, stage_runtime
@@ -77,7 +77,7 @@ def test_int64_is_narrowed_openly_and_what_does_not_fit_is_an_error(tmp_path):
         run.state["offsets"] = torch.tensor([0, 2**40])
     np.save(tmp_path / "ids.npy", np.array([2**31, 4]))
     with pytest.raises(UsageError, match="cannot hold"):
-        arguments_from_files(program.artifact, [str(tmp_path / "ids.npy")])
+        inputs_from_files(program.manifest.signature, [str(tmp_path / "ids.npy")])
     with pytest.raises(UsageError, match=r"offsets is int64.*cannot hold its value 1099511627776"):
         exporter.export(Table(2**40), (torch.tensor([3, 4]),), target="tosa")
 

@@ -1,0 +1,36 @@
+"""Calls with torch tensors. `libraries.Library` describes the methods."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from exporter.artifact.manifest import TensorSpec
+from exporter.errors import UsageError
+from exporter.frontend.tensors import dtype_name, share_memory, to_array, to_tensor
+
+
+class Torch:
+    def to_session(self, spec: TensorSpec, tensor: torch.Tensor) -> np.ndarray:
+        if tensor.layout is not torch.strided or tensor.is_meta:
+            found = "on the meta device" if tensor.is_meta else f"of the layout {tensor.layout}"
+            raise UsageError(f"{spec.name} must be a dense tensor with data, not one {found}")
+        if (dtype := dtype_name(tensor.dtype)) != spec.model_dtype:
+            raise UsageError(f"{spec.name} is {dtype}, but the program takes {spec.model_dtype}")
+        return to_array(tensor)
+
+    def from_session(self, spec: TensorSpec, array: np.ndarray) -> torch.Tensor:
+        return to_tensor(array, spec.logical_dtype)
+
+    def memory_of(self, tensor: torch.Tensor) -> np.ndarray:
+        return to_array(tensor)
+
+    def share_memory(self, one: torch.Tensor, other: torch.Tensor) -> bool:
+        return share_memory(one, other)
+
+    def is_writable(self, tensor: torch.Tensor) -> bool:
+        return True
+
+    def copy_into(self, destination: torch.Tensor, source: torch.Tensor) -> None:
+        with torch.no_grad():
+            destination.copy_(source)
