@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import re
 import sysconfig
 from pathlib import Path
 
@@ -21,6 +22,7 @@ _TRACING_MACHINERY = (
 )
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _INSTALL_FOLDERS = ("site-packages", "dist-packages")
+_FOLDER_IN_LABEL = re.compile(r"(?<=[<\s])/.*/")
 
 
 @functools.cache
@@ -46,7 +48,7 @@ def portable_name(file: str, module: str = "") -> str:
     name that the file was imported under, which shows the folders of a package without `__init__.py`.
     """
     if not file or file.startswith("<"):  # Code without a file, such as <string> or <doctest /a/b.rst[0]>.
-        return f"<{os.path.basename(file)}" if os.sep in file else file
+        return _FOLDER_IN_LABEL.sub("", file)
     path = Path(os.path.abspath(file))
     for depth, folder in enumerate(path.parents, 1):
         if folder.name in _INSTALL_FOLDERS:

@@ -107,7 +107,8 @@ def test_a_file_is_named_from_its_import_root(tmp_path, file, module, expected):
 
 def test_code_without_a_file_keeps_its_label_without_folders():
     assert portable_name("<string>") == "<string>"
-    assert portable_name("<doctest /home/me/guide.rst[0]>") == "<guide.rst[0]>"
+    assert portable_name("<doctest /home/me/guide.rst[0]>") == "<doctest guide.rst[0]>"
+    assert portable_name("<generated>/model.py") == "<generated>/model.py"
 
 
 def test_a_layer_of_torch_is_named_from_its_package():
