@@ -7,7 +7,11 @@ from dataclasses import dataclass
 
 
 class ExportError(Exception):
-    """The base of every error here. The message is complete and meant for the user."""
+    """The base of every error that the exporter raises on purpose. The message is meant for the user.
+
+    Attributes:
+        exit_code: The code that the command line exits with after this error.
+    """
 
     exit_code = 2
 
@@ -17,11 +21,11 @@ class UsageError(ExportError, ValueError):
 
 
 class DoesNotFit(UsageError):
-    """A value that the model takes is too large for the narrower type that the target stores it in."""
+    """An input or a weight holds a value that does not fit the narrower dtype that the target stores."""
 
 
 class ModelError(ExportError):
-    """The user's file or model failed. The exception that it raised is the cause."""
+    """The user's model file or model raised an exception, which is this error's `__cause__`."""
 
 
 class ArtifactError(ExportError):
@@ -49,14 +53,20 @@ class CheckFailed(ExportError):
 
 
 class RuntimeUnavailable(ExportError):
-    """A runtime cannot start here, or the program is past its stated limits."""
+    """A runtime cannot start here, or the program exceeds the runtime's stated limits."""
 
     exit_code = 4
 
 
 @dataclass(frozen=True)
 class Refusal:
-    """One operator, at one place, that cannot be exported."""
+    """One use of an operator that cannot be exported.
+
+    Attributes:
+        operator: The operator's name.
+        reason: Why it cannot be exported.
+        place: Where the model uses it.
+    """
 
     operator: str
     reason: str
@@ -64,7 +74,11 @@ class Refusal:
 
 
 class UnsupportedError(ExportError):
-    """The model uses something that the target cannot express."""
+    """The model uses something that the target cannot express.
+
+    Attributes:
+        refusals: Each use of an unsupported operator. Empty if the cause is not an operator.
+    """
 
     exit_code = 3
 

@@ -1,1 +1,1 @@
-"""Helpers that know nothing of the product: processes, progress and imports."""
+"""Helpers that know nothing of the product: processes, progress, text and imports."""

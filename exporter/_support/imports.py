@@ -15,7 +15,7 @@ def import_object(spec: str, kind: str, directory: str) -> Any:
     module_name, _, attributes = (part.strip() for part in spec.partition(":"))
     if not all(part.isidentifier() for part in module_name.split(".")) or module_name.endswith(".py"):
         raise UsageError(f"the {kind} {spec!r} is not of the form package.module:object")
-    # A console script lacks the current directory on its path. It stays there for the vendor's late imports.
+    # A console script lacks the current directory on its path. The vendor's late imports need it too.
     if directory not in sys.path:
         sys.path.append(directory)
     importlib.invalidate_caches()

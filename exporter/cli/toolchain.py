@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import click
 
 from exporter.runtimes.toolchains import TOOLCHAINS, Toolchain
@@ -19,16 +17,16 @@ from .terminal import Terminal
     "names", nargs=-1, type=click.Choice(list(TOOLCHAINS)), metavar=f"[{'|'.join(TOOLCHAINS)}]..."
 )
 @click.option("--python", metavar="PROGRAM", help="The Python to install with; tpu needs 3.10.")
-@click.option("--force", is_flag=True, help="Install again what is already there.")
+@click.option("--force", is_flag=True, help="Reinstall a toolchain that is already installed.")
 def command(terminal: Terminal, action: str, names: tuple[str, ...], python: str | None, force: bool) -> int:
     """Install a vendor's toolchain in an environment of its own, or list what is installed.
 
-    They are kept in ~/.cache/export-mlir, or in the folder that EXPORT_MLIR_CACHE names.
+    Toolchains are kept in ~/.cache/export-mlir, or in the folder that EXPORT_MLIR_CACHE names.
     """
     chosen = [TOOLCHAINS[name] for name in dict.fromkeys(names or TOOLCHAINS)]
     if action == "list":
         if python is not None or force:
-            raise click.UsageError("--python and --force belong to `toolchain install`")
+            raise click.UsageError("--python and --force can be used only with `toolchain install`")
         terminal.table(["toolchain", "package", "runtimes", "status"], map(_row, chosen))
     elif not names:
         raise click.UsageError(f"say which toolchain to install: {' or '.join(TOOLCHAINS)}")
@@ -55,7 +53,7 @@ def _row(toolchain: Toolchain) -> list[str]:
     ]
 
 
-def _describe(toolchain: Toolchain) -> dict[str, Any]:
+def _describe(toolchain: Toolchain) -> dict[str, object]:
     installed = toolchain.installation() is not None
     return {
         "name": toolchain.name,

@@ -9,22 +9,23 @@ from typing import Any
 import numpy as np
 
 from exporter.artifact.contents import Artifact
-from exporter.errors import RuntimeFailure, RuntimeUnavailable, UsageError
+from exporter.errors import RuntimeFailure, RuntimeUnavailable
 
 from .base import Executable, Runtime
 from .isolated import IsolatedRuntime
-from .refinement import PerShape, find_operations, main_function, parse, summary
+from .options import THREADS, Option, parse_options
+from .refinement import Module, Operation, PerShape, find_operations, main_function, parse, summary
 
 # In operations on single elements, each of which takes one to a few microseconds.
-MAX_WORK = 20_000_000
+MAX_WORK = Option("max_work", 20_000_000, lambda text: int(float(text)), "a number")
 
 
 def _elements(value: Any) -> int:
     return math.prod(value.type.shape)
 
 
-def _work(operation: Any) -> int:
-    """About how many elements the interpreter will visit. A loop counts as one turn."""
+def _work(operation: Operation) -> int:
+    """About how many elements the interpreter will visit. A loop counts as one iteration."""
     from jaxlib.mlir.dialects import stablehlo
 
     name, attributes = operation.name, operation.attributes
@@ -34,7 +35,9 @@ def _work(operation: Any) -> int:
         )
     if name == "stablehlo.dot_general":
         axes = stablehlo.DotDimensionNumbers(attributes["dot_dimension_numbers"]).lhs_contracting_dimensions
-        return _elements(operation.result) * math.prod(operation.operands[0].type.shape[it] for it in axes)
+        return _elements(operation.result) * math.prod(
+            operation.operands[0].type.shape[axis] for axis in axes
+        )
     if name == "stablehlo.convolution":
         axis = stablehlo.ConvDimensionNumbers(attributes["dimension_numbers"]).kernel_output_feature_dimension
         kernel = operation.operands[1]
@@ -44,20 +47,20 @@ def _work(operation: Any) -> int:
     if name in ("stablehlo.reduce", "stablehlo.scatter", "stablehlo.sort"):
         count = max(map(_elements, operation.operands))
         return count * (count.bit_length() if name == "stablehlo.sort" else 2)
-    inner = [it.operation for region in operation.regions for block in region for it in block]
+    inner = [child.operation for region in operation.regions for block in region for child in block]
     return sum(map(_elements, operation.results)) + sum(map(_work, inner))
 
 
-def _avoid_known_faults(module: Any) -> None:
-    """Put what the interpreter runs wrongly into forms that its specification says are the same."""
+def _avoid_known_faults(module: Module) -> None:
+    """Rewrites the operations that the interpreter runs wrongly into equivalent ones that it runs well."""
     from jaxlib.mlir import ir
 
-    def convert(operation: Any, index: int) -> None:
+    def convert(operation: Operation, index: int) -> None:
         value = operation.operands[index]
         type = ir.RankedTensorType.get(value.type.shape, operation.result.type.element_type)
         operation.operands[index] = ir.Operation.create("stablehlo.convert", [type], [value]).result
 
-    def replace_with_zeros(operation: Any) -> None:
+    def replace_with_zeros(operation: Operation) -> None:
         type = operation.result.type
         zero = "0" if isinstance(type.element_type, ir.IntegerType) else "0.0"
         attributes = {"value": ir.Attribute.parse(f"dense<{zero}> : {type}")}
@@ -68,16 +71,19 @@ def _avoid_known_faults(module: Any) -> None:
     with module.context, ir.Location.unknown():
         for operation in find_operations(module, "scatter", "dot_general", "convolution"):
             with ir.InsertionPoint(operation):
-                if operation.name == "stablehlo.scatter":  # It would write into its operand itself.
+                if operation.name == "stablehlo.scatter":
+                    # The interpreter scatters into the operand itself, and a conversion makes a copy.
                     convert(operation, 0)
-                elif not all(map(_elements, operation.operands)):  # It would abort.
+                elif not all(map(_elements, operation.operands)):
+                    # The interpreter aborts on an empty operand.
                     replace_with_zeros(operation)
-                elif operation.name == "stablehlo.convolution":  # It would sum in the operands' type.
+                elif operation.name == "stablehlo.convolution":
+                    # The interpreter accumulates in the operands' type, and not in the result's.
                     convert(operation, 0)
                     convert(operation, 1)
 
 
-def _return_bits_of_bfloat16(module: Any) -> None:
+def _return_bits_of_bfloat16(module: Module) -> None:
     """The bindings cannot read bfloat16 elements."""
     from jaxlib.mlir import ir
 
@@ -89,7 +95,9 @@ def _return_bits_of_bfloat16(module: Any) -> None:
             if isinstance(value.type.element_type, ir.BF16Type):
                 bits = ir.RankedTensorType.get(value.type.shape, ir.IntegerType.get_unsigned(16))
                 end.operands[index] = ir.Operation.create("stablehlo.bitcast_convert", [bits], [value]).result
-        signature = ir.FunctionType.get([it.type for it in block.arguments], [it.type for it in end.operands])
+        signature = ir.FunctionType.get(
+            [argument.type for argument in block.arguments], [result.type for result in end.operands]
+        )
         function.attributes["function_type"] = ir.TypeAttr.get(signature)
 
 
@@ -99,7 +107,7 @@ class _InterpreterExecutable(Executable):
         self._max_work = max_work
         self._modules = PerShape(artifact, self._prepare)
 
-    def _prepare(self, source: Any) -> Any:
+    def _prepare(self, source: bytes | Module) -> Module:
         module = parse(source) if isinstance(source, bytes) else source
         if (work := _work(module.operation)) > self._max_work:
             raise RuntimeUnavailable(
@@ -110,7 +118,7 @@ class _InterpreterExecutable(Executable):
         _return_bits_of_bfloat16(module)
         return module
 
-    def run(self, arguments: Sequence[Any]) -> list[Any]:
+    def run(self, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
         from jaxlib.mlir import ir
         from jaxlib.mlir.dialects import stablehlo
 
@@ -122,7 +130,7 @@ class _InterpreterExecutable(Executable):
             return ir.DenseElementsAttr.get(array.ravel().view(f"u{array.itemsize}"), type=type)
 
         module = self._modules(arguments)
-        types = [it.type for it in main_function(module).regions[0].blocks[0].arguments]
+        types = [argument.type for argument in main_function(module).regions[0].blocks[0].arguments]
         with module.context, ir.Location.unknown():
             try:
                 results = stablehlo.eval_module(module, list(map(attribute, arguments, types)))
@@ -141,13 +149,9 @@ class InterpreterRuntime(Runtime):
     preload = ("jaxlib.mlir.dialects.stablehlo",)
 
     def load(self, artifact: Artifact, options: Mapping[str, str]) -> Executable:
-        if unknown := sorted(options.keys() - {"threads", "max_work"}):
-            raise UsageError(f"interpreter has no option {unknown[0]!r}; it takes max_work")
-        try:
-            max_work = int(float(options.get("max_work", MAX_WORK)))
-        except (ValueError, OverflowError):
-            raise UsageError(f"max_work must be a number, not {options['max_work']!r}") from None
-        return _InterpreterExecutable(artifact, max_work)
+        return _InterpreterExecutable(
+            artifact, parse_options(self.name, options, [THREADS, MAX_WORK])[MAX_WORK]
+        )
 
 
 # The interpreter aborts its process on what it cannot run, such as an integer division by zero.

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import functools
 import re
-import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from exporter._support import processes
 from exporter.artifact.contents import Artifact
 from exporter.errors import RuntimeCrash, RuntimeFailure, RuntimeUnavailable, UsageError
 
 from .base import Executable, Runtime
 from .isolated import is_isolated
-from .refinement import PerShape, summary
+from .options import Option, parse_options
+from .refinement import Module, PerShape, summary
 
+_ONE_THREAD = Option("threads", False, lambda text: text == "1")
 _INPUT_TYPES = {"stablehlo": "stablehlo", "tosa": "tosa"}
 _DEFAULT_FLAGS = {
     "iree-hal-target-device": "local",
@@ -27,14 +29,14 @@ _DEFAULT_FLAGS = {
     # Around scf's regions IREE 3.14 reuses the memory of dynamic tensors too early.
     "iree-preprocessing-pass-pipeline": "builtin.module(util.func(convert-scf-to-cf))",
     "iree-llvmcpu-skip-intermediate-roundings": "false",
-    "iree-llvmcpu-enable-ukernels": "none",  # They serve only data tiling, and take time to link.
+    "iree-llvmcpu-enable-ukernels": "none",  # Only data tiling uses them, and linking is slow.
 }
 # IREE would write an update over its argument while others still read the old value.
 _ALIASING = re.compile(rb", tf\.aliasing_output = \d+ : i32(?=\})")
 
 
 def _compile_here(text: bytes, flags: Sequence[str]) -> bytes | None:
-    """None where only the command can go on: it has more flags, and it reports errors."""
+    """Compiles in this process. None means to use iree-compile, which has more flags and reports errors."""
     from iree.compiler import api
 
     with api.Session() as session, session.invocation() as invocation, api.Output.open_membuffer() as output:
@@ -49,20 +51,20 @@ def _compile_here(text: bytes, flags: Sequence[str]) -> bytes | None:
 
 
 def _compile(text: bytes, flags: Sequence[str]) -> bytes:
-    """The compiler can crash, so it runs in this process only if that is expendable."""
+    """The compiler can crash, so it runs in this process only if this process is an isolated one."""
     from iree.compiler.tools.binaries import find_tool
 
     if is_isolated() and (binary := _compile_here(text, flags)):
         return binary
-    done = subprocess.run([find_tool("iree-compile"), "-", *flags], input=text, capture_output=True)
-    message = summary(done.stderr.decode(errors="replace"))
-    if done.returncode < 0:
+    finished = processes.run([find_tool("iree-compile"), "-", *flags], stdin=text, separate_stdout=True)
+    message = summary(finished.log)
+    if finished.status is None or finished.status < 0:
         raise RuntimeCrash(f"IREE's compiler crashed: {message}")
     if "Unknown command line argument" in message:
         raise UsageError(message)
-    if done.returncode:
+    if finished.status:
         raise RuntimeFailure(f"IREE could not compile the module: {message}")
-    return done.stdout
+    return finished.stdout
 
 
 @functools.cache
@@ -75,7 +77,7 @@ def _device(driver: str) -> Any:
 @dataclass
 class _Buffer:
     view: Any
-    dtype: np.dtype[Any]
+    dtype: np.dtype
 
     @property
     def shape(self) -> list[int]:
@@ -95,19 +97,19 @@ class _IreeExecutable(Executable):
             "iree-input-type": _INPUT_TYPES.get(manifest.target, "none"),
             **flags,
         }
-        if manifest.target == "stablehlo":  # IREE lacks some of its dynamic operations.
+        if manifest.target == "stablehlo":  # IREE lacks some of StableHLO's dynamic operations.
             self._loaded: Any = PerShape(artifact, self._load)
         else:
             loaded = self._load(artifact.read(manifest.module))
             self._loaded = lambda _: loaded
 
-    def _load(self, source: Any) -> tuple[Any, Any]:
+    def _load(self, source: bytes | Module) -> tuple[Any, Any]:
         rt, config = self._rt, self._config
         text = source if isinstance(source, bytes) else source.operation.get_asm(binary=True)
         if b"stablehlo.custom_call" in text:
             raise RuntimeUnavailable("IREE has no kernels for custom calls")
         text, flags = _ALIASING.sub(b"", text), self._flags
-        if b"f64" in text:  # Its functions come from the C library, which needs the system's linker.
+        if b"f64" in text:  # float64 functions come from the C library, which needs the system's linker.
             flags = {"iree-llvmcpu-link-embedded": "false", **flags}
         binary = _compile(
             text, [f"--{name}={value}" if value else f"--{name}" for name, value in flags.items()]
@@ -119,7 +121,7 @@ class _IreeExecutable(Executable):
             raise RuntimeFailure(f"IREE could not load the compiled module: {summary(error)}") from None
         return context, module.lookup_function("main")
 
-    def put(self, array: np.ndarray) -> Any:
+    def put(self, array: np.ndarray) -> _Buffer:
         rt, device, dtype = self._rt, self._config.device, array.dtype
         if dtype.kind == "b":
             name = "BOOL_8"
@@ -136,13 +138,13 @@ class _IreeExecutable(Executable):
         )
         return _Buffer(rt.HalBufferView(buffer, array.shape, getattr(rt.HalElementType, name)), dtype)
 
-    def get(self, handle: Any) -> np.ndarray:
+    def get(self, handle: _Buffer) -> np.ndarray:
         if 0 in handle.shape:
             return np.empty(handle.shape, handle.dtype)
         bits = handle.view.map().asarray(handle.shape, np.dtype(f"u{handle.dtype.itemsize}"))
         return np.asarray(bits & 1 != 0) if handle.dtype == bool else bits.copy().view(handle.dtype)
 
-    def run(self, arguments: Sequence[Any]) -> list[Any]:
+    def run(self, arguments: Sequence[_Buffer]) -> list[_Buffer]:
         rt = self._rt
         context, function = self._loaded(arguments)
         inputs, outputs = rt.VmVariantList(len(arguments)), rt.VmVariantList(len(self._dtypes))
@@ -165,10 +167,9 @@ class IreeRuntime(Runtime):
     preload = ("iree.runtime", "iree.compiler.tools.binaries")
 
     def load(self, artifact: Artifact, options: Mapping[str, str]) -> Executable:
-        flags = {name.lstrip("-"): value for name, value in options.items() if name != "threads"}
-        return _IreeExecutable(
-            artifact, flags, "local-sync" if options.get("threads") == "1" else "local-task"
-        )
+        given = parse_options(self.name, options, [_ONE_THREAD], flag_prefix="")
+        flags = {name.lstrip("-"): value for name, value in given.flags.items()}
+        return _IreeExecutable(artifact, flags, "local-sync" if given[_ONE_THREAD] else "local-task")
 
 
 RUNTIME = IreeRuntime()

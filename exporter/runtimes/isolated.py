@@ -24,7 +24,7 @@ from .base import Executable, Runtime
 from .worker import START_TIMEOUT, Worker
 
 _already_isolated = False
-# How often to look whether the process has leaked so much that an innocent call would reach the limit.
+# How often to check for leaked memory, which would make a later, small call reach the limit.
 _CALLS_BETWEEN_LEAK_CHECKS = 50
 
 
@@ -60,7 +60,7 @@ class IsolatedRuntime(Runtime):
         self._loaded: set[int] = set()
         self._dropped: list[int] = []
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         make = functools.partial(IsolatedRuntime, target=self.target)
         return make, (self.runtime, self.timeout, self.memory_limit)
 
@@ -132,7 +132,7 @@ class IsolatedRuntime(Runtime):
             self._ensure_loaded(executable)
             return list(self._request("run", executable.number, list(arrays), timeout=self.timeout))
 
-    def _request(self, method: str, *arguments: Any, timeout: float | None) -> Any:
+    def _request(self, method: str, *arguments: object, timeout: float | None) -> Any:
         assert self._worker
         dropped = [self._dropped.pop() for _ in range(len(self._dropped))]
         self._loaded.difference_update(dropped)
@@ -146,14 +146,14 @@ class IsolatedRuntime(Runtime):
 
 @dataclasses.dataclass(eq=False)
 class _RemoteExecutable(Executable):
-    """Its handles are arrays on this side, so a restart loses no state."""
+    """Handles are arrays in the owner's process, so a restart loses no state."""
 
     runtime: IsolatedRuntime
     number: int
     artifact: Artifact
     options: dict[str, str]
 
-    def run(self, arguments: Sequence[Any]) -> list[Any]:
+    def run(self, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
         return self.runtime._run(self, arguments)
 
 
@@ -166,7 +166,7 @@ def _sendable(artifact: Artifact) -> Artifact:
 
 
 class _Server:
-    """Lives in the subprocess."""
+    """Answers an IsolatedRuntime's requests, in the subprocess."""
 
     def __init__(self) -> None:
         global _already_isolated
@@ -190,7 +190,9 @@ class _Server:
     def open(self, runtime: bytes, target: str) -> None:
         self._runtime = get_runtime(pickle.loads(runtime), target)
 
-    def load(self, number: int, artifact: Artifact, options: Mapping[str, str]) -> tuple[Any, ...]:
+    def load(
+        self, number: int, artifact: Artifact, options: Mapping[str, str]
+    ) -> tuple[tuple[str, ...], str | None]:
         executable = self._executables[number] = self._runtime.load(artifact, options)
         return executable.notes, executable.precision
 

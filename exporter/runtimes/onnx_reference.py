@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import onnx
@@ -11,9 +10,10 @@ from onnx.reference import ReferenceEvaluator
 
 from exporter.artifact.contents import Artifact
 from exporter.artifact.folder import as_folder
-from exporter.errors import RuntimeFailure, UsageError
+from exporter.errors import RuntimeFailure
 
 from .base import Executable, Runtime
+from .options import THREADS, parse_options
 
 
 class _Evaluation(Executable):
@@ -22,13 +22,13 @@ class _Evaluation(Executable):
         self._inputs = [spec.name for spec in artifact.manifest.inputs]
         self._outputs = [spec.name for spec in artifact.manifest.outputs]
 
-    def run(self, arguments: Sequence[Any]) -> list[Any]:
+    def run(self, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
         feeds = dict(zip(self._inputs, arguments, strict=True))
         try:
             with np.errstate(all="ignore"):
                 # A result may be a view of an argument or of a stored weight.
                 return [np.array(result) for result in self._evaluator.run(self._outputs, feeds)]
-        except Exception as error:  # It lets any error of NumPy's through.
+        except Exception as error:  # The evaluator lets any of NumPy's errors through.
             raise RuntimeFailure(f"onnx-reference failed: {type(error).__name__}: {error}") from error
 
 
@@ -37,8 +37,7 @@ class OnnxReference(Runtime):
     preload = ("onnx.reference",)
 
     def load(self, artifact: Artifact, options: Mapping[str, str]) -> Executable:
-        if unknown := options.keys() - {"threads"}:
-            raise UsageError(f"onnx-reference has no option {min(unknown)!r}")
+        parse_options(self.name, options, [THREADS])
         module = artifact.manifest.module
         folder = as_folder(artifact) if f"{module}.data" in artifact.files else None
         try:

@@ -8,65 +8,66 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnxruntime as ort
 
-from exporter.artifact.contents import Artifact
+from exporter.artifact.contents import Artifact, Content
 from exporter.artifact.dtypes import dtype_named
 from exporter.artifact.folder import as_folder
-from exporter.errors import RuntimeFailure, UsageError
+from exporter.errors import RuntimeFailure
 
 from .base import Executable, Runtime
+from .options import THREADS, Option, choice, parse_options
 
-_BFLOAT16 = 16  # Its number in ONNX. The runtime's NumPy bridge does not know the type.
+_BFLOAT16 = 16  # The dtype's number in ONNX. ONNX Runtime's NumPy bridge does not know bfloat16.
 _FATAL_ONLY = 4  # An error is raised anyway, and need not be logged too.
 _LEVELS = {
+    "all": ort.GraphOptimizationLevel.ORT_ENABLE_ALL,
     "none": ort.GraphOptimizationLevel.ORT_DISABLE_ALL,
     "basic": ort.GraphOptimizationLevel.ORT_ENABLE_BASIC,
     "extended": ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED,
-    "all": ort.GraphOptimizationLevel.ORT_ENABLE_ALL,
 }
+_OPTIMIZATION = choice("optimization", _LEVELS)
+_CUSTOM_OPS: Option[str | None] = Option("custom_ops", None, str)
 # Data in memory is copied twice on its way in; a file is mapped.
 _LARGEST_COPIED_BYTES = 32 << 20
 _MOST_TINY_ELEMENTS = 1 << 14
 _ALL_CORES = 0
 
 
-class _Session(Executable):
+class _OrtExecutable(Executable):
     def __init__(self, session: ort.InferenceSession, artifact: Artifact) -> None:
         self._session = session
         self._artifact = artifact  # Its folder may be a temporary one, which the session maps.
         self._inputs = [spec.name for spec in artifact.manifest.inputs]
         self._outputs = [spec.name for spec in artifact.manifest.outputs]
 
-    def put(self, array: np.ndarray) -> Any:
+    def put(self, array: np.ndarray) -> ort.OrtValue:
         array = np.require(array, requirements=["C", "A"])
         if array.dtype.kind == "V" and array.dtype.name == "bfloat16":  # `name` alone is slow.
             return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), _BFLOAT16)
         return ort.OrtValue.ortvalue_from_numpy(array)
 
-    def get(self, handle: Any) -> np.ndarray:
+    def get(self, handle: ort.OrtValue) -> np.ndarray:
         if handle.element_type() != _BFLOAT16:
             return handle.numpy()
         array = np.empty(handle.shape(), dtype_named("bfloat16"))
         ctypes.memmove(array.ctypes.data, handle.data_ptr(), array.nbytes)
         return array
 
-    def run(self, arguments: Sequence[Any]) -> list[Any]:
+    def run(self, arguments: Sequence[ort.OrtValue]) -> list[ort.OrtValue]:
         feeds = dict(zip(self._inputs, arguments, strict=True))
         try:
             return self._session.run_with_ort_values(self._outputs, feeds)
-        except Exception as error:  # Its errors share no narrower base.
+        except Exception as error:  # ONNX Runtime's errors share no narrower base.
             raise RuntimeFailure(f"onnxruntime failed: {error}") from error
 
 
 class _NoResults(Executable):
-    """The runtime refuses to load a graph without results, in which there is nothing to compute."""
+    """Stands in for a graph without results, which ONNX Runtime refuses to load."""
 
-    def run(self, arguments: Sequence[Any]) -> list[Any]:
+    def run(self, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
         return []
 
 
@@ -79,28 +80,21 @@ def _is_tiny(artifact: Artifact) -> bool:
     return sum(math.prod(spec.static_shape) for spec in specs) + _size(data) < _MOST_TINY_ELEMENTS
 
 
-def _session_options(options: Mapping[str, str], default_threads: int) -> ort.SessionOptions:
-    if unknown := options.keys() - {"threads", "optimization", "custom_ops"}:
-        raise UsageError(
-            f"onnxruntime has no option {min(unknown)!r}, only threads, optimization, custom_ops"
-        )
-    threads, level = str(options.get("threads", default_threads)), options.get("optimization", "all")
-    if not threads.isdecimal() or int(threads) > 4096:
-        raise UsageError(f"the option threads must be a number up to 4096, not {threads!r}")
-    if level not in _LEVELS:
-        raise UsageError(f"the option optimization must be one of {', '.join(_LEVELS)}, not {level!r}")
+def _session_options(threads: int, optimization: str) -> ort.SessionOptions:
     settings = ort.SessionOptions()
-    settings.intra_op_num_threads = int(threads)
-    settings.graph_optimization_level = _LEVELS[level]
+    settings.intra_op_num_threads = threads
+    settings.graph_optimization_level = _LEVELS[optimization]
     settings.log_severity_level = _FATAL_ONLY
     # Idle threads would otherwise spin on after a run, and take the cores from the caller.
     settings.add_session_config_entry("session.force_spinning_stop", "1")
     return settings
 
 
-def _size(content: Any) -> float:
-    parts = content if isinstance(content, list) else [content]
-    return math.inf if isinstance(content, Path) else sum(memoryview(part).nbytes for part in parts)
+def _size(content: Content) -> float:
+    """In bytes. Infinite for content that is not in memory, so that it is mapped from a file."""
+    if isinstance(content, list):
+        return sum(memoryview(part).nbytes for part in content)
+    return len(content) if isinstance(content, bytes) else math.inf
 
 
 class OnnxRuntime(Runtime):
@@ -108,7 +102,10 @@ class OnnxRuntime(Runtime):
     preload = ("onnxruntime",)
 
     def load(self, artifact: Artifact, options: Mapping[str, str]) -> Executable:
-        settings = _session_options(options, 1 if _is_tiny(artifact) else _ALL_CORES)
+        given = parse_options(self.name, options, [THREADS, _OPTIMIZATION, _CUSTOM_OPS])
+        if (threads := given[THREADS]) is None:
+            threads = 1 if _is_tiny(artifact) else _ALL_CORES
+        settings = _session_options(threads, given[_OPTIMIZATION])
         if not artifact.manifest.outputs:
             return _NoResults()
         module = artifact.manifest.module
@@ -122,12 +119,12 @@ class OnnxRuntime(Runtime):
                 data = artifact.read(data_file)
                 settings.add_external_initializers_from_files_in_memory([data_file], [data], [len(data)])
         try:
-            if "custom_ops" in options:
-                settings.register_custom_ops_library(options["custom_ops"])
+            if given[_CUSTOM_OPS] is not None:
+                settings.register_custom_ops_library(given[_CUSTOM_OPS])
             session = ort.InferenceSession(model, settings, ["CPUExecutionProvider"], enable_fallback=False)
         except Exception as error:
             raise RuntimeFailure(f"onnxruntime cannot load the model: {error}") from error
-        return _Session(session, artifact)
+        return _OrtExecutable(session, artifact)
 
 
 RUNTIME = OnnxRuntime()

@@ -6,7 +6,7 @@ import contextlib
 import importlib
 import importlib.metadata
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,7 +44,7 @@ class PluginRuntime(Runtime):
             raise UsageError(f"{self.name} is not a runtime: it has no method compile(folder, options)")
         self._vendor = vendor
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return PluginRuntime, (self._source, self.name, self._directory)
 
     def load(self, artifact: Artifact, options: Mapping[str, str]) -> Executable:
@@ -54,20 +54,20 @@ class PluginRuntime(Runtime):
         with _blaming(self.name, "compile"):
             function = self._vendor.compile(folder, dict(options))
         if not callable(function):
-            raise RuntimeFailure(f"compile of {self.name} returned {type(function).__name__}, not a function")
+            raise RuntimeFailure(f"{self.name}: compile() returned {type(function).__name__}, not a function")
         return _PluginExecutable(self.name, artifact, function)
 
 
 class _PluginExecutable(Executable):
-    def __init__(self, name: str, artifact: Artifact, function: Any) -> None:
+    def __init__(self, name: str, artifact: Artifact, function: Callable[[list[np.ndarray]], object]) -> None:
         # Holding the artifact keeps its temporary folder alive.
         self._name, self._artifact, self._function = name, artifact, function
 
-    def put(self, array: np.ndarray) -> Any:
+    def put(self, array: np.ndarray) -> np.ndarray:
         # The array may be the model's own weight, which a vendor's code must not be able to change.
         return np.array(array, order="C")
 
-    def run(self, arguments: Sequence[Any]) -> list[Any]:
+    def run(self, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
         with _blaming(self._name, "run"):
             results = self._function(list(arguments))
         return validated(self._name, self._artifact.manifest, arguments, results)

@@ -5,11 +5,16 @@ from __future__ import annotations
 import functools
 import io
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from exporter.artifact.contents import Artifact
 from exporter.errors import RuntimeFailure
 
+from .base import Handle
+
+# Classes of jaxlib's MLIR bindings, which are imported on first use and have no usable stubs.
+Module: TypeAlias = Any
+Operation: TypeAlias = Any
 Compiled = TypeVar("Compiled")
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -21,7 +26,7 @@ _REFINE = (
 )
 
 
-def parse(text: bytes) -> Any:
+def parse(text: bytes) -> Module:
     """The module, in a context of jaxlib's own bindings, which have StableHLO's passes and interpreter."""
     from jaxlib.mlir import ir
     from jaxlib.mlir.dialects import stablehlo
@@ -49,20 +54,22 @@ def _dialects() -> Any:
 
 
 def summary(error: object) -> str:
-    """Compilers quote whole operations, constants and all."""
+    """The start of a compiler's error, which may quote whole operations with their constants."""
     return "\n".join(line[:400] for line in str(error).strip().splitlines()[:8])
 
 
-def main_function(module: Any) -> Any:
-    return next(it for it in module.body.operations if it.attributes["sym_name"].value == "main")
+def main_function(module: Module) -> Operation:
+    return next(
+        function for function in module.body.operations if function.attributes["sym_name"].value == "main"
+    )
 
 
-def find_operations(module: Any, *names: str) -> list[Any]:
+def find_operations(module: Module, *names: str) -> list[Operation]:
     from jaxlib.mlir import ir
 
     wanted, found = {f"stablehlo.{name}" for name in names}, []
 
-    def visit(operation: Any) -> Any:
+    def visit(operation: Operation) -> Any:
         if operation.name in wanted:
             found.append(operation)
         return ir.WalkResult.ADVANCE
@@ -71,7 +78,7 @@ def find_operations(module: Any, *names: str) -> list[Any]:
     return found
 
 
-def run_passes(module: Any, pipeline: str) -> None:
+def run_passes(module: Module, pipeline: str) -> None:
     from jaxlib.mlir import ir, passmanager
 
     try:
@@ -80,7 +87,7 @@ def run_passes(module: Any, pipeline: str) -> None:
         raise RuntimeFailure(f"StableHLO's passes failed on the module: {summary(error)}") from None
 
 
-def refine(text: bytes, shapes: Shapes) -> Any:
+def refine(text: bytes, shapes: Shapes) -> Module:
     module = parse(text)
     arguments = main_function(module).regions[0].blocks[0].arguments
     types = ",".join(
@@ -88,16 +95,17 @@ def refine(text: bytes, shapes: Shapes) -> Any:
         for shape, argument in zip(shapes, arguments, strict=True)
     )
     run_passes(module, _REFINE.format(types=types))
-    if any("?" in str(it) for it in _result_types(module)):  # The pass can stop a step short.
+    # One run of the pass can leave a result's shape dynamic.
+    if any("?" in str(result) for result in _result_types(module)):
         run_passes(module, "stablehlo-refine-shapes")
     return module
 
 
-def _result_types(module: Any) -> Any:
+def _result_types(module: Module) -> Any:
     return main_function(module).attributes["function_type"].value.results
 
 
-def bytecode(module: Any) -> bytes:
+def bytecode(module: Module) -> bytes:
     stream = io.BytesIO()
     module.operation.write_bytecode(stream)
     return stream.getvalue()
@@ -109,16 +117,18 @@ class PerShape(Generic[Compiled]):
     `compile` gets the artifact's own text, or a refined module.
     """
 
-    def __init__(self, artifact: Artifact, compile: Callable[[Any], Compiled]) -> None:
+    def __init__(self, artifact: Artifact, compile: Callable[[bytes | Module], Compiled]) -> None:
         manifest = artifact.manifest
         text = artifact.read(manifest.module)
         self._static: Compiled | None = None
-        if all(isinstance(size, int) for spec in manifest.inputs for size in spec.shape):
+        if all(spec.is_static for spec in manifest.inputs):
             self._static = compile(text)
         else:
-            self._refined = functools.lru_cache(_KEPT_COMPILATIONS)(lambda it: compile(refine(text, it)))
+            self._refined = functools.lru_cache(_KEPT_COMPILATIONS)(
+                lambda shapes: compile(refine(text, shapes))
+            )
 
-    def __call__(self, arguments: Sequence[Any]) -> Compiled:
+    def __call__(self, arguments: Sequence[Handle]) -> Compiled:
         if self._static is not None:
             return self._static
         return self._refined(tuple(tuple(argument.shape) for argument in arguments))

@@ -1,4 +1,4 @@
-"""The far side of a Worker: a small process that forks the worker, and cleans up after it.
+"""The supervisor of a Worker: a small process that forks the worker, and cleans up after it.
 
 It imports the heavy libraries once, so a restart costs only a fork. It runs nothing else, so it is always
 free to notice that its owner has gone, even when the worker is stuck in native code.
@@ -76,7 +76,7 @@ def _end(worker: int, scratch: str) -> int:
         os.killpg(worker, signal.SIGKILL)
     os.kill(worker, signal.SIGKILL)
     status = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
-    # Those that left its group are adopted by this process, a generation at a time.
+    # Descendants that left the worker's group are adopted by this process, a generation at a time.
     while orphans := psutil.Process().children():
         for orphan in orphans:
             with contextlib.suppress(psutil.Error, OSError):

@@ -6,16 +6,16 @@ import json
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from exporter.artifact.contents import Artifact
 from exporter.artifact.manifest import TensorSpec
-from exporter.errors import RuntimeFailure, UsageError
-from exporter.runtimes.toolchains import locate, run_program, time_limit
+from exporter.errors import RuntimeFailure
+from exporter.runtimes.toolchains import locate, run_program
 
 from .base import Executable, Runtime
+from .options import THREADS, TIMEOUT, parse_options
 
 _TARGET = "specification_version=1.0 profiles=pro_int,pro_fp level=8k"
 # An extension is allowed only where the manifest's notices name it.
@@ -26,7 +26,9 @@ class _Reference(Executable):
     def __init__(self, artifact: Artifact, timeout: float) -> None:
         manifest = artifact.manifest
         self._tools, self._timeout, self._outputs = locate("tosa"), timeout, manifest.outputs
-        named = [name for name in _EXTENSIONS if any(f"{name} extension" in it for it in manifest.notices)]
+        named = [
+            name for name in _EXTENSIONS if any(f"{name} extension" in notice for notice in manifest.notices)
+        ]
         target = _TARGET + f" extensions={','.join(named)}" * bool(named)
         with tempfile.TemporaryDirectory(prefix="export-mlir-tosa-") as scratch:
             folder = Path(scratch)
@@ -39,7 +41,7 @@ class _Reference(Executable):
     def _call(self, folder: Path, program: str, *words: str) -> None:
         run_program([self._tools.program(program), *words], timeout=self._timeout, cwd=folder)
 
-    def run(self, arguments: Sequence[Any]) -> list[Any]:
+    def run(self, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
         if not self._outputs:
             return []
         inputs = [f"TosaInput_{index}" for index in range(len(arguments))]
@@ -62,13 +64,13 @@ class _Reference(Executable):
                 )
             self._call(folder, "tosa_reference_model", "--test_desc", "./desc.json", "--tosa_level", "EIGHTK")
             return [
-                _read(folder / f"{name}.npy", it) for name, it in zip(outputs, self._outputs, strict=True)
+                _read(folder / f"{name}.npy", spec) for name, spec in zip(outputs, self._outputs, strict=True)
             ]
 
 
 def _read(path: Path, spec: TensorSpec) -> np.ndarray:
     try:
-        return np.load(path).view(spec.numpy_dtype).reshape(spec.shape)
+        return np.load(path).view(spec.numpy_dtype).reshape(spec.static_shape)
     except (OSError, ValueError) as error:
         raise RuntimeFailure(f"the reference model gave no usable {spec.name}: {error}") from None
 
@@ -79,9 +81,7 @@ class TosaReference(Runtime):
     name = "tosa-reference"
 
     def load(self, artifact: Artifact, options: Mapping[str, str]) -> Executable:
-        if unknown := options.keys() - {"timeout", "threads"}:
-            raise UsageError(f"{self.name} has no option {min(unknown)!r}; it has timeout")
-        return _Reference(artifact, time_limit(options))
+        return _Reference(artifact, parse_options(self.name, options, [THREADS, TIMEOUT])[TIMEOUT])
 
 
 RUNTIME = TosaReference()

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+
+import numpy as np
 
 from exporter.artifact.contents import Artifact
 
 from .base import Executable, Runtime
-from .tpu.workspace import Workspace, require_known
+from .options import THREADS, TIMEOUT, parse_options
+from .tpu.workspace import Workspace
 
 
 class TpuInterpreter(Runtime):
     name = "tpu-interpreter"
 
     def load(self, artifact: Artifact, options: Mapping[str, str]) -> Executable:
-        require_known(self.name, options, ("threads", "timeout"))
-        return _Interpreted(Workspace(artifact, options))
+        return _Interpreted(Workspace(artifact, parse_options(self.name, options, [THREADS, TIMEOUT])))
 
 
 class _Interpreted(Executable):
@@ -24,7 +25,7 @@ class _Interpreted(Executable):
         self._workspace = workspace
         workspace.open_interpreter()
 
-    def run(self, arguments: Sequence[Any]) -> list[Any]:
+    def run(self, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
         return self._workspace.interpret(arguments)
 
 

@@ -5,18 +5,20 @@ from __future__ import annotations
 import re
 import shutil
 import tempfile
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from exporter._support.progress import announce
 from exporter.artifact.contents import Artifact
-from exporter.errors import ArtifactError, RuntimeUnavailable, UsageError
+from exporter.errors import ArtifactError, RuntimeUnavailable
 from exporter.runtimes.toolchains import run_program
 
 from .base import Executable, Runtime
+from .options import THREADS, TIMEOUT, Option, choice, parse_options
 from .tpu.host import Host
-from .tpu.workspace import EXACT_BITS, Workspace, require_known
+from .tpu.workspace import EXACT_BITS, Workspace
 
 _LIBRARIES = {"bm1684x": "pyruntime_bm", "bm1690": "pyruntime_tpuv7"}
 _HOSTS = {chip: Host(f"the {chip} simulator") for chip in _LIBRARIES}
@@ -44,27 +46,26 @@ def _stages(chip: str, mode: str, grouping: str) -> dict[str, list[str]]:
     }  # fmt: skip
 
 
+def _bmodel_path(text: str) -> Path:
+    path = Path(text).expanduser()
+    if path.suffix != ".bmodel" or not path.parent.is_dir():
+        raise ValueError(text)
+    return path
+
+
+_CHIP, _MODE = choice("chip", _LIBRARIES), choice("mode", EXACT_BITS)
+_GROUPING = choice("grouping", _GROUPINGS)
+_KEPT: Option[Path | None] = Option("bmodel", None, _bmodel_path, "a .bmodel file in a folder that exists")
+
+
 class TpuSimulator(Runtime):
     name = "tpu-simulator"
 
     def load(self, artifact: Artifact, options: Mapping[str, str]) -> Executable:
-        require_known(self.name, options, ("chip", "mode", "grouping", "bmodel", "threads", "timeout"))
-        chip, mode = _choice(options, "chip", _LIBRARIES), _choice(options, "mode", EXACT_BITS)
-        grouping = _choice(options, "grouping", _GROUPINGS)
-        kept = Path(options["bmodel"]).expanduser() if "bmodel" in options else None
-        if kept and (kept.suffix != ".bmodel" or not kept.parent.is_dir()):
-            raise UsageError(
-                f"the runtime option bmodel must name a .bmodel file in a folder that exists: {kept}"
-            )
-        return _Simulated(Workspace(artifact, options), chip, mode, grouping, kept)
-
-
-def _choice(options: Mapping[str, str], key: str, choices: Collection[str]) -> str:
-    given = str(options.get(key, next(iter(choices))))
-    for choice in choices:
-        if choice.lower() == given.lower():
-            return choice
-    raise UsageError(f"the runtime option {key} must be one of {', '.join(choices)}, not {given!r}")
+        given = parse_options(self.name, options, [_CHIP, _MODE, _GROUPING, _KEPT, THREADS, TIMEOUT])
+        return _Simulated(
+            Workspace(artifact, given), given[_CHIP], given[_MODE], given[_GROUPING], given[_KEPT]
+        )
 
 
 def _require_computed_results(lowered: Path) -> None:
@@ -109,7 +110,7 @@ class _Simulated(Executable):
             self.notes += (f"kept the bmodel as {kept}",)
         self._model = workspace.model("simulator", _LIBRARIES[chip], folder / _BMODEL)
 
-    def run(self, arguments: Sequence[Any]) -> list[Any]:
+    def run(self, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
         workspace = self._workspace
         if workspace.integers:  # The simulator does not show the tensors between its inputs and outputs.
             workspace.interpret(arguments, self._mode)

@@ -1,19 +1,20 @@
-"""Holds what a vendor's runtime returned to the manifest."""
+"""Checks the results of a vendor's runtime against the manifest."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from exporter.artifact.manifest import Manifest
 from exporter.artifact.npz import typed
-from exporter.artifact.sizes import describe_shape, evaluate, symbols_in
+from exporter.artifact.sizes import describe_shape
 from exporter.errors import RuntimeFailure
 
 
-def validated(runtime: str, manifest: Manifest, arguments: Sequence[Any], results: Any) -> list[np.ndarray]:
+def validated(
+    runtime: str, manifest: Manifest, arguments: Sequence[np.ndarray], results: object
+) -> list[np.ndarray]:
     """The results as arrays, if they have the number, dtypes and shapes that the manifest promises."""
     if not isinstance(results, (list, tuple)):
         raise RuntimeFailure(f"{runtime} returned {type(results).__name__}, not a list of arrays")
@@ -21,12 +22,8 @@ def validated(runtime: str, manifest: Manifest, arguments: Sequence[Any], result
         raise RuntimeFailure(
             f"{runtime} returned {len(results)} results, but the manifest lists {len(manifest.outputs)}"
         )
-    sizes = {
-        size: actual
-        for spec, argument in zip(manifest.inputs, arguments, strict=True)
-        for size, actual in zip(spec.shape, argument.shape, strict=False)
-        if isinstance(size, str)
-    }
+    shapes = {spec.name: argument.shape for spec, argument in zip(manifest.inputs, arguments, strict=True)}
+    sizes = manifest.signature.sizes_from(shapes)
     arrays = []
     for index, (spec, result) in enumerate(zip(manifest.outputs, results, strict=True)):
         what = f"result {index} ({spec.name}) of {runtime}"
@@ -37,11 +34,9 @@ def validated(runtime: str, manifest: Manifest, arguments: Sequence[Any], result
             raise RuntimeFailure(f"{what} is not an array: {error}") from None
         if array.dtype != spec.numpy_dtype:
             raise RuntimeFailure(f"{what} is {array.dtype}, but the manifest says {spec.dtype}")
-        # A size that depends on data stays an expression, and matches anything.
-        shape = [evaluate(size, sizes) if symbols_in(size) <= sizes.keys() else size for size in spec.shape]
-        if array.ndim != len(shape) or any(
-            isinstance(size, int) and size != actual for size, actual in zip(shape, array.shape, strict=True)
-        ):
+        if not spec.admits(array.shape, sizes):
+            pairs = zip(spec.shape, spec.shape_at(sizes), strict=True)
+            shape = [size if value is None else value for size, value in pairs]
             raise RuntimeFailure(
                 f"{what} has shape {list(array.shape)}, but the manifest says {describe_shape(shape)}"
             )

@@ -10,17 +10,17 @@ import os
 import pickle
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection
-from typing import IO, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import psutil
 
+from exporter._support import processes
 from exporter.errors import RuntimeCrash, RuntimeTimeout
 
 from .supervisor import NUMBER, START, STOP
@@ -88,12 +88,12 @@ class Worker:
         self._send(self._make_handler)
         self.receive(START_TIMEOUT)
 
-    def send(self, message: Any) -> None:
+    def send(self, message: object) -> None:
         if not self.running:
             self.start()
         self._send(message)
 
-    def _send(self, message: Any) -> None:
+    def _send(self, message: object) -> None:
         assert self._connection and self._supervisor
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         self._supervisor.log.truncate(0)
@@ -188,14 +188,12 @@ class _Supervisor:
             theirs.setblocking(True)
             path = [os.path.abspath(entry) for entry in sys.path]
             arguments = json.dumps([path, theirs.fileno(), self.owner, preload])
-            self.process = subprocess.Popen(
+            self.process = processes.start(
                 [sys.executable, "-P", "-u", "-c", _BOOT, arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=self.log,
-                stderr=self.log,
+                self.log,
+                environment={**os.environ, **environment},
                 pass_fds=[theirs.fileno()],
-                env={**os.environ, **environment},
-                start_new_session=True,  # Ctrl-C is the owner's to handle.
+                detached=True,  # Ctrl-C is the owner's to handle.
             )
         self.close = weakref.finalize(self, _shut_down, self.process, self._control, self.owner)
         weakref.finalize(self, self.log.close)
@@ -212,20 +210,15 @@ class _Supervisor:
         return int(NUMBER.unpack(reply)[0])
 
     def tail(self) -> list[str]:
-        return _tail(self.log)
+        lines = processes.read_log(self.log, _TAIL_BYTES).splitlines()
+        return [f"  {line}" for line in lines if line.strip()][-_TAIL_LINES:]
 
 
-def _shut_down(process: subprocess.Popen[bytes], control: socket.socket, owner: int) -> None:
+def _shut_down(process: processes.Process, control: socket.socket, owner: int) -> None:
     control.close()
     if owner == os.getpid():
-        process.terminate()
+        process.terminate()  # Not a kill: the supervisor must first clean up after its worker.
         process.wait()
-
-
-def _tail(log: IO[bytes]) -> list[str]:
-    size = os.fstat(log.fileno()).st_size
-    text = os.pread(log.fileno(), _TAIL_BYTES, max(0, size - _TAIL_BYTES)).decode(errors="replace")
-    return [f"  {line}" for line in text.splitlines() if line.strip()][-_TAIL_LINES:]
 
 
 def _describe_exit(status: int | None) -> str:

@@ -10,30 +10,31 @@ from typing import Any
 import numpy as np
 
 from exporter.artifact.contents import Artifact
-from exporter.errors import RuntimeFailure, RuntimeUnavailable, UsageError
+from exporter.errors import RuntimeFailure, RuntimeUnavailable
 
-from .base import Executable, Runtime
-from .refinement import PerShape, bytecode, summary
+from .base import Executable, Handle, Runtime
+from .options import THREADS, parse_options
+from .refinement import Module, PerShape, bytecode, summary
 
 # By default XLA takes liberties with floating point that change results by more than rounding.
 _DEFAULT_FLAGS = {
-    # It would drop a conversion to a half type when the next operation widens the value again.
+    # XLA would drop a conversion to a half type when the next operation widens the value again.
     "xla_allow_excess_precision": False,
-    # It would rewrite x / 41 as x * (1 / 41), log(exp(x)) as x, and NaN * False as 0.
-    "xla_disable_hlo_passes": "algsimp,reshape-mover",  # The second does not settle without the first.
-    # The library that it would use for large reductions loses NaN in a maximum or a minimum.
+    # algsimp would rewrite x / 41 as x * (1 / 41), log(exp(x)) as x, and NaN * False as 0.
+    "xla_disable_hlo_passes": "algsimp,reshape-mover",  # reshape-mover converges only with algsimp.
+    # The library that XLA would use for large reductions loses NaN in a maximum or a minimum.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
 }
 
 
 @functools.cache
-def _client(threads: str | None) -> Any:
+def _client(threads: int | None) -> Any:
     """A client of our own, so that nothing here touches the user's JAX."""
     from jaxlib import xla_client
 
     before = os.environ.get("PJRT_NPROC")
-    if threads is not None:
-        os.environ["PJRT_NPROC"] = threads  # Read once, when the client makes its thread pools.
+    if threads:
+        os.environ["PJRT_NPROC"] = str(threads)  # Read once, when the client makes its thread pools.
     try:
         return xla_client.make_cpu_client(asynchronous=False, num_devices=1)
     finally:
@@ -48,7 +49,9 @@ def _flag(text: str) -> bool | int | str:
 
 
 class _XlaExecutable(Executable):
-    def __init__(self, artifact: Artifact, threads: str | None, flags: Mapping[str, Any]) -> None:
+    def __init__(
+        self, artifact: Artifact, threads: int | None, flags: Mapping[str, bool | int | str]
+    ) -> None:
         import jax
         from jaxlib import xla_client
 
@@ -60,7 +63,7 @@ class _XlaExecutable(Executable):
         self._options.env_option_overrides = list({**_DEFAULT_FLAGS, **flags}.items())
         self._compiled = PerShape(artifact, self._compile)
 
-    def _compile(self, module: Any) -> Any:
+    def _compile(self, module: bytes | Module) -> Any:
         code = module if isinstance(module, bytes) else bytecode(module)
         try:
             return self._client.compile_and_load(code, self._devices, self._options)
@@ -69,13 +72,13 @@ class _XlaExecutable(Executable):
                 raise RuntimeUnavailable(f"XLA has no kernel for a custom call: {summary(error)}") from None
             raise RuntimeFailure(f"XLA could not compile the module: {summary(error)}") from None
 
-    def put(self, array: np.ndarray) -> Any:
+    def put(self, array: np.ndarray) -> Handle:
         described = self._jax.core.ShapedArray(array.shape, array.dtype)
         return self._xla.batched_device_put(
             described, self._sharding, [array], self._devices, enable_x64=True
         )
 
-    def run(self, arguments: Sequence[Any]) -> list[Any]:
+    def run(self, arguments: Sequence[Handle]) -> list[Handle]:
         compiled = self._compiled(arguments)
         try:
             return [result.block_until_ready() for result in compiled.execute(arguments)]
@@ -90,10 +93,9 @@ class XlaRuntime(Runtime):
     preload = ("jax", "jaxlib.mlir.dialects.stablehlo")
 
     def load(self, artifact: Artifact, options: Mapping[str, str]) -> Executable:
-        flags = {name: _flag(str(value)) for name, value in options.items() if name != "threads"}
-        if unknown := [name for name in flags if not name.startswith("xla_")]:
-            raise UsageError(f"xla has no option {unknown[0]!r}; it takes threads and XLA's xla_* flags")
-        return _XlaExecutable(artifact, options.get("threads"), flags)
+        given = parse_options(self.name, options, [THREADS], flag_prefix="xla_")
+        flags = {name: _flag(text) for name, text in given.flags.items()}
+        return _XlaExecutable(artifact, given[THREADS], flags)
 
 
 RUNTIME = XlaRuntime()

@@ -18,9 +18,9 @@ class Toolchain:
     name: str
     distribution: str
     version: str
-    # Installed beside it. Nothing else is: its other requirements serve parts that are not used here.
+    # The only dependencies that are installed. The package's others serve parts that are not used here.
     requirements: tuple[str, ...]
-    # The one Python that it runs on, or None for the one that runs this package.
+    # The one Python that the package runs on, or None for the one that runs this package.
     python: tuple[int, int] | None
     # (sys.platform, platform.machine()), where the package's own tags do not say.
     platform: tuple[str, str] | None
@@ -59,7 +59,7 @@ class Installation:
 
     @property
     def environment(self) -> dict[str, str]:
-        """All the variables that its programs and its Python run with."""
+        """The whole environment for the toolchain's programs and its Python."""
         return foreign_environment() | self.toolchain.variables(self.package)
 
 

@@ -1,4 +1,4 @@
-"""Installs a toolchain. It is built and tried beside its place, and appears there whole or not at all."""
+"""Installs a toolchain. It is built and tested in a staging folder, and then renamed into place."""
 
 from __future__ import annotations
 
@@ -80,13 +80,13 @@ def _build(toolchain: Toolchain, python: str, folder: Path) -> None:
     try:
         run("ensurepip", inner, "-m", "ensurepip")
     except RuntimeFailure:
-        # Debian's Python comes without it.
+        # Debian's Python comes without ensurepip.
         pip = [sys.executable, "-m", "pip", "--python", inner]
     announce(f"installing {toolchain.distribution} {toolchain.version} ({toolchain.size})")
     packages = [f"{toolchain.distribution}=={toolchain.version}", *toolchain.requirements]
     flags = ["--no-deps", "--no-compile", "--no-input", "--only-binary=:all:", "--progress-bar=off"]
     run("pip", *pip, "install", *flags, *packages)
-    announce("trying its programs")
+    announce(f"testing {toolchain.programs[0]}")
     found = toolchain.found_in(folder)
     if found is None:
         raise RuntimeFailure(f"{packages[0]} was installed, but lacks one of {', '.join(toolchain.programs)}")

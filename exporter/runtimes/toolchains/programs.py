@@ -3,81 +3,42 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import re
 import shlex
 import signal
-import subprocess
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import psutil
-
-from exporter.errors import RuntimeCrash, RuntimeFailure, RuntimeTimeout, RuntimeUnavailable, UsageError
+from exporter._support import processes
+from exporter.errors import RuntimeCrash, RuntimeFailure, RuntimeTimeout
+from exporter.runtimes.options import TIMEOUT
 
 from .cache import cache_folder
 
-DEFAULT_TIME_LIMIT = 600.0
 _KEPT_LOGS, _SHOWN_LINES, _SHOWN_WIDTH = 200, 3, 300
 _TELLING = re.compile(r"error|assert|fatal|unreachable|abort|fail|not (support|implement)|what\(\)", re.I)
 _NOISE = re.compile(r"^\s*(#\d+ |\d+[. ]\s)|PLEASE submit|Stack dump")
-# Colours, and progress bars with the blanks that rub them out.
+# Colours, and progress bars with the backspaces that erase them.
 _DECORATION = re.compile(r"\x1b\[[0-9;]*m|\[?[# \x08]*\] +\d+%|[ \x08]*\x08")
-
-
-def time_limit(options: Mapping[str, str]) -> float:
-    """The runtime option `timeout`, in seconds."""
-    value = options.get("timeout", DEFAULT_TIME_LIMIT)
-    with contextlib.suppress(ValueError):
-        if 0 < float(value) < math.inf:
-            return float(value)
-    raise UsageError(f"the runtime option timeout must be a positive number of seconds, not {value!r}")
 
 
 def run_program(
     words: Sequence[str | Path],
     *,
-    timeout: float = DEFAULT_TIME_LIMIT,
+    timeout: float = TIMEOUT.default,
     cwd: Path | None = None,
     environment: Mapping[str, str] | None = None,
     name: str | None = None,
 ) -> str:
     """Run to a successful end, and return all that the program printed."""
     command = [str(word) for word in words]
-    with tempfile.TemporaryFile() as log:
-        try:
-            process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd=cwd, env=environment
-            )
-        except OSError as error:
-            raise RuntimeUnavailable(f"cannot start {command[0]}: {error.strerror}") from None
-        try:
-            status: int | None = process.wait(timeout)
-        except subprocess.TimeoutExpired:
-            status = None
-        finally:
-            end(process)
-        log.seek(0)
-        printed = log.read().decode(errors="replace")
-    if status != 0:
-        raise failure(name or Path(command[0]).name, command, status, printed, timeout)
-    return printed
-
-
-def end(process: subprocess.Popen[bytes]) -> None:
-    """Stop a process, with all that it started, unless it has ended."""
-    if process.poll() is None:
-        family = []
-        with contextlib.suppress(psutil.Error):
-            family = psutil.Process(process.pid).children(recursive=True)
-        process.kill()
-        for member in family:
-            with contextlib.suppress(psutil.Error):
-                member.kill()
-        process.wait()
+    finished = processes.run(command, timeout=timeout, cwd=cwd, environment=environment)
+    if finished.status != 0:
+        raise failure(name or Path(command[0]).name, command, finished.status, finished.log, timeout)
+    return finished.log
 
 
 def failure(

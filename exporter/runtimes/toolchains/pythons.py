@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 import shutil
-import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from exporter._support import processes
 from exporter.errors import RuntimeUnavailable, UsageError
 
 from .catalog import Toolchain, foreign_environment
@@ -21,7 +21,7 @@ def find_python(toolchain: Toolchain, given: str | None = None) -> str:
     if given is not None:
         version, path = _describe(os.path.expanduser(given))
         if not version:
-            raise UsageError(f"--python {given} is not a Python that runs")
+            raise UsageError(f"--python {given} is not a working Python interpreter")
         if wanted and version != wanted:
             raise UsageError(f"--python {given} is Python {version}; {toolchain.distribution} needs {wanted}")
         return path
@@ -48,16 +48,14 @@ def _candidates(version: str) -> Iterator[str]:
 
 
 def _describe(python: str) -> tuple[str, str]:
-    """Its version and its real program; both empty if it does not run."""
+    """The interpreter's version and its real path. Both are empty if it does not run."""
     version, _, path = _output(python, "-c", _DESCRIBE).partition("\n")
     return (version, path) if path else ("", "")
 
 
 def _output(*words: str) -> str:
     try:
-        done = subprocess.run(
-            words, stdin=subprocess.DEVNULL, capture_output=True, env=foreign_environment(), timeout=60
-        )
-    except (OSError, subprocess.TimeoutExpired):
+        finished = processes.run(words, timeout=60, separate_stdout=True, environment=foreign_environment())
+    except RuntimeUnavailable:
         return ""
-    return os.fsdecode(done.stdout).strip() if done.returncode == 0 else ""
+    return os.fsdecode(finished.stdout).strip() if finished.status == 0 else ""

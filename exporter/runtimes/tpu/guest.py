@@ -73,7 +73,8 @@ def serve(request: dict[str, Any], requests: IO[bytes], replies: IO[bytes]) -> N
         with open("outputs.bin", "wb") as file:
             for result in results:
                 np.asarray(result, np.float32).tofile(file)
-        replies.write(json.dumps({"counts": [it.size for it in results], "sizes": sizes}).encode() + b"\n")
+        counts = [result.size for result in results]
+        replies.write(json.dumps({"counts": counts, "sizes": sizes}).encode() + b"\n")
 
 
 def main(incoming: int, outgoing: int) -> None:

@@ -7,22 +7,22 @@ import json
 import math
 import os
 import select
-import subprocess
 import tempfile
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
-from exporter.errors import RuntimeFailure, RuntimeUnavailable
+from exporter._support import processes
+from exporter.errors import RuntimeFailure
 from exporter.runtimes.toolchains import locate
-from exporter.runtimes.toolchains.programs import end, failure
+from exporter.runtimes.toolchains.programs import failure
 
-_LAST_WORDS_SECONDS = 10
+_EXIT_WAIT_SECONDS = 10
 
 
 @dataclass(eq=False)
@@ -33,26 +33,23 @@ class Model:
     library: str
     file: Path
     timeout: float
-    threads: str | None = None
+    threads: int | None = None
 
 
 class _Guest:
-    def __init__(self, name: str, threads: str | None) -> None:
+    def __init__(self, name: str, threads: int | None) -> None:
         tools = locate("tpu")
         self.name, self.threads, self.owner = name, threads, os.getpid()
         self.log = tempfile.TemporaryFile("a+b", 0)  # noqa: SIM115
         (their_in, our_out), (our_in, their_out) = os.pipe(), os.pipe()
         self.requests, self.replies = os.fdopen(our_out, "wb", 0), os.fdopen(our_in, "rb")
         script = Path(__file__).with_name("guest.py")
-        self.command = [str(it) for it in (tools.python, "-s", script, their_in, their_out)]
+        self.command = [str(word) for word in (tools.python, "-s", script, their_in, their_out)]
         try:
-            self.process = subprocess.Popen(
-                self.command, stdin=subprocess.DEVNULL, stdout=self.log, stderr=self.log,
-                env=tools.environment | ({"OMP_NUM_THREADS": threads} if threads else {}),
-                pass_fds=(their_in, their_out),
-            )  # fmt: skip
-        except OSError as error:
-            raise RuntimeUnavailable(f"cannot start {tools.python}: {error.strerror}") from None
+            environment = tools.environment | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
+            self.process = processes.start(
+                self.command, self.log, environment=environment, pass_fds=(their_in, their_out)
+            )
         finally:
             os.close(their_in)
             os.close(their_out)
@@ -69,15 +66,13 @@ class _Guest:
         if waiting.poll(min(timeout * 1000, 2**31 - 1)):
             if reply := self.replies.readline():
                 return json.loads(reply)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                status = self.process.wait(_LAST_WORDS_SECONDS)
-        self.log.seek(0)
-        raise failure(self.name, self.command, status, self.log.read().decode(errors="replace"), timeout)
+            status = processes.wait(self.process, _EXIT_WAIT_SECONDS)
+        raise failure(self.name, self.command, status, processes.read_log(self.log), timeout)
 
 
-def _close(owner: int, process: subprocess.Popen[bytes], *files: Any) -> None:
+def _close(owner: int, process: processes.Process, *files: IO[bytes]) -> None:
     if os.getpid() == owner:
-        end(process)
+        processes.stop(process)
     for file in files:
         file.close()
 
@@ -128,13 +123,15 @@ class Host:
                 for array in inputs.values():
                     np.ascontiguousarray(array, np.float32).tofile(file)
             reply = self._ask("run\n", model)
-            if model.kind == "simulator":  # It keeps a core busy for as long as it is open.
+            if model.kind == "simulator":  # An open simulator keeps a core busy.
                 self._close_model()
             counts = [math.prod(shape) for _, shape in outputs]
             if reply["counts"] != counts:
                 raise RuntimeFailure(f"{self._name} gave results of {reply['counts']} elements, not {counts}")
             with (folder / "outputs.bin").open("rb") as file:
-                results = [np.fromfile(file, np.float32, math.prod(it)).reshape(it) for _, it in outputs]
+                results = [
+                    np.fromfile(file, np.float32, math.prod(shape)).reshape(shape) for _, shape in outputs
+                ]
         return results, reply["sizes"]
 
     def _ask(self, lines: str, model: Model) -> Any:

@@ -6,14 +6,15 @@ import re
 import shutil
 import tempfile
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from exporter.artifact.contents import Artifact
 from exporter.errors import ArtifactError, RuntimeUnavailable, UsageError
-from exporter.runtimes.toolchains import locate, time_limit
+from exporter.runtimes.options import THREADS, TIMEOUT, Options
+from exporter.runtimes.toolchains import locate
 
 from .host import Host, Model
 
@@ -22,16 +23,9 @@ EXACT_BITS = {"F32": 24, "F16": 11, "BF16": 8}
 _INTERPRETER = Host("TPU-MLIR's interpreter")
 
 
-def require_known(runtime: str, options: Mapping[str, str], known: Sequence[str]) -> None:
-    if unknown := sorted(options.keys() - {*known}):
-        raise UsageError(f"{runtime} has no option {unknown[0]!r}; its options are {', '.join(known)}")
-
-
 class Workspace:
-    def __init__(self, artifact: Artifact, options: Mapping[str, str]) -> None:
-        self.timeout, self.threads = time_limit(options), options.get("threads")
-        if self.threads is not None and not re.fullmatch(r"[1-9][0-9]{0,3}", str(self.threads)):
-            raise UsageError(f"the runtime option threads must be a positive number, not {self.threads!r}")
+    def __init__(self, artifact: Artifact, options: Options) -> None:
+        self.timeout, self.threads = options[TIMEOUT], options[THREADS]
         self.tools = locate("tpu")
         self.manifest = artifact.manifest
         self.folder = Path(tempfile.mkdtemp(prefix="export-mlir-tpu-"))
@@ -41,16 +35,16 @@ class Workspace:
         self.module = self.folder / self.manifest.module
         text = self.module.read_text(errors="replace")
         self.inputs, self.outputs, self.integers = (
-            _listed(text, it) for it in ("inputs", "outputs", "integers")
+            _listed(text, key) for key in ("inputs", "outputs", "integers")
         )
         if (len(self.inputs), len(self.outputs)) != (len(self.manifest.inputs), len(self.manifest.outputs)):
             raise ArtifactError(
-                f"the inputs and outputs that {self.module.name} lists are not the manifest's"
+                f"the inputs and outputs that {self.module.name} lists differ from the manifest's"
             )
         self._interpreted = self.model("interpreter", "pymlir", self.module)
 
     def model(self, kind: str, library: str, file: Path) -> Model:
-        return Model(kind, library, file, self.timeout, self.threads and str(self.threads))
+        return Model(kind, library, file, self.timeout, self.threads)
 
     def named(self, arguments: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
         for spec, array in zip(self.manifest.inputs, arguments, strict=True):
@@ -60,7 +54,9 @@ class Workspace:
 
     @property
     def results(self) -> list[tuple[str, tuple[int, ...]]]:
-        return [(name, it.static_shape) for name, it in zip(self.outputs, self.manifest.outputs, strict=True)]
+        return [
+            (name, spec.static_shape) for name, spec in zip(self.outputs, self.manifest.outputs, strict=True)
+        ]
 
     def open_interpreter(self) -> None:
         _INTERPRETER.open(self._interpreted)

@@ -18,7 +18,7 @@ from exporter.errors import ArtifactError
 def make(weights=None, files=None):
     weights = {"w": np.arange(6, dtype=np.float32).reshape(2, 3)} if weights is None else weights
     files = files or {"model.mlir": b"module {}", "extra.data": [b"ab", np.ones(2, np.uint8)]}
-    stored = [TensorSpec(name, "parameter", it.dtype.name, it.shape) for name, it in weights.items()]
+    stored = [TensorSpec(name, "parameter", array.dtype.name, array.shape) for name, array in weights.items()]
     manifest = Manifest(
         "stablehlo", "gradients", next(iter(files)),
         inputs=(TensorSpec("x", "input", "int64", ("n", ["add", "n", 1]), value_range=(0, "n")), *stored),
@@ -30,7 +30,7 @@ def make(weights=None, files=None):
 
 
 def contents(folder):
-    return {str(it.relative_to(folder)): it.is_file() and it.read_bytes() for it in folder.rglob("*")}
+    return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
 @pytest.fixture

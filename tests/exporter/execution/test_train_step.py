@@ -12,13 +12,15 @@ import exporter
 
 TARGETS = ["stablehlo", "onnx"]
 OPTIMIZERS = {
-    "sgd": lambda it: optim.SGD(it, 0.05),
-    "nesterov": lambda it: optim.SGD(it, 0.02, momentum=0.9, nesterov=True, weight_decay=0.01),
-    "dampened": lambda it: optim.SGD(it, 0.02, momentum=0.8, dampening=0.3, weight_decay=0.1, maximize=True),
-    "adam": lambda it: optim.Adam(it, 0.01, weight_decay=0.01),
-    "adamw": lambda it: optim.AdamW(it, 0.01, amsgrad=True, fused=True),
-    "rmsprop": lambda it: optim.RMSprop(it, 0.003, momentum=0.5, centered=True),
-    "adagrad": lambda it: optim.Adagrad(it, 0.05, lr_decay=0.1, initial_accumulator_value=0.1),
+    "sgd": lambda params: optim.SGD(params, 0.05),
+    "nesterov": lambda params: optim.SGD(params, 0.02, momentum=0.9, nesterov=True, weight_decay=0.01),
+    "dampened": lambda params: optim.SGD(
+        params, 0.02, momentum=0.8, dampening=0.3, weight_decay=0.1, maximize=True
+    ),
+    "adam": lambda params: optim.Adam(params, 0.01, weight_decay=0.01),
+    "adamw": lambda params: optim.AdamW(params, 0.01, amsgrad=True, fused=True),
+    "rmsprop": lambda params: optim.RMSprop(params, 0.003, momentum=0.5, centered=True),
+    "adagrad": lambda params: optim.Adagrad(params, 0.05, lr_decay=0.1, initial_accumulator_value=0.1),
     "adamax": optim.Adamax,
     "adadelta": optim.Adadelta,
     "nadam": optim.NAdam,
@@ -62,10 +64,10 @@ def checked(model, optimizer, x, y, loss_fn=F.cross_entropy, target="onnx", othe
 def assert_same_state(step, model, optimizer):
     expected = dict(model.state_dict())
     for name, parameter in model.named_parameters():
-        expected |= {f"optimizer.{name}.{key}": it for key, it in optimizer.state[parameter].items()}
+        expected |= {f"optimizer.{name}.{key}": value for key, value in optimizer.state[parameter].items()}
     for name, tensor in expected.items():
         torch.testing.assert_close(
-            step.state[name], tensor, rtol=1e-3, atol=2e-5, msg=lambda it, name=name: f"{name}: {it}"
+            step.state[name], tensor, rtol=1e-3, atol=2e-5, msg=lambda text, name=name: f"{name}: {text}"
         )
 
 
@@ -86,7 +88,7 @@ def test_export_and_check_change_nothing():
     before, random_state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     checked(model, optimizer, x, y)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
-    assert not optimizer.state and all(it.grad is None for it in model.parameters())
+    assert not optimizer.state and all(parameter.grad is None for parameter in model.parameters())
     assert torch.equal(random_state, torch.get_rng_state())
 
 
@@ -145,7 +147,9 @@ def test_clipping(clip):
     model, x, y = mlp()
     step = checked(model, optim.SGD(model.parameters(), 1.0), x, y, **clip).compile()
     step(x, y)
-    moved = torch.cat([(step.state[name] - it.detach()).flatten() for name, it in model.named_parameters()])
+    moved = torch.cat(
+        [(step.state[name] - before.detach()).flatten() for name, before in model.named_parameters()]
+    )
     ((kind, limit),) = clip.items()
     assert float(moved.norm() if kind == "clip_grad_norm" else moved.abs().max()) == pytest.approx(
         limit, 1e-3
@@ -205,7 +209,7 @@ def test_checkpointing_repeats_the_dropout_masks(reentrant):
 def test_save_resume_and_write_back(name, target, tmp_path):
     model, x, y = cnn()
     twin = copy.deepcopy(model)
-    optimizer, twins = (OPTIMIZERS[name](it.parameters()) for it in (model, twin))
+    optimizer, twins = (OPTIMIZERS[name](net.parameters()) for net in (model, twin))
     step = exporter.export_train_step(model, F.cross_entropy, optimizer, (x,), y, target=target).compile()
     step(x, y)
     step.save(tmp_path / "checkpoint")

@@ -16,7 +16,7 @@ OVERFLOWING = ("add[i32]", "sub[i32]", "neg[i32]", "abs_[i32]")
 
 @pytest.mark.parametrize("group", NARROW_CASES)
 def test_every_case_is_valid_and_right(group):
-    cases = [it for it in NARROW_CASES[group] if it.name not in OVERFLOWING]
+    cases = [case for case in NARROW_CASES[group] if case.name not in OVERFLOWING]
     assert not failures(get_target("tosa"), get_runtime(REFERENCE, "tosa"), cases)
 
 
