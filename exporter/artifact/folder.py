@@ -83,6 +83,8 @@ def read(folder: str | os.PathLike[str]) -> Artifact:
             manifest, listing = from_json(data), _listing(data)
             if manifest.module not in listing.files:
                 raise Damage(f"its module {manifest.module!r} is not one of the folder's files")
+            if manifest.text_file is not None and manifest.text_file not in listing.files:
+                raise Damage(f"its text_file {manifest.text_file!r} is not one of the folder's files")
         files = {name: _read_file(folder / name, size) for name, size in listing.files.items()}
         with _blaming(folder / WEIGHTS_FILE):
             weights = read_weights(folder / WEIGHTS_FILE)

@@ -213,6 +213,12 @@ class Manifest:
     notices: Annotated[
         tuple[str, ...], _doc("One-line remarks for the user, such as that the model was in training mode.")
     ] = ()
+    text_file: Annotated[
+        str | None,
+        _doc(
+            "The file with the module as text. By default model.onnxtxt for ONNX, and else the module."
+        ),
+    ] = None
     format_version: Annotated[
         int, Meta(ge=1, le=FORMAT_VERSION), _doc("A reader must refuse a version that it does not know.")
     ] = FORMAT_VERSION

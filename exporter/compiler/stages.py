@@ -208,6 +208,9 @@ class Stages:
                 files = self.target.emit(entry)
         inputs = tuple(spec for spec in manifest.inputs if spec.name not in embedded)
         arrays = {it.name: stored[it.name] for it in inputs if it.name in stored}
+        text_file = self.target.text_file if self.target.text_file in files else None
         return Artifact(
-            dataclasses.replace(manifest, inputs=inputs), files, arrays if self.weights.complete else {}
+            dataclasses.replace(manifest, inputs=inputs, text_file=text_file),
+            files,
+            arrays if self.weights.complete else {},
         )

@@ -56,11 +56,10 @@ class Program(Generic[Compiled]):
 
     @property
     def text(self) -> str:
-        """The MLIR, or the textual form of the ONNX."""
+        """The target's `text_file`: the MLIR, or the textual form of the ONNX."""
         module = self.manifest.module
-        return self._artifact.read(
-            f"{module}txt" if f"{module}txt" in self._artifact.files else module
-        ).decode()
+        default = f"{module}txt" if f"{module}txt" in self._artifact.files else module
+        return self._artifact.read(self.manifest.text_file or default).decode()
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the artifact, whole or not at all, to a new or empty folder or over an earlier artifact.

@@ -33,6 +33,7 @@ class Entry:
 class Target(abc.ABC):
     name: str
     module_file: str = "model.mlir"
+    # The file that `Program.text` and `-o -` give. If `emit` makes no such file, they give the module.
     text_file: str = "model.mlir"
     # Whether a forward program stores its read-only weights in the module without being asked.
     embeds_weights: bool = False

@@ -1,3 +1,4 @@
+import json
 import re
 from pathlib import Path
 
@@ -7,8 +8,9 @@ from torch import nn
 
 import exporter
 from conformance.jobs import Job, check_job
-from exporter.errors import RuntimeUnavailable, UnsupportedError, UsageError
+from exporter.errors import ArtifactError, RuntimeUnavailable, UnsupportedError, UsageError
 from exporter.targets import get_target
+from exporter.targets.stablehlo import StableHLO
 from tests.paths import ROOT
 
 EXAMPLES = ROOT / "docs" / "examples" / "targets"
@@ -112,3 +114,31 @@ def test_what_is_no_target_is_refused():
         get_target("json:loads")
     with pytest.raises(UsageError, match=r"cannot read absent\.toml"):
         get_target("absent.toml")
+
+
+class Listed(StableHLO):
+    text_file = "listing.txt"
+
+    def emit(self, entry):
+        return {**super().emit(entry), "listing.txt": b"a listing"}
+
+
+def test_the_text_is_the_targets_text_file_also_after_loading(tmp_path):
+    program = exporter.export(torch.exp, (torch.ones(2),), target=Listed())
+    program.save(tmp_path)
+    assert program.text == exporter.load(tmp_path).text == "a listing"
+
+    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest | {"text_file": "absent.txt"}))
+    with pytest.raises(ArtifactError, match=r"text_file 'absent\.txt'"):
+        exporter.load(tmp_path)
+    del manifest["text_file"]
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+    assert "stablehlo.exponential" in exporter.load(tmp_path).text
+
+
+def test_a_target_without_its_text_file_gives_the_module():
+    class Renamed(StableHLO):
+        module_file = "chip.mlir"
+
+    assert "stablehlo.exponential" in exporter.export(torch.exp, (torch.ones(2),), target=Renamed()).text
