@@ -19,7 +19,7 @@ def _first(results: Any, change: Any, position: int = 0) -> Any:
     """The results with one of them changed."""
     if results is NotImplemented or results[position] is None:
         return results
-    return [change(it) if index == position else it for index, it in enumerate(results)]
+    return [change(result) if index == position else result for index, result in enumerate(results)]
 
 
 def _shifted(padding: Any) -> Any:
@@ -92,7 +92,7 @@ _LOWERINGS = [
     in_lowering(
         "remainder-sign-of-dividend",
         "remainder.Tensor",
-        lambda rule, a: ir.rem(*(ir.as_value(it, a.out.dtype) for it in (a.self, a.other))),
+        lambda rule, a: ir.rem(*(ir.as_value(operand, a.out.dtype) for operand in (a.self, a.other))),
     ),
     in_lowering("round-half-away", "round.default", _round_half_away),
     in_lowering("argmax-last-on-ties", "argmax argmin", _last_position),
@@ -143,7 +143,7 @@ _GRADIENTS = [
     in_lowering(
         "convolution-bias-gradient-halved",
         "convolution_backward",
-        lambda rule, a: _first(rule(), lambda it: it * 0.5, 2),
+        lambda rule, a: _first(rule(), lambda gradient: gradient * 0.5, 2),
     ),
     in_lowering(
         "convolution-gradient-unflipped",
@@ -172,7 +172,7 @@ _PASSES = [
     in_simplification(
         "short-reversal-dropped",
         "reverse",
-        lambda rule, a: a.x if all(a.x.shape[it] == 2 for it in a.node.attrs["axes"]) else rule(),
+        lambda rule, a: a.x if all(a.x.shape[axis] == 2 for axis in a.node.attrs["axes"]) else rule(),
     ),
     in_pass("constants-folded-in-float16", "passes.folding._compact", _round_constant),
     in_pass(

@@ -73,8 +73,8 @@ def in_lowering(name: str, operators: str, mutation: Mutation) -> Fault:
     """The arguments are named as in the aten operators' schemas."""
 
     def sites() -> list[Site]:
-        found = overloads(*(functools.reduce(getattr, it.split("."), aten) for it in operators.split()))
-        return [(RULES, op, [it.name for it in op._schema.arguments]) for op in found]
+        found = overloads(*(functools.reduce(getattr, path.split("."), aten) for path in operators.split()))
+        return [(RULES, op, [argument.name for argument in op._schema.arguments]) for op in found]
 
     return Fault(name, "lowering", sites, mutation, gradients_only="backward" in operators)
 

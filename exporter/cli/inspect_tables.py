@@ -88,16 +88,16 @@ class _Tables:
         rows = [
             [
                 name,
-                it["nodes"],
-                len(it["operators"]),
-                _counted([*it["operators"].items()][: None if self.whole else 3]),
+                stage["nodes"],
+                len(stage["operators"]),
+                _counted([*stage["operators"].items()][: None if self.whole else 3]),
             ]
-            for name, it in stages.items()
+            for name, stage in stages.items()
         ]
         self._table(["stage", "nodes", "kinds", "most frequent"], rows, (1, 2), None)
 
     def operators(self, graph: dict[str, Any]) -> None:
-        rows = [[it["operator"], *self._work(it, graph)] for it in graph["operators"]]
+        rows = [[row["operator"], *self._work(row, graph)] for row in graph["operators"]]
         self._table(["operator", "nodes", "FLOPs", "share", "activations"], rows, range(1, 5), _MOST_ROWS)
 
     def _work(self, row: dict[str, Any], graph: dict[str, Any]) -> list[Any]:
@@ -105,24 +105,26 @@ class _Tables:
         return [row["nodes"], quantity(row["flops"]), share, byte_size(row["activation_bytes"])]
 
     def modules(self, graph: dict[str, Any], depth: int | None) -> None:
-        modules, levels = graph["modules"], Counter(it["depth"] for it in graph["modules"])
+        modules, levels = graph["modules"], Counter(row["depth"] for row in graph["modules"])
         most = None if depth is not None else _MOST_MODULES
         if depth is None:
-            fitting = [it for it in levels if sum(levels[above] for above in range(it + 1)) <= _MOST_MODULES]
+            fitting = [
+                level for level in levels if sum(levels[above] for above in range(level + 1)) <= _MOST_MODULES
+            ]
             depth = max(levels) if self.whole else max(1, *fitting)
         rows = [
             [
-                "  " * it["depth"] + (it["module"] or "(model)"),
-                *self._work(it, graph),
-                byte_size(it["weight_bytes"]),
+                "  " * row["depth"] + (row["module"] or "(model)"),
+                *self._work(row, graph),
+                byte_size(row["weight_bytes"]),
             ]
-            for it in modules
-            if it["depth"] <= depth
+            for row in modules
+            if row["depth"] <= depth
         ]
         self._table(["module", "nodes", "FLOPs", "share", "activations", "weights"], rows, range(1, 6), most)
 
     def removed(self, removed: list[dict[str, Any]]) -> None:
-        rows = [[it["aten"], it["count"], _WHY[it["why"]], _place(it["source"])] for it in removed]
+        rows = [[row["aten"], row["count"], _WHY[row["why"]], _place(row["source"])] for row in removed]
         if rows:
             self._table(["removed at export", "count", "why", "line"], rows, (1,), _MOST_ROWS)
         else:
@@ -136,7 +138,7 @@ class _Tables:
         alike: dict[Any, list[dict[str, Any]]] = {}
         for group in fusions:
             alike.setdefault(group["nodes"][0] if self.whole else tuple(group["operators"]), []).append(group)
-        kinds = sorted(alike.values(), key=lambda groups: -sum(it["bytes_saved"] for it in groups))
+        kinds = sorted(alike.values(), key=lambda groups: -sum(group["bytes_saved"] for group in groups))
         for first, *others in kinds if self.whole else kinds[:_MOST_FUSIONS]:
             where = "the gradient of " * first["backward"] + (first["module"] or "the model")
             traffic = f"{byte_size(first['bytes_fused'])} instead of {byte_size(first['bytes_apart'])}"
@@ -147,22 +149,24 @@ class _Tables:
 
     def nodes(self, nodes: list[dict[str, Any]]) -> None:
         rows = [
-            [it["name"], it["operator"], it["type"], quantity(it["flops"])]
-            + [byte_size(it[key]) for key in ("weight_bytes", "activation_bytes", "live_bytes")]
-            + [it["module"] + " (backward)" * it["backward"], _place(it["source"])]
-            for it in nodes
+            [node["name"], node["operator"], node["type"], quantity(node["flops"])]
+            + [byte_size(node[key]) for key in ("weight_bytes", "activation_bytes", "live_bytes")]
+            + [node["module"] + " (backward)" * node["backward"], _place(node["source"])]
+            for node in nodes
         ]
         header = ["node", "operator", "type", "FLOPs", "weights", "result", "live", "module", "line"]
         self._table(header, rows, range(3, 7), None)
 
     def targets(self, targets: list[dict[str, Any]]) -> None:
         rows, refusing = [], dict[str, list[str]]()
-        for it in targets:
-            if it["accepts"]:
-                rows.append([it["target"], "yes", it["nodes"], _counted(it["expands"].items())])
+        for verdict in targets:
+            if verdict["accepts"]:
+                rows.append(
+                    [verdict["target"], "yes", verdict["nodes"], _counted(verdict["expands"].items())]
+                )
             else:
-                rows.append([it["target"], "no", "", ""])
-                refusing.setdefault(it["message"], []).append(it["target"])
+                rows.append([verdict["target"], "no", "", ""])
+                refusing.setdefault(verdict["message"], []).append(verdict["target"])
         self._table(["target", "takes it", "nodes", "composites that it writes out"], rows, (2,), None)
         for message, names in refusing.items():
             self.terminal.say(f"\n{', '.join(names)}: {message}")

@@ -67,12 +67,12 @@ def narrowing_notices(target: Target, graph: ir.Graph, specs: Sequence[TensorSpe
     if not target.limits.narrowed:
         return []
     used = {value.dtype for node in graph.walk() for value in node.outputs} | {
-        it.dtype for it in graph.inputs
+        value.dtype for value in graph.inputs
     }
     notices = []
     for wide, narrow in target.limits.narrowed.items():
         logical = (wide.value, "complex128" if wide.is_float else "")
-        names = [it.name for it in specs if it.logical_dtype in logical and it.role != Role.UPDATE]
+        names = [spec.name for spec in specs if spec.logical_dtype in logical and spec.role != Role.UPDATE]
         listed = ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
         effect = "precision is lost" if wide.is_float else "results past its range wrap"
         if wide in used:
@@ -119,9 +119,14 @@ def assumptions(scope: ir.Scope, reported: Sequence[str]) -> list[Any]:
 
 def data_dependent_symbols(scope: ir.Scope) -> list[SymbolSpec]:
     return [
-        SymbolSpec(it.name, it.low, it.high if isinstance(it.high, int) else None, data_dependent=True)
-        for it in scope.symbols.values()
-        if it.example is None
+        SymbolSpec(
+            symbol.name,
+            symbol.low,
+            symbol.high if isinstance(symbol.high, int) else None,
+            data_dependent=True,
+        )
+        for symbol in scope.symbols.values()
+        if symbol.example is None
     ]
 
 

@@ -45,10 +45,14 @@ def admit_small_sizes(captured: Captured, graph: ir.Graph) -> tuple[list[SymbolS
                 if len(corner) == 1:
                     notes.setdefault(next(iter(corner)), f"with {_spelled(corner)}, {reason}")
     lowest = {
-        axis.name: min([max(axis.low, 2), *(it[axis.name] for it, _ in admitted if axis.name in it)])
+        axis.name: min(
+            [max(axis.low, 2), *(pinned[axis.name] for pinned, _ in admitted if axis.name in pinned)]
+        )
         for axis in axes
     }
-    symbols = [SymbolSpec(it.name, lowest[it.name], it.high, note=notes.get(it.name)) for it in axes]
+    symbols = [
+        SymbolSpec(axis.name, lowest[axis.name], axis.high, note=notes.get(axis.name)) for axis in axes
+    ]
     open_names = [name for name, low in lowest.items() if low < 2]
     combinations = np.prod([3 - lowest[name] for name in open_names]) - 1
     if len(admitted) == combinations and not any(guards for _, guards in admitted):
@@ -57,7 +61,7 @@ def admit_small_sizes(captured: Captured, graph: ir.Graph) -> tuple[list[SymbolS
     def region(corner: Mapping[str, int], guards: list[Any]) -> Any:
         return [
             "and",
-            *(["eq", it, corner[it]] if it in corner else ["le", 2, it] for it in open_names),
+            *(["eq", name, corner[name]] if name in corner else ["le", 2, name] for name in open_names),
             *guards,
         ]
 
@@ -88,7 +92,9 @@ def _compare(captured: Captured, graph: ir.Graph, corner: Mapping[str, int]) -> 
             raise _Differs(f"the trace's assumption that {expressions.describe(guard)} fails")
     # Axes that tracing found to be tied to these are pinned with them.
     traced = {
-        name: it.symbol for name, it in captured.sizes.axes.items() if isinstance(it.symbol, torch.SymInt)
+        name: axis.symbol
+        for name, axis in captured.sizes.axes.items()
+        if isinstance(axis.symbol, torch.SymInt)
     }
     tied = {name: captured.sizes.evaluate(symbol, corner) for name, symbol in traced.items()}
     try:
@@ -110,7 +116,7 @@ def _compare_calls(captured: Captured, other: Captured, sizes: Mapping[str, int]
 
     def concrete(item: Any, source: Captured) -> Any:
         if isinstance(item, tuple):
-            return tuple(concrete(it, source) for it in item)
+            return tuple(concrete(part, source) for part in item)
         item = source.sizes.evaluate(item, everywhere) if isinstance(item, SYMBOLIC) else item
         return f"{item:.12g}" if isinstance(item, float) else repr(item)
 
@@ -122,7 +128,7 @@ def _compare_calls(captured: Captured, other: Captured, sizes: Mapping[str, int]
 
 def _argument(slot: Slot, value: ir.Value, sizes: Mapping[str, int]) -> np.ndarray:
     """The example, cut or repeated to the size wanted."""
-    shape = [it if isinstance(it := substitute(size, sizes), int) else 0 for size in value.shape]
+    shape = [fixed if isinstance(fixed := substitute(size, sizes), int) else 0 for size in value.shape]
     if slot.value is None or not slot.value.numel():
         scale = value.dtype.is_float
         return (np.random.default_rng(0).standard_normal(shape) * scale).astype(value.dtype.numpy)
@@ -136,16 +142,21 @@ def _compare_results(
     captured: Captured, graph: ir.Graph, other: Captured, other_graph: ir.Graph, sizes: Mapping[str, int]
 ) -> None:
     values = [slot.value for slot in captured.inputs if slot.value is not None]
-    if any(it.is_meta for it in values) or sum(it.nbytes for it in values) > _LARGEST_MODEL_BYTES:
+    if (
+        any(tensor.is_meta for tensor in values)
+        or sum(tensor.nbytes for tensor in values) > _LARGEST_MODEL_BYTES
+    ):
         raise _Differs("the graph was not tried, as the weights are absent or over 4 GB")
     if [slot.name for slot in captured.outputs] != [slot.name for slot in other.outputs]:
         raise _Differs("the model has other results")
     arguments = {
-        it.name: _argument(it, value, sizes) for it, value in zip(captured.inputs, graph.inputs, strict=True)
+        slot.name: _argument(slot, value, sizes)
+        for slot, value in zip(captured.inputs, graph.inputs, strict=True)
     }
     try:
         ours, theirs = (
-            ir.interpret(it, [arguments[x.name] for x in it.inputs], sizes) for it in (graph, other_graph)
+            ir.interpret(version, [arguments[x.name] for x in version.inputs], sizes)
+            for version in (graph, other_graph)
         )
     except (ir.IRError, ir.Inexpressible, LookupError, ValueError, ArithmeticError) as error:
         raise _Differs(f"the graph does not run ({error})") from error

@@ -158,7 +158,9 @@ class Stages:
                 self.reported_sizes, graph.outputs[len(real.outputs) :], inputs + outputs
             )
             guards = [*guards, *describe.assumptions(graph.scope, self.reported_sizes)]
-        notes = [f"{it.name} must be {it.min} or more: {it.note}" for it in symbols if it.note]
+        notes = [
+            f"{symbol.name} must be {symbol.min} or more: {symbol.note}" for symbol in symbols if symbol.note
+        ]
         notes += describe.narrowing_notices(self.target, real, inputs + outputs)
         notes += self.target.notices(graph)
         return Manifest(
@@ -191,9 +193,9 @@ class Stages:
             legal, _, final = self.legal, self.size_ranges, self.final
             manifest = self.manifest_of(legal)
             stored = {
-                it.name: to_stored(it, self.weights.arrays[it.name])
-                for it in manifest.inputs
-                if it.name in self.weights.arrays
+                spec.name: to_stored(spec, self.weights.arrays[spec.name])
+                for spec in manifest.inputs
+                if spec.name in self.weights.arrays
             }
             embedded = {name: stored[name] for name in embedded}
             entry = Entry(
@@ -207,7 +209,7 @@ class Stages:
             with final.scope.frozen():
                 files = self.target.emit(entry)
         inputs = tuple(spec for spec in manifest.inputs if spec.name not in embedded)
-        arrays = {it.name: stored[it.name] for it in inputs if it.name in stored}
+        arrays = {spec.name: stored[spec.name] for spec in inputs if spec.name in stored}
         text_file = self.target.text_file if self.target.text_file in files else None
         return Artifact(
             dataclasses.replace(manifest, inputs=inputs, text_file=text_file),

@@ -22,11 +22,13 @@ class Weights:
     def __init__(self, slots: Sequence[Slot]) -> None:
         self.arrays: dict[str, np.ndarray] = {}
         self._shared = []
-        owned = [(it, it.value) for it in slots if it.role not in CALLER_ROLES and it.value is not None]
+        owned = [
+            (slot, slot.value) for slot in slots if slot.role not in CALLER_ROLES and slot.value is not None
+        ]
         real = [(slot, tensor) for slot, tensor in owned if not tensor.is_meta]
         room = _LARGEST_COPY_BYTES
         # Buffers come first, since an eager call may update them, and then the smallest.
-        for slot, tensor in sorted(real, key=lambda it: (it[0].role != Role.BUFFER, it[1].nbytes)):
+        for slot, tensor in sorted(real, key=lambda pair: (pair[0].role != Role.BUFFER, pair[1].nbytes)):
             room -= tensor.nbytes
             if room >= 0 or slot.role == Role.BUFFER:
                 self.arrays[slot.name] = np.array(to_array(tensor), order="C")

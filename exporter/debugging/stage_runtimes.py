@@ -32,20 +32,22 @@ class _Stage(Runtime, Executable):
 
     def run(self, arguments: Sequence[Any]) -> list[Any]:
         stages, manifest = self._stages, self._stages.artifact.manifest
-        arrays = {it.name: array for it, array in zip(manifest.inputs, arguments, strict=True)}
-        given = {it.name: arrays[it.name] for it in manifest.inputs if it.role in CALLER_ROLES}
+        arrays = {spec.name: array for spec, array in zip(manifest.inputs, arguments, strict=True)}
+        given = {spec.name: arrays[spec.name] for spec in manifest.inputs if spec.role in CALLER_ROLES}
         sizes = check_call(manifest.signature, given)
         if self.name == "legal":
-            specs = [it for it in stages.manifest_of(stages.legal).inputs if it.name in stages.embedded]
-            arrays |= {it.name: to_stored(it, stages.embedded[it.name]) for it in specs}
+            specs = [spec for spec in stages.manifest_of(stages.legal).inputs if spec.name in stages.embedded]
+            arrays |= {spec.name: to_stored(spec, stages.embedded[spec.name]) for spec in specs}
         else:
             arrays = {
                 **stages.embedded,
-                **{it.name: from_stored(it, arrays[it.name]) for it in manifest.inputs},
+                **{spec.name: from_stored(spec, arrays[spec.name]) for spec in manifest.inputs},
             }
         try:
             if self.name == "fx":
-                logical = {it.name: it.logical_dtype for it in stages.manifest_of(stages.lowered).inputs}
+                logical = {
+                    spec.name: spec.logical_dtype for spec in stages.manifest_of(stages.lowered).inputs
+                }
                 tensors = [to_tensor(np.array(arrays[name]), dtype) for name, dtype in logical.items()]
                 results = [to_array(result) for result in replay(stages.captured, tensors, sizes)]
                 if stages.reported_sizes:  # Only the IR has names for these.
@@ -56,8 +58,8 @@ class _Stage(Runtime, Executable):
             raise RuntimeFailure(f"the {self.name} graph does not run: {error}") from error
         pairs = zip(manifest.outputs, results, strict=True)
         return [
-            padding.pad(spec, it if self.name == "legal" else to_stored(spec, it), sizes)
-            for spec, it in pairs
+            padding.pad(spec, result if self.name == "legal" else to_stored(spec, result), sizes)
+            for spec, result in pairs
         ]
 
     def _interpret(self, stage: str, arrays: Mapping[str, Any], sizes: Mapping[str, int]) -> list[Any]:

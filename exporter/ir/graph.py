@@ -103,7 +103,7 @@ class Op:
             raise IRError(f"{self.name}{tuple(value.type for value in inputs)}: {error}") from error
         node = Node(self, inputs, attrs, cursor.origin)
         node.outputs = tuple(
-            Value(it, node) for it in (inferred if isinstance(inferred, tuple) else (inferred,))
+            Value(type, node) for type in (inferred if isinstance(inferred, tuple) else (inferred,))
         )
         cursor.graph.nodes.append(node)
         return node.outputs if isinstance(inferred, tuple) else node.outputs[0]
@@ -141,7 +141,9 @@ class Node:
     def symbolic_sizes(self) -> list[SymSize]:
         """The symbolic sizes in the node's types and attributes."""
         found: list[SymSize] = []
-        map_sizes((*(it.shape for it in (*self.inputs, *self.outputs)), *self.attrs.values()), found.append)
+        map_sizes(
+            (*(value.shape for value in (*self.inputs, *self.outputs)), *self.attrs.values()), found.append
+        )
         return found
 
     def __repr__(self) -> str:
@@ -242,5 +244,5 @@ def build(function: Callable[..., Any], types: Sequence[TensorType], scope: Scop
     outer = _CURSOR.get(None)
     graph = Graph(scope or (outer.graph.scope if outer else Scope()))
     with building(graph, outer.origin if outer else None):
-        graph.outputs = as_values(function(*[graph.add_input(it) for it in types]))
+        graph.outputs = as_values(function(*[graph.add_input(type) for type in types]))
     return graph

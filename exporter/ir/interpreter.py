@@ -50,7 +50,7 @@ def _run(
     graph: Graph, arguments: Sequence[np.ndarray], sizes: dict[str, int], observe: Observer | None = None
 ) -> list[np.ndarray]:
     live = dict(zip(graph.inputs, arguments, strict=True))
-    last_use: dict[Value, Node | None] = {it: node for node in graph.nodes for it in node.inputs}
+    last_use: dict[Value, Node | None] = {value: node for node in graph.nodes for value in node.inputs}
     last_use.update(dict.fromkeys(graph.outputs))
     for node in graph.nodes:
         results = evaluate(node, [live[value] for value in node.inputs], sizes)
@@ -89,10 +89,10 @@ def _compute(node: Node, operands: Sequence[np.ndarray], attrs: dict[str, Any], 
             state[: len(node.outputs)] = _run(attrs["body"], state, dict(sizes))
         return state[: len(node.outputs)]
     if not node.is_a("bitcast"):
-        operands = [it.astype(DType.of(it.dtype).accumulator.numpy, copy=False) for it in operands]
+        operands = [array.astype(DType.of(array.dtype).accumulator.numpy, copy=False) for array in operands]
     if op.evaluate is not None:
         return op.evaluate(*operands, **attrs)
     if (expand := op.expand) is None:
         raise Inexpressible(f"the interpreter cannot run {op.name} at {node.origin}")
-    types = [TensorType(it.shape, DType.of(it.dtype)) for it in operands]
+    types = [TensorType(array.shape, DType.of(array.dtype)) for array in operands]
     return _run(build(lambda *values: expand(*values, **attrs), types), operands, {})

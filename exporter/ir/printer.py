@@ -29,7 +29,7 @@ def _lines(graph: Graph, title: str, names: dict[Value, str], origins: bool) -> 
     for node in graph.nodes:
         arguments = [names[value] for value in node.inputs]
         arguments += [
-            f"{key}={_format_attr(it)}" for key, it in node.attrs.items() if not isinstance(it, Graph)
+            f"{key}={_format_attr(attr)}" for key, attr in node.attrs.items() if not isinstance(attr, Graph)
         ]
         note = f"  # {node.origin.aten} at {node.origin}" if origins else ""
         yield f"  {', '.join(map(define, node.outputs))} = {node.op.name}({', '.join(arguments)}){note}"

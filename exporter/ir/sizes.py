@@ -187,7 +187,7 @@ def _floordiv(top: Size, bottom: Size, scope: Scope) -> Size:
     if rest == 0:
         return _wrap(whole, scope)
     inner = next((term for term in sympy.Add.make_args(rest) if term.func == _FLOORDIV), None)
-    if inner is not None and all(it.is_Integer and it > 0 for it in (divisor, inner.args[1])):
+    if inner is not None and all(number.is_Integer and number > 0 for number in (divisor, inner.args[1])):
         # (a + b // c) // d is (a * c + b) // (c * d), which keeps chains of strides short.
         merged = _wrap(sympy.expand((rest - inner) * inner.args[1] + inner.args[0]), scope)
         return _wrap(whole, scope) + merged // int(divisor * inner.args[1])
@@ -277,7 +277,9 @@ def example(size: Size) -> int | None:
     """The size on the example inputs, or None when it depends on data."""
     if not isinstance(size, SymSize):
         return size
-    known = {name: it.example for name, it in size.scope.symbols.items() if it.example is not None}
+    known = {
+        name: symbol.example for name, symbol in size.scope.symbols.items() if symbol.example is not None
+    }
     value = substitute(size, known)
     return value if isinstance(value, int) else None
 

@@ -43,7 +43,8 @@ def fold(node: ir.Node) -> Any:
         return None
     if all(0 in value.shape and value.type.is_static for value in node.outputs):
         return [
-            ir.constant(np.zeros([int(size) for size in it.shape], it.dtype.numpy)) for it in node.outputs
+            ir.constant(np.zeros([int(size) for size in value.shape], value.dtype.numpy))
+            for value in node.outputs
         ]
     if node.is_a("size") or node.regions or not all(value.type.is_static for value in node.outputs):
         return None

@@ -105,7 +105,7 @@ def _gelu(node: ir.Node, uses: Uses) -> Replacement | None:
         return None
     factors = _factors(node, uses)
     variables = [factor for factor in factors if splat_of(factor) is None]
-    if len(variables) != 2 or [splat_of(it) for it in factors if it not in variables] != [0.5]:
+    if len(variables) != 2 or [splat_of(factor) for factor in factors if factor not in variables] != [0.5]:
         return None
     for x, gate in (variables, variables[::-1]):
         raised = _only_source(gate, uses, "add")

@@ -46,7 +46,7 @@ def legalize(
         if supports(node):
             return None
         types = [value.type for value in (*node.inputs, *node.outputs)]
-        key = node.op, types, [it for it in node.attrs.values() if isinstance(it, (int, str, tuple))]
+        key = node.op, types, [attr for attr in node.attrs.values() if isinstance(attr, (int, str, tuple))]
         if key in expanding or len(expanding) > _DEEPEST_EXPANSION:
             raise ir.Inexpressible("")  # Expansions may be written in terms of each other.
         built, reason = ir.cursor().graph.nodes, ""

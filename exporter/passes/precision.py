@@ -27,8 +27,8 @@ def to_precision(
     def is_handed_on(value: ir.Value, origin: ir.Origin) -> bool:
         """An updated statistic that is only a result is not, and so keeps its precision."""
         if value in outputs and value not in users:
-            return not any(it.name in exact_inputs for it in _sources(value, origin))
-        return value in outputs or any(it.origin.fx_node != origin.fx_node for it in users.get(value, ()))
+            return not any(source.name in exact_inputs for source in _sources(value, origin))
+        return value in outputs or any(user.origin.fx_node != origin.fx_node for user in users.get(value, ()))
 
     def rounded(value: ir.Value) -> ir.Value:
         return value if _stored(value, half) is not None else ir.convert(ir.convert(value, half), _F32)
@@ -50,18 +50,22 @@ def to_precision(
         narrow = moves or (
             all(last) and not old.has(Trait.ACCUMULATES) and not old.is_a("convert", "bitcast")
         )
-        if narrow and all(it is not None for it in halves) and any(it.dtype is _F32 for it in operands):
+        if (
+            narrow
+            and all(stored is not None for stored in halves)
+            and any(value.dtype is _F32 for value in operands)
+        ):
             results = ir.as_values(old.op(*halves, **old.attrs))  # type: ignore[arg-type]
-            return [ir.convert(it, was.dtype) for it, was in zip(results, old.outputs, strict=True)]
+            return [ir.convert(value, was.dtype) for value, was in zip(results, old.outputs, strict=True)]
         results = ir.as_values(old.op(*operands, **old.attrs))
-        return [rounded(it) if is_last else it for it, is_last in zip(results, last, strict=True)]
+        return [rounded(value) if is_last else value for value, is_last in zip(results, last, strict=True)]
 
     result = ir.Graph(graph.scope)
     new = {value: result.add_input(value.type, value.name) for value in graph.inputs}
     with ir.building(result) as cursor:
         for node in graph.nodes:
             cursor.origin = node.origin
-            new.update(zip(node.outputs, convert(node, [new[it] for it in node.inputs]), strict=True))
+            new.update(zip(node.outputs, convert(node, [new[value] for value in node.inputs]), strict=True))
     result.outputs = [new[value] for value in graph.outputs]
     return result
 
@@ -80,7 +84,7 @@ def _sources(value: ir.Value, origin: ir.Origin) -> list[ir.Value]:
         if node is None or node.origin.fx_node != origin.fx_node:
             found.append(value)
         else:
-            pending += [it for it in node.inputs if it not in seen]
+            pending += [operand for operand in node.inputs if operand not in seen]
             seen.update(node.inputs)
     return found
 

@@ -45,7 +45,9 @@ def _compute_before_broadcast(node: ir.Node) -> Any:
     shape = ir.broadcast_shapes(*(value.shape for value in small))
     if shape == node.output.shape:
         return None
-    return ir.broadcast(node.op(*(ir.broadcast(it, shape) for it in small), **node.attrs), node.output.shape)
+    return ir.broadcast(
+        node.op(*(ir.broadcast(value, shape) for value in small), **node.attrs), node.output.shape
+    )
 
 
 def _moves(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

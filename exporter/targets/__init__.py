@@ -33,7 +33,9 @@ def get_target(spec: TargetSpec) -> Target:
 
         profile = read_profile(os.fspath(spec))
         return Restricted(get_target(profile.target), profile)
-    installed = {it.name: it.value for it in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)}
+    installed = {
+        point.name: point.value for point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
+    }
     if not isinstance(spec, str) or not (spec in installed or ":" in spec):
         known = ", ".join((*TARGET_NAMES, *installed))
         raise UsageError(

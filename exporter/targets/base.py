@@ -47,7 +47,7 @@ class Target(abc.ABC):
     @functools.cached_property
     def format(self) -> str:
         """The manifest's `target`, which chooses the runtimes. A subclass of a target keeps its parent's."""
-        names = [vars(it)["name"] for it in type(self).__mro__ if "name" in vars(it)]
+        names = [vars(ancestor)["name"] for ancestor in type(self).__mro__ if "name" in vars(ancestor)]
         return names[-1] if names else self.name
 
     def early_passes(self) -> list[Pass]:

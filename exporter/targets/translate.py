@@ -147,14 +147,14 @@ def _refuse_missing_dtypes(graph: ir.Graph, target: Target) -> None:
     if held == set(ir.DType):
         return
     refusals = [
-        Refusal(it.dtype.value, f"{target.name} has no {it.dtype.value}", it.name)
-        for it in graph.inputs
-        if it.dtype not in held
+        Refusal(value.dtype.value, f"{target.name} has no {value.dtype.value}", value.name)
+        for value in graph.inputs
+        if value.dtype not in held
     ]
     refusals += [
-        refusal_of(it.node, f"{target.name} has no {it.dtype.value}")
-        for it in graph.outputs
-        if it.dtype not in held and it.node
+        refusal_of(value.node, f"{target.name} has no {value.dtype.value}")
+        for value in graph.outputs
+        if value.dtype not in held and value.node
     ]
     if refusals:
         raise refuse(refusals)

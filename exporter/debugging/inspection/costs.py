@@ -105,7 +105,7 @@ class Meter:
 
     def _expansion_work(self, node: ir.Node) -> Work:
         """Expanded at fixed sizes, so that no guard is added to the program."""
-        types = [ir.TensorType(tuple(map(self.count, it.shape)), it.dtype) for it in node.inputs]
+        types = [ir.TensorType(tuple(map(self.count, value.shape)), value.dtype) for value in node.inputs]
         attrs = {key: ir_sizes.map_sizes(attr, self.count) for key, attr in node.attrs.items()}
         key, expand = repr((node.op, types, attrs)), node.op.expand
         if key not in self._expansions and expand is not None:
@@ -137,7 +137,7 @@ class Meter:
                 live += self.bytes(value)
                 freed[last_use[value]] += self.bytes(value)
             profile.append(
-                live + max((max(self.live_bytes(it), default=0) for it in node.regions), default=0)
+                live + max((max(self.live_bytes(region), default=0) for region in node.regions), default=0)
             )
             live -= freed[at]
         return profile

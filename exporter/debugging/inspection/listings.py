@@ -84,8 +84,8 @@ class AtenListing:
             return self._walk(expansion[0], inner, note, (*within, node.target))
         label = "constant" if node.op == "get_attr" else str(node.target)
         name = f"%{node.name}.{next(self._numbers)}" if within else f"%{node.name}"
-        arguments = [self._argument(it, names) for it in node.args]
-        arguments += [f"{key}={self._argument(it, names)}" for key, it in node.kwargs.items()]
+        arguments = [self._argument(argument, names) for argument in node.args]
+        arguments += [f"{key}={self._argument(argument, names)}" for key, argument in node.kwargs.items()]
         call = f"{label}({', '.join(arguments)})  # {note or node.meta['origin']}"
         self._lines.append(f"  {name}: {self._type(node.meta.get('val'))} = {call}")
         self.counts[label] += 1
@@ -108,7 +108,7 @@ class AtenListing:
         if isinstance(item, fx.Node):
             return str(names.get(item, f"%{item.name}"))
         if isinstance(item, (list, tuple)):
-            return f"[{', '.join(self._argument(it, names) for it in item)}]"
+            return f"[{', '.join(self._argument(part, names) for part in item)}]"
         if isinstance(item, SYMBOLIC):
             return re.sub(r"\w+", lambda word: self._symbols.get(word[0], word[0]), str(item))
         return repr(item)
@@ -119,4 +119,6 @@ class AtenListing:
         if not isinstance(fake, torch.Tensor):
             return type(fake).__name__.removesuffix("Type")
         dtype = dtype_name(fake.dtype)
-        return f"{_SHORT_DTYPES.get(dtype, dtype)}[{','.join(self._argument(it, {}) for it in fake.shape)}]"
+        return (
+            f"{_SHORT_DTYPES.get(dtype, dtype)}[{','.join(self._argument(size, {}) for size in fake.shape)}]"
+        )

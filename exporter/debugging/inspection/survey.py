@@ -40,7 +40,8 @@ def survey(stages: Stages, targets: Sequence[str]) -> dict[str, Any]:
         "kind": captured.kind,
         "sizes": sizes,
         "stages": {
-            name: {"nodes": it.total(), "operators": dict(it.most_common())} for name, it in counts.items()
+            name: {"nodes": counter.total(), "operators": dict(counter.most_common())}
+            for name, counter in counts.items()
         },
         "graph": graph,
         "targets": verdicts,
@@ -87,7 +88,9 @@ def _measure(stages: Stages, meter: Meter) -> dict[str, Any]:
         | {"elements": meter.elements(value.shape), "bytes": meter.bytes(value)}
         for slot, value in zip(captured.inputs, graph.inputs, strict=True)
     ]
-    stored = {value for value, it in zip(graph.inputs, inputs, strict=True) if it["role"] not in CALLER_ROLES}
+    stored = {
+        value for value, row in zip(graph.inputs, inputs, strict=True) if row["role"] not in CALLER_ROLES
+    }
     nodes = [
         _node(node, names, stored, meter) | {"live_bytes": live}
         for node, live in zip(graph.nodes, meter.live_bytes(graph), strict=True)
@@ -96,13 +99,13 @@ def _measure(stages: Stages, meter: Meter) -> dict[str, Any]:
     peak = max(nodes, key=lambda node: node["live_bytes"], default={"live_bytes": 0, "name": None})
     totals = {
         **_sums(nodes),
-        "parameters": sum(it["elements"] for it in inputs if it["role"] == Role.PARAMETER),
+        "parameters": sum(row["elements"] for row in inputs if row["role"] == Role.PARAMETER),
         "weight_bytes": sum(map(meter.bytes, stored)),
-        "input_bytes": sum(it["bytes"] for it in inputs if it["role"] in CALLER_ROLES),
+        "input_bytes": sum(row["bytes"] for row in inputs if row["role"] in CALLER_ROLES),
         "constant_bytes": sum(meter.bytes(node.output) for node in graph.walk() if node.is_a("constant")),
         "peak_activation_bytes": peak["live_bytes"],
         "peak_at": peak["name"],
-        "fusion_bytes_saved": sum(it["bytes_saved"] for it in fusions),
+        "fusion_bytes_saved": sum(group["bytes_saved"] for group in fusions),
     }
     parts = ("weight_bytes", "input_bytes", "constant_bytes", "peak_activation_bytes")
     return {
@@ -116,7 +119,7 @@ def _measure(stages: Stages, meter: Meter) -> dict[str, Any]:
         "modules": _modules(nodes, inputs),
         "nodes": nodes,
         "removed": _removed(stages.lowered, graph),
-        "fusions": sorted(fusions, key=lambda it: -it["bytes_saved"]),
+        "fusions": sorted(fusions, key=lambda group: -group["bytes_saved"]),
         "caveats": list(meter.caveats),
     }
 
@@ -183,7 +186,7 @@ def _modules(nodes: Iterable[dict[str, Any]], inputs: Iterable[dict[str, Any]]) 
             **_sums(members[path]),
             "weight_bytes": weights[path],
         }
-        for path in sorted(members, key=lambda path: [order[it] for it in _lineage(path)])
+        for path in sorted(members, key=lambda path: [order[ancestor] for ancestor in _lineage(path)])
     ]
 
 
@@ -204,5 +207,5 @@ def _removed(lowered: ir.Graph, optimized: ir.Graph) -> list[dict[str, Any]]:
             counts[why, origin.aten, f"{origin.file}:{origin.line}" if origin.file else ""] += 1
     return [
         {"why": why, "aten": aten, "source": source, "count": count}
-        for (why, aten, source), count in sorted(counts.items(), key=lambda it: (it[0][0], -it[1]))
+        for (why, aten, source), count in sorted(counts.items(), key=lambda entry: (entry[0][0], -entry[1]))
     ]

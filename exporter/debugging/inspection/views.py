@@ -53,13 +53,13 @@ def _source_index(view: ir.Node, index: Index) -> Index:
 def _reshaped(index: Index, shape: ir.Shape, source: ir.Shape) -> Index:
     """Runs of axes with equal products are merged and split on their own, to keep expressions short."""
     result = ["0"] * len(source)
-    given = [(it, size) for it, size in zip(index, shape, strict=True) if size != 1]
+    given = [(term, size) for term, size in zip(index, shape, strict=True) if size != 1]
     axes = [axis for axis, size in enumerate(source) if size != 1]
     while given and axes and 0 not in source:
         taken, made = _shortest_match([size for _, size in given], [source[axis] for axis in axes])
         run, given, targets, axes = given[:taken], given[taken:], axes[:made], axes[made:]
         flat = _sum(
-            [_times(it, ir.product(size for _, size in run[at + 1 :])) for at, (it, _) in enumerate(run)]
+            [_times(term, ir.product(size for _, size in run[at + 1 :])) for at, (term, _) in enumerate(run)]
         )
         for at, axis in enumerate(targets):
             stride = ir.product(source[later] for later in targets[at + 1 :])

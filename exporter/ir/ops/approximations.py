@@ -42,7 +42,7 @@ def _expansion(name: str) -> Callable[[Callable[..., Value]], Callable[..., Valu
     def register(function: Callable[..., Value]) -> Callable[..., Value]:
         def expand(*operands: Value) -> Value:
             dtype = operands[0].dtype
-            return convert(function(*(convert(it, dtype.accumulator) for it in operands)), dtype)
+            return convert(function(*(convert(operand, dtype.accumulator) for operand in operands)), dtype)
 
         OPS[name].expand = expand
         return function

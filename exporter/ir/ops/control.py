@@ -67,19 +67,23 @@ def _part(region: Graph, results: Sequence[Value]) -> Graph:
         if not needed.isdisjoint(node.outputs):
             needed.update(node.inputs)
             nodes.append(node)
-    return Graph(region.scope, [it for it in region.inputs if it in needed], nodes[::-1], list(results))
+    return Graph(
+        region.scope, [value for value in region.inputs if value in needed], nodes[::-1], list(results)
+    )
 
 
 def _known(value: Value) -> np.ndarray:
     if value.node is None or value.node.regions:
         raise Inexpressible("it is a loop whose number of steps depends on the data")
     whole = Graph(nodes=[value.node], inputs=list(value.node.inputs), outputs=[value])
-    return _run_fixed(whole, [_known(it) for it in whole.inputs])[0]
+    return _run_fixed(whole, [_known(operand) for operand in whole.inputs])[0]
 
 
 def _run_fixed(graph: Graph, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
     for node in graph.nodes:
-        if isinstance(node.attrs.get("size"), SymSize) or not all(it.type.is_static for it in node.outputs):
+        if isinstance(node.attrs.get("size"), SymSize) or not all(
+            value.type.is_static for value in node.outputs
+        ):
             raise Inexpressible("it is a loop whose number of steps depends on a dynamic size")
     return interpret(graph, arguments)
 

@@ -25,8 +25,8 @@ _BITS = _INTEGERS | {DType.BOOL}
 
 
 def _lift(operands: Sequence[Any]) -> list[Value]:
-    dtype = next(it.dtype for it in operands if isinstance(it, Value))
-    return [it if isinstance(it, Value) else constant(it, dtype) for it in operands]
+    dtype = next(operand.dtype for operand in operands if isinstance(operand, Value))
+    return [operand if isinstance(operand, Value) else constant(operand, dtype) for operand in operands]
 
 
 def broadcast_all(*values: Value) -> list[Value]:

@@ -102,7 +102,7 @@ def _transform(x: Pair) -> Pair:
         return _direct(x)
     if isinstance(length, int):
         factors = (*range(_RADIX, 1, -1), *range(_RADIX + 1, _LONGEST_PRIME + 1))
-        if radix := next((it for it in factors if length % it == 0), None):
+        if radix := next((factor for factor in factors if length % factor == 0), None):
             return _direct(x) if radix == length else _split(x, radix, _transform)
     if longest <= _DYNAMIC_BLOCK or isinstance(length, int):
         return _chirp(x, 1 << int(2 * longest - 2).bit_length(), _transform)

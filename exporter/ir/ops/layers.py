@@ -27,7 +27,7 @@ def _layer(
 ) -> Op:
     def expand(*operands: Value, **attrs: Any) -> Value:
         dtype = operands[0].dtype
-        return convert(body(*(convert(it, dtype.accumulator) for it in operands), **attrs), dtype)
+        return convert(body(*(convert(operand, dtype.accumulator) for operand in operands), **attrs), dtype)
 
     return Op(name, infer, expand=expand, signature=signature, traits={Trait.COMPOSITE, *traits}, doc=doc)
 

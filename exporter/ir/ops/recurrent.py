@@ -32,11 +32,11 @@ def _over_time(
 
     def body(index: Value, *values: Value) -> list[Value]:
         time, rest = (count - 1) - index if backwards else index, values[2 * width :]
-        now = [take(it, time) for it in rest[: len(series)]]
+        now = [take(sequence, time) for sequence in rest[: len(series)]]
         new = step(*values[width : 2 * width], *now, *rest[len(series) :])
-        return [*(put(table, time, it) for table, it in zip(values, new, strict=False)), *new]
+        return [*(put(table, time, latest) for table, latest in zip(values, new, strict=False)), *new]
 
-    tables = [full((count, *it.shape), 0, it.dtype) for it in state]
+    tables = [full((count, *value.shape), 0, value.dtype) for value in state]
     results = for_loop(count, body, [*tables, *state], [*series, *fixed])
     return results[:width], results[width:]
 
@@ -47,7 +47,7 @@ def _split(x: Value, parts: int) -> list[Value]:
 
 
 def _lstm_gates(total: Value) -> list[Value]:
-    return [e.tanh(it) if at == 2 else e.logistic(it) for at, it in enumerate(_split(total, 4))]
+    return [e.tanh(gate) if at == 2 else e.logistic(gate) for at, gate in enumerate(_split(total, 4))]
 
 
 def _gru_gates(fed: Value, recalled: Value) -> tuple[Value, Value, Value]:

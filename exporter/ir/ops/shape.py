@@ -258,7 +258,7 @@ def slice_(x: Value, starts: Sequence[Size], limits: Sequence[Size], steps: Sequ
 
 def slice_axis(x: Value, axis: int, start: Size, limit: Size, step: int = 1) -> Value:
     axis = axis_of(axis, x.rank)
-    steps = [step if it == axis else 1 for it in range(x.rank)]
+    steps = [step if other == axis else 1 for other in range(x.rank)]
     return slice_(x, replaced((0,) * x.rank, axis, start), replaced(x.shape, axis, limit), steps)
 
 
@@ -301,7 +301,10 @@ def subscript(x: Value, key: Any) -> Value:
 def _pad_type(x: TensorType, fill: TensorType, low: Shape, high: Shape, interior: tuple[int, ...]) -> Any:
     same_dtype(x, fill)
     require(fill.rank == 0, "the fill must be a scalar")
-    require(all(not isinstance(it, int) or it >= 0 for it in low + high + interior), "negative padding")
+    require(
+        all(not isinstance(amount, int) or amount >= 0 for amount in low + high + interior),
+        "negative padding",
+    )
     parts = zip(x.shape, low, high, interior, strict=True)
     return TensorType(tuple(a + size + smax(size - 1, 0) * gap + b for size, a, b, gap in parts), x.dtype)
 
@@ -342,7 +345,7 @@ def pad(
 ) -> Value:
     """Negative amounts crop."""
     none = (0,) * x.rank
-    before, after = tuple(smax(it, 0) for it in low), tuple(smax(it, 0) for it in high)
+    before, after = tuple(smax(amount, 0) for amount in low), tuple(smax(amount, 0) for amount in high)
     if (before, after, tuple(interior) or none) != (none, none, none):
         x = PAD(x, as_value(fill, x.dtype), low=before, high=after, interior=tuple(interior) or none)
     starts = [kept - asked for kept, asked in zip(before, low, strict=True)]
@@ -352,7 +355,7 @@ def pad(
 
 def pad_axis(x: Value, axis: int, low: Size, high: Size, fill: Any = 0, interior: int = 0) -> Value:
     axis, none = axis_of(axis, x.rank), (0,) * x.rank
-    gaps = [interior if it == axis else 0 for it in range(x.rank)]
+    gaps = [interior if other == axis else 0 for other in range(x.rank)]
     return pad(x, replaced(none, axis, low), replaced(none, axis, high), fill, gaps)
 
 

@@ -74,7 +74,7 @@ def remainder(a: Value, b: Value) -> Value | None:
     high, low = (part * grow for part in _halves(divisor * shrink))
     ladder = [(divisor, high, low)]
     for _ in range(_TURNS - 1):
-        ladder.append(tuple(it * 2.0**_QUOTIENT_BITS for it in ladder[-1]))  # type: ignore[arg-type]
+        ladder.append(tuple(part * 2.0**_QUOTIENT_BITS for part in ladder[-1]))  # type: ignore[arg-type]
     for size, high, low in reversed(ladder):
         count = ir.floor(left * RECIPROCAL(size) + 0.5)
         coarse = ir.floor(count * 2.0**-10 + 0.5) * 2.0**10
@@ -113,7 +113,8 @@ def sharpen(graph: ir.Graph, lacking: Collection[str]) -> ir.Graph:
         name = node.op.name
         if node.regions:
             inner = {
-                k: sharpen(it, lacking) if isinstance(it, ir.Graph) else it for k, it in node.attrs.items()
+                k: sharpen(attr, lacking) if isinstance(attr, ir.Graph) else attr
+                for k, attr in node.attrs.items()
             }
             replacements[node] = functools.partial(node.op, **inner), node.inputs
         is_sharp = not sharp.isdisjoint(node.outputs)
@@ -132,4 +133,4 @@ def sharpen(graph: ir.Graph, lacking: Collection[str]) -> ir.Graph:
 
 
 def _in_float32(form: Callable[..., Value]) -> Callable[..., Value]:
-    return lambda *xs: ir.convert(form(*(ir.convert(it, DType.F32) for it in xs)), xs[0].dtype)
+    return lambda *xs: ir.convert(form(*(ir.convert(x, DType.F32) for x in xs)), xs[0].dtype)

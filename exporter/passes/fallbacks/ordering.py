@@ -102,7 +102,7 @@ def _pad(x: Value, fill: Value, low: ir.Shape, high: ir.Shape, interior: tuple[i
         return None
     for axis, ends in enumerate(zip(low, high, strict=True)):
         shapes = [ir.replaced(x.shape, axis, end) for end in ends]
-        before, after = ([ir.broadcast(fill, it)] if it[axis] != 0 else [] for it in shapes)
+        before, after = ([ir.broadcast(fill, shape)] if shape[axis] != 0 else [] for shape in shapes)
         x = ir.concat([*before, x, *after], axis)
     return x
 

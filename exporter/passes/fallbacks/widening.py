@@ -16,7 +16,9 @@ def in_wider_dtype(node: ir.Node) -> Any:
     """A rewrite rule."""
     if node.is_a("convert"):
         source, result = node.inputs[0], node.output.dtype
-        steps = [it for it in (_wider(source.dtype), _wider(result)) if it not in (source.dtype, result)]
+        steps = [
+            dtype for dtype in (_wider(source.dtype), _wider(result)) if dtype not in (source.dtype, result)
+        ]
         # A fraction that is not zero is true, though it truncates to zero.
         if not steps or (result is DType.BOOL and source.dtype.is_float and steps[0] is DType.I32):
             return None
@@ -26,8 +28,11 @@ def in_wider_dtype(node: ir.Node) -> Any:
     if node.op.elementwise and not node.is_a("select") and node.inputs[0].dtype is DType.BOOL:
         return None
     kept = 1 if node.is_a("select") else 0
-    operands = [*node.inputs[:kept], *(ir.convert(it, _wider(it.dtype)) for it in node.inputs[kept:])]
-    attrs = {key: _wider(it) if isinstance(it, DType) else it for key, it in node.attrs.items()}
+    operands = [
+        *node.inputs[:kept],
+        *(ir.convert(operand, _wider(operand.dtype)) for operand in node.inputs[kept:]),
+    ]
+    attrs = {key: _wider(attr) if isinstance(attr, DType) else attr for key, attr in node.attrs.items()}
     if operands == list(node.inputs) and not (node.is_a("iota") and attrs != node.attrs):
         return None
     if node.is_a("shift_right_logical"):

@@ -12,13 +12,15 @@ from exporter.ir import Trait
 
 
 def has_empty_tensor(node: ir.Node) -> bool:
-    return not node.is_a("constant") and any(0 in it.shape for it in (*node.inputs, *node.outputs))
+    return not node.is_a("constant") and any(0 in value.shape for value in (*node.inputs, *node.outputs))
 
 
 def without_empty_tensors(node: ir.Node) -> Any:
     """A rewrite rule for a node that has one. None leaves a composite or a loop to its expansion."""
     if all(0 in value.shape for value in node.outputs):
-        return [ir.constant(np.zeros([int(n) for n in it.shape], it.dtype.numpy)) for it in node.outputs]
+        return [
+            ir.constant(np.zeros([int(n) for n in value.shape], value.dtype.numpy)) for value in node.outputs
+        ]
     result = node.outputs[0]
     if node.has(Trait.WRITES):
         return node.inputs[0]

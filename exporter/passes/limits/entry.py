@@ -14,7 +14,7 @@ from .declaration import Limits
 def refuse_dynamic_sizes(graph: ir.Graph, target: str) -> None:
     if dynamic := [value for value in graph.inputs if not value.type.is_static]:
         reason = f"{target} has only static shapes"
-        refusals = [Refusal("dynamic shapes", reason, f"{it.name}: {it.type}") for it in dynamic]
+        refusals = [Refusal("dynamic shapes", reason, f"{value.name}: {value.type}") for value in dynamic]
         raise UnsupportedError.listing(refusals, "Export once for each size, or try another target.")
 
 
@@ -28,13 +28,16 @@ def adapt_entry(graph: ir.Graph, limits: Limits) -> ir.Graph:
         return graph
     result = ir.Graph(graph.scope)
     with ir.building(result) as cursor:
-        new = {it: _as_type(result.add_input(passed(it.type), it.name), it.type) for it in graph.inputs}
+        new = {
+            value: _as_type(result.add_input(passed(value.type), value.name), value.type)
+            for value in graph.inputs
+        }
         mark = len(result.nodes)
         result.nodes += [
-            ir.Node(it.op, tuple(new.get(x, x) for x in it.inputs), it.attrs, it.origin, it.outputs)
-            for it in graph.nodes
+            ir.Node(node.op, tuple(new.get(x, x) for x in node.inputs), node.attrs, node.origin, node.outputs)
+            for node in graph.nodes
         ]
-        for value in revisit(mark, [new.get(it, it) for it in graph.outputs], lambda _: None):
+        for value in revisit(mark, [new.get(output, output) for output in graph.outputs], lambda _: None):
             cursor.origin = value.node.origin if value.node else ir.Origin()
             result.outputs.append(_as_type(value, passed(value.type)))
     return result

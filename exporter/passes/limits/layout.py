@@ -23,13 +23,16 @@ def _channels_last(op: ir.Op) -> ir.Op:
     """The operation with axis 1 moved to the end in its result, and in each operand but the bias."""
 
     def infer(*operands: ir.TensorType, **attrs: Any) -> ir.TensorType:
-        first = [ir.TensorType((it.shape[0], it.shape[-1], *it.shape[1:-1]), it.dtype) for it in operands[:2]]
+        first = [
+            ir.TensorType((operand.shape[0], operand.shape[-1], *operand.shape[1:-1]), operand.dtype)
+            for operand in operands[:2]
+        ]
         result = op.infer(*first, *operands[2:], **attrs)
         assert isinstance(result, ir.TensorType)
         return ir.TensorType(_last(result.shape), result.dtype)
 
     def expand(*operands: Value, **attrs: Any) -> Value:
-        first = [ir.move_axis(it, -1, 1) for it in operands[:2]]
+        first = [ir.move_axis(operand, -1, 1) for operand in operands[:2]]
         return ir.move_axis(op(*first, *operands[2:], **attrs), 1, -1)
 
     return op.variant(Trait.CHANNELS_LAST, name=f"{op.name}_channels_last", infer=infer, expand=expand)
@@ -68,7 +71,7 @@ def to_channels_last(graph: ir.Graph) -> ir.Graph:
                 _channels_last(node.op)(*map(last, operands[:2]), *operands[2:], **attrs), -1, 1
             )
         follows = node.op.elementwise or node.has(Trait.REDUCTION) or name in _PER_AXIS or node.is_a("concat")
-        if not follows or all(held_last(it) is None for it in operands):
+        if not follows or all(held_last(operand) is None for operand in operands):
             return None
         order = _last(tuple(range(operands[0].rank)))
         if node.has(Trait.REDUCTION):
@@ -79,6 +82,8 @@ def to_channels_last(graph: ir.Graph) -> ir.Graph:
             attrs = {key: _last(attrs[key]) for key in _PER_AXIS[name]}
         elif node.is_a("concat"):
             attrs["axis"] = order.index(attrs["axis"])
-        return ir.move_axis(node.op(*(last(it) if it.rank else it for it in operands), **attrs), -1, 1)
+        return ir.move_axis(
+            node.op(*(last(operand) if operand.rank else operand for operand in operands), **attrs), -1, 1
+        )
 
     return rewrite(graph, follow)

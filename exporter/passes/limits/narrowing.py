@@ -30,7 +30,7 @@ def prepare_narrowing(graph: ir.Graph, narrowed: Narrowed, target: str) -> ir.Gr
     reach: dict[Value, float] = {}
     for node in graph.walk():
         if problem := _problem(node, narrowed, reach):
-            wide = next(it.dtype for it in (*node.outputs, *node.inputs) if it.dtype in narrowed)
+            wide = next(value.dtype for value in (*node.outputs, *node.inputs) if value.dtype in narrowed)
             reason = f"{target} computes {wide.value} in {narrowed[wide].value}, and {problem}"
             refusals.append(refusal_of(node, reason))
     if refusals:
@@ -120,7 +120,7 @@ def _narrow_attr(attr: Any, narrowed: Narrowed) -> Any:
     if isinstance(attr, ir.TensorType):
         return ir.TensorType(attr.shape, narrowed.get(attr.dtype, attr.dtype))
     if isinstance(attr, tuple) and attr and isinstance(attr[0], ir.TensorType):
-        return tuple(_narrow_attr(it, narrowed) for it in attr)
+        return tuple(_narrow_attr(type, narrowed) for type in attr)
     return attr
 
 
@@ -128,10 +128,10 @@ def as_narrowed(node: ir.Node, narrowed: Narrowed) -> ir.Node:
     """A stand-in with the types that the node will have, for asking whether a target supports it."""
     if not (node.regions or any(value.dtype in narrowed for value in (*node.inputs, *node.outputs))):
         return node
-    inputs = tuple(Value(_narrow_attr(it.type, narrowed), it.node, it.name) for it in node.inputs)
+    inputs = tuple(Value(_narrow_attr(value.type, narrowed), value.node, value.name) for value in node.inputs)
     view = ir.Node(_narrow_op(node.op, tuple(narrowed.items())), inputs, {}, node.origin)
-    view.attrs = {key: _narrow_data(it, narrowed) for key, it in node.attrs.items()}
-    view.outputs = tuple(Value(_narrow_attr(it.type, narrowed), view) for it in node.outputs)
+    view.attrs = {key: _narrow_data(attr, narrowed) for key, attr in node.attrs.items()}
+    view.outputs = tuple(Value(_narrow_attr(value.type, narrowed), view) for value in node.outputs)
     return view
 
 
@@ -166,7 +166,7 @@ def narrow(graph: ir.Graph, narrowed: Narrowed) -> ir.Graph:
             new[old.output] = operands[0]
             continue
         node = ir.Node(view.op, operands, view.attrs, old.origin)
-        node.outputs = tuple(Value(it.type, node) for it in view.outputs)
+        node.outputs = tuple(Value(value.type, node) for value in view.outputs)
         result.nodes.append(node)
         new.update(zip(old.outputs, node.outputs, strict=True))
     result.outputs = [new[value] for value in graph.outputs]

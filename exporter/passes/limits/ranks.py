@@ -58,8 +58,8 @@ def _around(x: Value, axis: int) -> Value:
 
 def _along_axis(node: ir.Node, axis: int) -> Any:
     operands = [
-        ir.flatten(it) if place == 1 and node.is_a("take", "put") else _around(it, axis)
-        for place, it in enumerate(node.inputs)
+        ir.flatten(operand) if place == 1 and node.is_a("take", "put") else _around(operand, axis)
+        for place, operand in enumerate(node.inputs)
     ]
     return node.op(*operands, **{**node.attrs, "axis": 1})
 
@@ -76,19 +76,23 @@ def _broadcast(node: ir.Node, x: Value, shape: ir.Shape) -> Value:
     if x.numel == 1:
         return ir.broadcast(ir.flatten(x), (ir.product(shape),))
     x = ir.reshape(x, (1,) * (len(shape) - x.rank) + x.shape)
-    return _axis_by_axis(x, lambda it, axis: ir.broadcast(it, ir.replaced(it.shape, 1, shape[axis])))
+    return _axis_by_axis(x, lambda part, axis: ir.broadcast(part, ir.replaced(part.shape, 1, shape[axis])))
 
 
 def _slice(node: ir.Node, x: Value, starts: ir.Shape, limits: ir.Shape, steps: tuple[int, ...]) -> Value:
-    return _axis_by_axis(x, lambda it, axis: ir.slice_axis(it, 1, starts[axis], limits[axis], steps[axis]))
+    return _axis_by_axis(
+        x, lambda part, axis: ir.slice_axis(part, 1, starts[axis], limits[axis], steps[axis])
+    )
 
 
 def _pad(node: ir.Node, x: Value, fill: Value, low: ir.Shape, high: ir.Shape, interior: Any) -> Value:
-    return _axis_by_axis(x, lambda it, axis: ir.pad_axis(it, 1, low[axis], high[axis], fill, interior[axis]))
+    return _axis_by_axis(
+        x, lambda part, axis: ir.pad_axis(part, 1, low[axis], high[axis], fill, interior[axis])
+    )
 
 
 def _reverse(node: ir.Node, x: Value, axes: tuple[int, ...]) -> Value:
-    return _axis_by_axis(x, lambda it, axis: ir.reverse(it, [1] * (axis in axes)))
+    return _axis_by_axis(x, lambda part, axis: ir.reverse(part, [1] * (axis in axes)))
 
 
 def _reduce(node: ir.Node, x: Value, axes: tuple[int, ...]) -> Value:
@@ -97,7 +101,7 @@ def _reduce(node: ir.Node, x: Value, axes: tuple[int, ...]) -> Value:
         x = ir.transpose(x, [*(axis for axis in range(x.rank) if axis not in axes), *axes])
         return node.op(ir.reshape(x, (node.output.numel, x.numel // node.output.numel)), axes=(1,))
     merged = (x.shape[: axes[0]], x.shape[axes[0] : axes[-1] + 1], x.shape[axes[-1] + 1 :])
-    return node.op(ir.reshape(x, [ir.product(it) for it in merged]), axes=(1,))
+    return node.op(ir.reshape(x, [ir.product(sizes) for sizes in merged]), axes=(1,))
 
 
 def _transpose(node: ir.Node, x: Value, permutation: tuple[int, ...]) -> Value:
@@ -119,7 +123,9 @@ def _transpose(node: ir.Node, x: Value, permutation: tuple[int, ...]) -> Value:
 
 
 def _matmul(node: ir.Node, *operands: Value) -> Value:
-    return node.op(*(ir.reshape(it, (ir.product(it.shape[:-2]), *it.shape[-2:])) for it in operands))
+    return node.op(
+        *(ir.reshape(operand, (ir.product(operand.shape[:-2]), *operand.shape[-2:])) for operand in operands)
+    )
 
 
 _RULES = ir.OpTable[Callable[..., Value]](

@@ -39,7 +39,9 @@ def pad_to_bounds(graph: ir.Graph) -> ir.Graph:
 
 
 def _run(lengths: Lengths, graph: ir.Graph, arguments: Sequence[Value]) -> list[Value]:
-    new = {it: lengths.fit(given, it.shape) for it, given in zip(graph.inputs, arguments, strict=True)}
+    new = {
+        value: lengths.fit(given, value.shape) for value, given in zip(graph.inputs, arguments, strict=True)
+    }
     for node in graph.nodes:
         ir.cursor().origin = node.origin
         results = _translate(lengths, node, [new[value] for value in node.inputs])
@@ -56,15 +58,17 @@ def _translate(lengths: Lengths, node: Node, operands: list[Value]) -> Any:
     if name in _RULES:
         return _RULES[name](lengths, node, *operands, **node.attrs)
     if op.elementwise:
-        return op(*(lengths.fit(it, node.output.shape) for it in operands), **node.attrs)
+        return op(*(lengths.fit(operand, node.output.shape) for operand in operands), **node.attrs)
     if node.has(Trait.ROW_WISE) and operands[0].rank > 1:
-        rows = {it.shape[0] for it in (node.inputs[0], *node.outputs)}
-        elsewhere = [size for it in node.inputs[1:] for size in it.shape] + list(node.inputs[0].shape[1:])
+        rows = {value.shape[0] for value in (node.inputs[0], *node.outputs)}
+        elsewhere = [size for value in node.inputs[1:] for size in value.shape] + list(
+            node.inputs[0].shape[1:]
+        )
         if not lengths.varies(*elsewhere, *(set(node.symbolic_sizes()) - rows)):
             return op(*operands, **node.attrs)
     if (expand := op.expand) is None:
         raise ir.Inexpressible(f"{name} cannot work on a size that depends on the data")
-    expansion = ir.build(lambda *values: expand(*values, **node.attrs), [it.type for it in node.inputs])
+    expansion = ir.build(lambda *values: expand(*values, **node.attrs), [value.type for value in node.inputs])
     return _run(lengths, expansion, operands)
 
 
@@ -89,7 +93,7 @@ def _nonzero(lengths: Lengths, node: Node, mask: Value, defines: Size) -> Value:
 @_RULES("div", "rem")
 def _divide(lengths: Lengths, node: Node, a: Value, b: Value) -> Value:
     """Some runtimes stop at an integer division by zero."""
-    a, b = (lengths.fit(it, node.output.shape) for it in (a, b))
+    a, b = (lengths.fit(operand, node.output.shape) for operand in (a, b))
     return node.op(a, b if b.dtype.is_float else lengths.mask(b, node.output.shape, 1))
 
 
@@ -173,9 +177,9 @@ def _pad(
 
 @_RULES("concat")
 def _concat(lengths: Lengths, node: Node, *parts: Value, axis: int) -> Value:
-    shape, sizes = node.output.shape, [it.shape[axis] for it in node.inputs]
+    shape, sizes = node.output.shape, [value.shape[axis] for value in node.inputs]
     parts = tuple(
-        lengths.fit(it, ir.replaced(shape, axis, size)) for it, size in zip(parts, sizes, strict=True)
+        lengths.fit(part, ir.replaced(shape, axis, size)) for part, size in zip(parts, sizes, strict=True)
     )
     if not lengths.varies(*sizes[:-1]):
         return ir.concat(parts, axis)
@@ -238,7 +242,7 @@ def _region(lengths: Lengths, region: ir.Graph, like: Sequence[Value]) -> Callab
         outer = dict(lengths.values)
         results = _run(lengths, region, arguments)
         lengths.values = outer
-        return [lengths.fit(it, wanted.shape) for it, wanted in zip(results, like, strict=True)]
+        return [lengths.fit(result, wanted.shape) for result, wanted in zip(results, like, strict=True)]
 
     return build
 

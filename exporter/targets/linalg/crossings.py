@@ -62,5 +62,5 @@ def separate_crossings(graph: ir.Graph) -> ir.Graph:
 
         return build
 
-    roots = [it.node for it in _crossed(graph) if it.node]
+    roots = [value.node for value in _crossed(graph) if value.node]
     return replace(graph, {node: (separated(node), node.inputs) for node in roots}) if roots else graph

@@ -66,8 +66,8 @@ class Emitter(GraphEmitter):
         if cut := value.made_by("slice"):
             moves = zip(place, cut.attrs["steps"], cut.attrs["starts"], strict=True)
             moved = [
-                self.arith("addi", self.arith("muli", it, self.size(step)), self.size(start))
-                for it, step, start in moves
+                self.arith("addi", self.arith("muli", index, self.size(step)), self.size(start))
+                for index, step, start in moves
             ]
             return self.read(cut.inputs[0], moved)
         if (reshape := value.made_by("reshape")) and (source := reshape.inputs[0]).made_by("slice"):
@@ -102,8 +102,8 @@ class Emitter(GraphEmitter):
 
     def mixed(self, sizes: ir.Shape) -> tuple[Any, list[Any]]:
         """Sizes as MLIR lists them: an attribute of the fixed ones, and operands for the rest."""
-        fixed = self.builder.integers(it if isinstance(it, int) else _DYNAMIC for it in sizes)
-        return fixed, [self.size(it) for it in sizes if not isinstance(it, int)]
+        fixed = self.builder.integers(size if isinstance(size, int) else _DYNAMIC for size in sizes)
+        return fixed, [self.size(size) for size in sizes if not isinstance(size, int)]
 
     def segmented(
         self,
@@ -115,7 +115,9 @@ class Emitter(GraphEmitter):
     ) -> Any:
         """An operation with several lists of operands."""
         attrs["operandSegmentSizes"] = self.builder.integers(map(len, segments), "i32")
-        return self.builder.operation(name, results, [it for part in segments for it in part], attrs, regions)
+        return self.builder.operation(
+            name, results, [operand for part in segments for operand in part], attrs, regions
+        )
 
     def cast(self, tensor: Any, type: Any) -> Any:
         """A guard can make a dynamic size equal to a fixed one, which MLIR's types tell apart."""
@@ -142,8 +144,8 @@ class Emitter(GraphEmitter):
     def maps(self, rank: int, accesses: Iterable[Sequence[Any]]) -> Any:
         """An access has, for each axis, a loop's number, None for the first element, or affine text."""
 
-        def term(it: Any) -> str:
-            return "0" if it is None else f"d{it}" if isinstance(it, int) else it
+        def term(loop: Any) -> str:
+            return "0" if loop is None else f"d{loop}" if isinstance(loop, int) else loop
 
         loops = ", ".join(map(term, range(rank)))
         listed = (f"affine_map<({loops}) -> ({', '.join(map(term, access))})>" for access in accesses)
@@ -164,11 +166,13 @@ class Emitter(GraphEmitter):
             [start.type for start in starts],
             [tensors, starts],
             regions=1,
-            indexing_maps=self.maps(len(kinds), [it for _, it in inputs] + [range(rank)] * len(starts)),
+            indexing_maps=self.maps(
+                len(kinds), [access for _, access in inputs] + [range(rank)] * len(starts)
+            ),
             iterator_types=self.builder.parse(f"[{', '.join(kinds)}]"),
         )
         with self.block(
-            operation.regions[0], [it.type.element_type for it in (*tensors, *starts)]
+            operation.regions[0], [tensor.type.element_type for tensor in (*tensors, *starts)]
         ) as elements:
             self.builder.operation("linalg.yield", [], body(*elements))
         return list(operation.results)

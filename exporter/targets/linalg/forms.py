@@ -120,7 +120,9 @@ def _matmul(node: ir.Node, left: Value, right: Value) -> Value:
         operands = list(map(_narrow, operands))
     result = TensorType(batch + output.shape[-2:], output.dtype.accumulator)
     product = PRODUCT(
-        *(ir.reshape(it, batch + it.shape[-2:]) for it in operands), swapped=swapped, result=result
+        *(ir.reshape(operand, batch + operand.shape[-2:]) for operand in operands),
+        swapped=swapped,
+        result=result,
     )
     return ir.convert(ir.reshape(product, output.shape), output.dtype)
 
@@ -142,7 +144,7 @@ def _convolve(x: Value, weight: Value, counts: ir.Shape, groups: int, **steps: A
             x, weight, name=_CONVOLUTIONS[len(kernel)], result=TensorType(shape, dtype), **steps
         )
     if len(kernel) == 1:
-        steps = {name: (1, *it) for name, it in steps.items()}
+        steps = {name: (1, *amounts) for name, amounts in steps.items()}
         return ir.squeeze(_convolve(x[:, :, None], weight[:, :, None], (1, *counts), groups, **steps), 2)
     if groups == channels == filters:
         name = "depthwise_conv_2d_nchw_chw"

@@ -89,14 +89,16 @@ def _group(e: Emitter, node: Node, *tensors: Any, group: Group, **_: Any) -> Any
 
     def body(*elements: Any) -> list[Any]:
         known = scalars | dict(zip(reads, elements, strict=False))
-        values = {value: known[it] if it in known else _computed(e, it) for value, it in group.reads.items()}
+        values = {
+            value: known[read] if read in known else _computed(e, read) for value, read in group.reads.items()
+        }
         for member in group.nodes:
             if member.op.elementwise:
                 builder.location = builder.locate(member.origin)
-                operands = [values[it] for it in member.inputs]
+                operands = [values[value] for value in member.inputs]
                 rule = SCALARS[member.op.name].emit
                 values[member.output] = rule(e, member.inputs[0].dtype, *operands, **member.attrs)
-        return [values[it] for it in group.outputs]
+        return [values[value] for value in group.outputs]
 
     starts = [e.empty(value.shape, value.dtype) for value in group.outputs]
     return e.generic([(tensor, read.axes) for tensor, read in zip(tensors, reads, strict=True)], starts, body)
@@ -128,7 +130,7 @@ def _reverse(e: Emitter, node: Node, x: Any, axes: tuple[int, ...]) -> Any:
     lasts = {axis: e.size(node.output.shape[axis] - 1) for axis in axes}
 
     def element(place: list[Any]) -> Any:
-        mirrored = [e.arith("subi", lasts[n], it) if n in axes else it for n, it in enumerate(place)]
+        mirrored = [e.arith("subi", lasts[n], index) if n in axes else index for n, index in enumerate(place)]
         return e.read(node.inputs[0], mirrored)
 
     return _tabulate(e, node, element)

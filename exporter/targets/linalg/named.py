@@ -49,7 +49,8 @@ def _product(
     """Of matrices, or of one batch of them. An operand may have its last two axes swapped."""
     *batch, rows, columns, depth = range(result.rank + 1)
     left, right = (
-        it[::-1] if swap else it for it, swap in zip(([rows, depth], [depth, columns]), swapped, strict=True)
+        loops[::-1] if swap else loops
+        for loops, swap in zip(([rows, depth], [depth, columns]), swapped, strict=True)
     )
     maps = e.maps(result.rank + 1, [batch + left, batch + right, range(result.rank)])
     start = e.filled(result.shape, result.dtype, 0)
@@ -57,7 +58,7 @@ def _product(
 
 
 def _steps(e: Emitter, **steps: Any) -> dict[str, Any]:
-    return {name: e.builder.dense(np.array(it, np.int64)) for name, it in steps.items()}
+    return {name: e.builder.dense(np.array(amounts, np.int64)) for name, amounts in steps.items()}
 
 
 @RULES(CONVOLUTION.name)

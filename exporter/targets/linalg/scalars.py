@@ -61,7 +61,7 @@ def _compare(predicates: tuple[int, int, int], e: Emitter, dtype: DType, left: A
 
 
 def _math(name: str, e: Emitter, dtype: DType, *operands: Any, **_: Any) -> Any:
-    wide = [convert(e, dtype, it, dtype.accumulator) for it in operands]
+    wide = [convert(e, dtype, operand, dtype.accumulator) for operand in operands]
     return convert(e, dtype.accumulator, e.builder.value(f"math.{name}", wide[0].type, *wide), dtype)
 
 

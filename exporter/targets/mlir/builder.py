@@ -109,9 +109,9 @@ class ModuleBuilder:
         if isinstance(data, (float, np.floating)):
             return mlir.FloatAttr.get(self.element(ir.DType.F64), float(data))
         if isinstance(data, Mapping):
-            return mlir.DictAttr.get({_encodable(key): self.attribute(it) for key, it in data.items()})
+            return mlir.DictAttr.get({_encodable(key): self.attribute(item) for key, item in data.items()})
         if isinstance(data, (list, tuple)):
-            return mlir.ArrayAttr.get([self.attribute(it) for it in data])
+            return mlir.ArrayAttr.get([self.attribute(item) for item in data])
         return mlir.UnitAttr.get() if data is None else self.string(str(data))
 
     def dense(self, array: np.ndarray, shape: ir.Shape | None = None) -> Any:

@@ -85,7 +85,9 @@ class GraphEmitter(abc.ABC):
             if node.origin is not origin:
                 origin = node.origin
                 builder.location = builder.locate(origin)
-            made = rules[node.op.name].emit(self, node, *[values[it] for it in node.inputs], **node.attrs)
+            made = rules[node.op.name].emit(
+                self, node, *[values[operand] for operand in node.inputs], **node.attrs
+            )
             for value, result in zip(node.outputs, made if isinstance(made, list) else [made], strict=True):
                 values[value] = self.adopt(value, result)
         return [values[value] for value in graph.outputs]
@@ -136,7 +138,7 @@ class GraphEmitter(abc.ABC):
             raise ir.IRError(f"the size {term} is not that of any input's axis")
         name, *others, last = term
         left = [name, *others] if len(others) > 1 else others[0]
-        if name == "floordiv" and all(bounds(_size_of(it, scope))[0] >= 0 for it in (left, last)):
+        if name == "floordiv" and all(bounds(_size_of(side, scope))[0] >= 0 for side in (left, last)):
             name = "div"
         return self.size_operation(name, self._term(left, scope), self._term(last, scope))
 

@@ -25,5 +25,5 @@ class NativeOp(ir.Op):
 
 def widened(node: ir.Node) -> Any:
     """The node computed in float32 where it has half types, and rounded once."""
-    wide = node.op(*(ir.convert(it, it.dtype.accumulator) for it in node.inputs), **node.attrs)
+    wide = node.op(*(ir.convert(value, value.dtype.accumulator) for value in node.inputs), **node.attrs)
     return [ir.convert(new, old.dtype) for new, old in zip(ir.as_values(wide), node.outputs, strict=True)]

@@ -92,7 +92,9 @@ class Builder:
             self.module.opsets.setdefault(domain, 1)
         elif op_type in _LATER_OPERATORS:
             self.module.opsets[""] = max(self.module.opsets[""], _LATER_OPERATORS[op_type])
-        inputs = [self.sizes(it) if isinstance(it, (list, tuple)) else it for it in operands]
+        inputs = [
+            self.sizes(operand) if isinstance(operand, (list, tuple)) else operand for operand in operands
+        ]
         stem = op_type.lower()
         outputs = [Tensor(name=self.module.fresh_name(stem)) for _ in range(results)]
         attributes = onnx_ir.convenience.convert_attributes(attrs) if attrs else ()

@@ -84,7 +84,9 @@ class _Emitter:
             operands = [self.whole(value) for value in node.inputs]
         if wide is not narrow:
             pairs = zip(node.inputs, operands, strict=True)
-            operands = [self.widened(it, wide) if value.dtype is narrow else it for value, it in pairs]
+            operands = [
+                self.widened(operand, wide) if value.dtype is narrow else operand for value, operand in pairs
+            ]
         results = rule.emit(b, *operands, **node.attrs)
         for value, tensor in zip(
             node.outputs, [results] if isinstance(results, Tensor) else results, strict=True

@@ -34,7 +34,7 @@ def write_model(entry: Entry) -> dict[str, Content]:
         for value in graph.inputs
     ]
     b = Builder(module)
-    results = list(zip(emit_graph(b, graph, arguments), (it.type for it in graph.outputs), strict=True))
+    results = list(zip(emit_graph(b, graph, arguments), (value.type for value in graph.outputs), strict=True))
     b.metadata = {}
     inputs = [tensor for tensor in arguments if tensor not in module.initializers]
     main = b.finish("main", inputs, results, entry.output_names)

@@ -26,7 +26,7 @@ class Operation:
 
 def operations(module_file: str, content: bytes) -> list[Operation]:
     found = _onnx_operations(content) if module_file.endswith(".onnx") else _mlir_operations(content)
-    return [it for it in found if not _STRUCTURE.fullmatch(it.name)]
+    return [operation for operation in found if not _STRUCTURE.fullmatch(operation.name)]
 
 
 def is_operation(module_file: str, name: str) -> bool:
@@ -62,7 +62,7 @@ def _mlir_operations(text: bytes) -> list[Operation]:
 
     def note(operation: Any) -> Any:
         tensors = (_MLIR_TENSOR.match(str(result.type)) for result in operation.results)
-        results = tuple((it[1].count("x"), _MLIR_DTYPES.get(it[2])) for it in tensors if it)
+        results = tuple((tensor[1].count("x"), _MLIR_DTYPES.get(tensor[2])) for tensor in tensors if tensor)
         place = _MLIR_PLACE.search(str(operation.location))
         found.append(Operation(operation.name, results, f"{place[1]}:{place[2]}" if place else ""))
         return mlir.WalkResult.ADVANCE
@@ -76,15 +76,15 @@ def _onnx_operations(binary: bytes) -> Iterator[Operation]:
     import onnx
 
     def walk(graph: Any) -> Iterator[Operation]:
-        types = {it.name: it.type.tensor_type for it in (*graph.value_info, *graph.output)}
+        types = {value.name: value.type.tensor_type for value in (*graph.value_info, *graph.output)}
         for node in graph.node:
             known = [types[name] for name in node.output if name in types and types[name].elem_type]
-            dtypes = (onnx.helper.tensor_dtype_to_np_dtype(it.elem_type).name for it in known)
+            dtypes = (onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name for tensor in known)
             held = {dtype.value: dtype for dtype in DType if dtype is not DType.I64}  # Sizes are int64.
             results = tuple(
-                (len(it.shape.dim), held.get(name)) for it, name in zip(known, dtypes, strict=True)
+                (len(tensor.shape.dim), held.get(name)) for tensor, name in zip(known, dtypes, strict=True)
             )
-            place = next((it.value for it in node.metadata_props if it.key == "source"), "")
+            place = next((entry.value for entry in node.metadata_props if entry.key == "source"), "")
             yield Operation(".".join(filter(None, (node.domain, node.op_type))), results, place)
             for attribute in node.attribute:
                 if attribute.HasField("g"):

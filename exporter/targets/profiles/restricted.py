@@ -73,9 +73,9 @@ class Restricted(Target):
     def emit(self, entry: Entry) -> dict[str, Content]:
         files = self._base.emit(entry)
         refusals = [
-            Refusal(it.name, f"{self.name} has no {lacking}", it.place or "an unknown line")
-            for it in self._listed(files)
-            if (lacking := self._lacking(it))
+            Refusal(operation.name, f"{self.name} has no {lacking}", operation.place or "an unknown line")
+            for operation in self._listed(files)
+            if (lacking := self._lacking(operation))
         ]
         if refusals:
             raise UnsupportedError.listing(
@@ -106,17 +106,17 @@ class Restricted(Target):
             return ""
         constants = [_small_constant(value) for value in node.inputs]
         operands = [
-            (it.type, None if c is None else c.tobytes())
-            for it, c in zip(node.inputs, constants, strict=True)
+            (value.type, None if c is None else c.tobytes())
+            for value, c in zip(node.inputs, constants, strict=True)
         ]
         key = (
             node.op,
             tuple(operands),
-            tuple(it if it in node.regions else repr(it) for it in node.attrs.values()),
+            tuple(attr if attr in node.regions else repr(attr) for attr in node.attrs.values()),
         )
         if key not in self._obstacles:
-            any_rank = not all(self.limits.allows_rank(it.rank) for it in (*node.inputs, *node.outputs))
-            found = (self._lacking(it, any_rank) for it in self._emitted_alone(node, constants))
+            any_rank = not all(self.limits.allows_rank(value.rank) for value in (*node.inputs, *node.outputs))
+            found = (self._lacking(operation, any_rank) for operation in self._emitted_alone(node, constants))
             self._obstacles[key] = next(filter(None, found), "")
         return self._obstacles[key]
 

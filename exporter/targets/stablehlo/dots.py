@@ -66,8 +66,12 @@ def _fit(left: _View, right: _View) -> bool:
 
 
 def dot_general(node: ir.Node) -> ir.Value:
-    lefts, rights = (list(_views(it, free))[::-1] for it, free in zip(node.inputs, (-2, -1), strict=True))
-    left, right = next((it for it in itertools.product(lefts, rights) if _fit(*it)), (lefts[-1], rights[-1]))
+    lefts, rights = (
+        list(_views(operand, free))[::-1] for operand, free in zip(node.inputs, (-2, -1), strict=True)
+    )
+    left, right = next(
+        (pair for pair in itertools.product(lefts, rights) if _fit(*pair)), (lefts[-1], rights[-1])
+    )
     batch = tuple(sum(view.groups[:-2], ()) for view in (left, right))
     shape = left.sizes(batch[0] + left.groups[-2]) + right.sizes(right.groups[-1])
     product = DOT_GENERAL(

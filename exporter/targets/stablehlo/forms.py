@@ -107,7 +107,7 @@ def _cumsum(node: ir.Node, x: ir.Value, axis: int) -> Any:
     if x.dtype.is_half:
         return widened(node)
     ones, length = (1,) * x.rank, x.shape[axis]
-    padding = tuple((length - 1, 0) if it == axis else (0, 0) for it in range(x.rank))
+    padding = tuple((length - 1, 0) if other == axis else (0, 0) for other in range(x.rank))
     geometry = {"window": ir.replaced(ones, axis, length), "strides": ones, "dilations": ones}
     return REDUCE_WINDOW(x, combine="add", padding=padding, result=x.type, **geometry)
 
@@ -163,7 +163,7 @@ def _conv(
 def _conv_transpose(
     node: ir.Node, x: ir.Value, weight: ir.Value, *bias: ir.Value, groups: int, **geometry: Any
 ) -> ir.Value:
-    strides, crop, dilations, size = (geometry[it] for it in ("strides", "crop", "dilations", "size"))
+    strides, crop, dilations, size = (geometry[key] for key in ("strides", "crop", "dilations", "size"))
     channels, per_group, *kernel = weight.shape
     if groups > 1:
         split = ir.reshape(weight, (groups, channels // groups, per_group, *kernel))
@@ -186,7 +186,7 @@ def _conv_transpose(
 def _conv_weight_grad(node: ir.Node, x: ir.Value, grad: ir.Value, groups: int, **geometry: Any) -> ir.Value:
     """The gradient slides over the input, and the batch is what is summed over."""
     kernel, strides, padding, dilations = (
-        geometry[it] for it in ("kernel", "strides", "padding", "dilations")
+        geometry[key] for key in ("kernel", "strides", "padding", "dilations")
     )
     parts = zip(x.shape[2:], grad.shape[2:], kernel, strides, padding, dilations, strict=True)
     wide = _convolve(

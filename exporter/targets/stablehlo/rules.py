@@ -116,7 +116,7 @@ def _reduce(e: Emitter, node: Node, x: Any, axes: tuple[int, ...]) -> Any:
 
 
 def _unless_all(e: Emitter, default: int, **steps: Any) -> dict[str, Any]:
-    return {name: e.builder.integers(it) for name, it in steps.items() if set(it) != {default}}
+    return {name: e.builder.integers(amounts) for name, amounts in steps.items() if set(amounts) != {default}}
 
 
 def _padding(e: Emitter, padding: Any) -> dict[str, Any]:
@@ -136,7 +136,9 @@ def _reduce_window(
 
 def _numbers(e: Emitter, kind: str, **fields: Any) -> Any:
     listed = (
-        f"{name} = {it if isinstance(it, int) else list(it)}" for name, it in fields.items() if it != ()
+        f"{name} = {entry if isinstance(entry, int) else list(entry)}"
+        for name, entry in fields.items()
+        if entry != ()
     )
     return e.builder.parse(f"#stablehlo.{kind}<{', '.join(listed)}>")
 
@@ -187,11 +189,11 @@ def _convolution(
 @RULES("take", "gather")
 def _gather(e: Emitter, node: Node, x: Any, indices: Any, axis: int) -> Any:
     source, index = node.inputs
-    others = tuple(it for it in range(source.rank) if it != axis)
+    others = tuple(other for other in range(source.rank) if other != axis)
     ones = tuple(ir.smin(size, 1) for size in source.shape)
     if node.is_a("take"):
         sizes = ir.replaced(source.shape, axis, ones[axis])
-        layout = {"offset_dims": tuple(it if it < axis else it + index.rank - 1 for it in others)}
+        layout = {"offset_dims": tuple(other if other < axis else other + index.rank - 1 for other in others)}
     else:
         sizes, layout = ones, {"operand_batching_dims": others, "start_indices_batching_dims": others}
     numbers = _numbers(
@@ -210,7 +212,7 @@ def _gather(e: Emitter, node: Node, x: Any, indices: Any, axis: int) -> Any:
 
 @RULES("put", "scatter")
 def _scatter(e: Emitter, node: Node, *operands: Any, axis: int, combine: str) -> Any:
-    others = tuple(it for it in range(node.output.rank) if it != axis)
+    others = tuple(other for other in range(node.output.rank) if other != axis)
     keys = ["input_batching_dims", "scatter_indices_batching_dims"]
     numbers = _numbers(
         e,
@@ -228,8 +230,10 @@ def _sort(e: Emitter, node: Node, x: Any, axis: int, descending: bool) -> Any:
     builder, dtype = e.builder, node.inputs[0].dtype
     operands = [x, e.iota(node.inputs[0].shape, axis, DType.I64)]
     attributes = {"dimension": builder.integer(axis), "is_stable": builder.attribute(True)}
-    operation = builder.operation("stablehlo.sort", [it.type for it in operands], operands, attributes, 1)
-    key, position, flag = (builder.tensor((), it) for it in (dtype, DType.I64, DType.BOOL))
+    operation = builder.operation(
+        "stablehlo.sort", [operand.type for operand in operands], operands, attributes, 1
+    )
+    key, position, flag = (builder.tensor((), element) for element in (dtype, DType.I64, DType.BOOL))
     with builder.block(operation.regions[0], [key, key, position, position]) as arguments:
         low, high = arguments[1::-1] if descending else arguments[:2]
         before = e.compare("LT", flag, low, high)

@@ -82,7 +82,9 @@ class Tosa(Target):
 
     def notices(self, graph: ir.Graph) -> list[str]:
         nodes = list(graph.walk())
-        dtypes = {it.dtype for it in graph.inputs} | {it.dtype for node in nodes for it in node.outputs}
+        dtypes = {value.dtype for value in graph.inputs} | {
+            value.dtype for node in nodes for value in node.outputs
+        }
         needed = {"bf16": DType.BF16 in dtypes, "controlflow": any(node.regions for node in nodes)}
         return [
             f"the module needs TOSA's {name} extension" for name, is_needed in needed.items() if is_needed
@@ -96,7 +98,9 @@ class Tosa(Target):
 
 
 def _is_too_large(node: ir.Node) -> bool:
-    return any(it.numel * it.dtype.numpy.itemsize > LARGEST_BYTES for it in (*node.inputs, *node.outputs))
+    return any(
+        value.numel * value.dtype.numpy.itemsize > LARGEST_BYTES for value in (*node.inputs, *node.outputs)
+    )
 
 
 TARGET = Tosa()

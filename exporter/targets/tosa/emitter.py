@@ -36,10 +36,10 @@ class Emitter(GraphEmitter):
     def graph(self, graph: ir.Graph, arguments: Sequence[Any]) -> list[Any]:
         """From MLIR values to MLIR values. Each result is its own, since the serialised form names it."""
         given = [
-            it if isinstance(it, Tensor) else Tensor.of(it, value.dtype)
-            for it, value in zip(arguments, graph.inputs, strict=True)
+            argument if isinstance(argument, Tensor) else Tensor.of(argument, value.dtype)
+            for argument, value in zip(arguments, graph.inputs, strict=True)
         ]
-        taken, results = {it.source for it in given}, []
+        taken, results = {tensor.source for tensor in given}, []
         for tensor in super().graph(graph, given):
             value = self.value(tensor)
             results.append(self._operation("identity", value.type, value) if value in taken else value)
@@ -50,7 +50,7 @@ class Emitter(GraphEmitter):
         return self.builder.operation("tosa." + name, [type], operands, attributes).result
 
     def op(self, name: str, shape: ir.Shape, dtype: DType, /, *operands: Any, **attributes: Any) -> Tensor:
-        values = [self.value(it) if isinstance(it, Tensor) else it for it in operands]
+        values = [self.value(operand) if isinstance(operand, Tensor) else operand for operand in operands]
         result = self._operation(name, self.builder.tensor(shape, dtype), *values, **attributes)
         return Tensor(result, dtype, shape, shape)
 
@@ -58,8 +58,8 @@ class Emitter(GraphEmitter):
         self, name: str, dtype: DType, *operands: Tensor, extra: Any = (), **attributes: Any
     ) -> Tensor:
         """TOSA broadcasts the operands itself."""
-        small = [dataclasses.replace(it, shape=it.stored) for it in operands]
-        shape = ir.broadcast_shapes(*(it.shape for it in small))
+        small = [dataclasses.replace(operand, shape=operand.stored) for operand in operands]
+        shape = ir.broadcast_shapes(*(operand.shape for operand in small))
         return self.op(name, shape, dtype, *small, *extra, **attributes).broadcast(operands[0].shape)
 
     def value(self, x: Tensor) -> Any:

@@ -183,7 +183,8 @@ def _take(e: Emitter, node: Node, x: Tensor, indices: Tensor, axis: int) -> Tens
 def _gather(e: Emitter, node: Node, x: Tensor, indices: Tensor, axis: int) -> Tensor:
     before, after = ir.product(x.shape[:axis]), ir.product(x.shape[axis + 1 :])
     table, places = (
-        e.transpose(e.reshape(it, (before, it.shape[axis], after)), (0, 2, 1)) for it in (x, indices)
+        e.transpose(e.reshape(tensor, (before, tensor.shape[axis], after)), (0, 2, 1))
+        for tensor in (x, indices)
     )
     rows = before * after
     found = _gather_rows(
@@ -194,7 +195,9 @@ def _gather(e: Emitter, node: Node, x: Tensor, indices: Tensor, axis: int) -> Te
 
 @RULES("matmul", dtypes=FLOATS)
 def _matmul(e: Emitter, node: Node, *operands: Tensor) -> Tensor:
-    left, right = (e.reshape(it, (ir.product(it.shape[:-2]), *it.shape[-2:])) for it in operands)
+    left, right = (
+        e.reshape(operand, (ir.product(operand.shape[:-2]), *operand.shape[-2:])) for operand in operands
+    )
     zero = e.filled(0, left.dtype)
     product = e.op("matmul", (*left.shape[:2], right.shape[2]), DType.F32, left, right, zero, zero)
     return e.reshape(e.cast(product, left.dtype), node.output.shape)
@@ -208,23 +211,27 @@ def _region(e: Emitter, region: Any, graph: ir.Graph, passed_on: int | None = No
     """A region uses no outer value. It also yields its arguments from `passed_on` on."""
     if passed_on is not None:
         graph = dataclasses.replace(graph, outputs=[*graph.outputs, *graph.inputs[passed_on:]])
-    with e.builder.block(region, [e.builder.type_of(it) for it in graph.inputs]) as arguments:
+    with e.builder.block(region, [e.builder.type_of(value) for value in graph.inputs]) as arguments:
         e.builder.operation("tosa.yield", [], Emitter(e.builder, e.rules).graph(graph, arguments))
 
 
 @RULES("cond", dtypes=DTYPES, when=_fits_a_region)
 def _cond(e: Emitter, node: Node, *operands: Tensor, then: ir.Graph, otherwise: ir.Graph) -> Any:
-    types = [e.builder.type_of(it) for it in node.outputs]
+    types = [e.builder.type_of(value) for value in node.outputs]
     operation = e.builder.operation("tosa.cond_if", types, [*map(e.value, operands)], regions=2)
     _region(e, operation.regions[0], then)
     _region(e, operation.regions[1], otherwise)
-    return [Tensor.of(it, value.dtype) for it, value in zip(operation.results, node.outputs, strict=True)]
+    return [
+        Tensor.of(result, value.dtype) for result, value in zip(operation.results, node.outputs, strict=True)
+    ]
 
 
 @RULES("while", dtypes=DTYPES, when=_fits_a_region)
 def _while(e: Emitter, node: Node, *operands: Tensor, test: ir.Graph, body: ir.Graph) -> Any:
     values = [*map(e.value, operands)]
-    operation = e.builder.operation("tosa.while_loop", [it.type for it in values], values, regions=2)
+    operation = e.builder.operation("tosa.while_loop", [value.type for value in values], values, regions=2)
     _region(e, operation.regions[0], test)
     _region(e, operation.regions[1], body, len(node.outputs))
-    return [Tensor.of(it, value.dtype) for it, value in zip(operation.results, node.outputs, strict=False)]
+    return [
+        Tensor.of(result, value.dtype) for result, value in zip(operation.results, node.outputs, strict=False)
+    ]

@@ -21,7 +21,8 @@ def _is_short(node: Node, kernel: ir.Shape) -> bool:
     attrs = node.attrs
     spans = [size * dilation for size, dilation in zip(kernel, attrs["dilations"], strict=True)]
     return (
-        max(*spans, *attrs["strides"], *(it for ends in attrs.get("padding", ()) for it in ends)) <= _LONGEST
+        max(*spans, *attrs["strides"], *(amount for ends in attrs.get("padding", ()) for amount in ends))
+        <= _LONGEST
     )
 
 
@@ -51,7 +52,9 @@ def _has_conv_transpose(node: Node) -> bool:
     ends = zip(kernel, _out_pad(x.shape[2:], kernel, **attrs), strict=True)
     is_plain = x.rank <= 4 and attrs["groups"] == 1 and set(attrs["dilations"]) == {1}
     return (
-        is_plain and _is_short(node, kernel) and all(-k < it <= _LONGEST for k, pair in ends for it in pair)
+        is_plain
+        and _is_short(node, kernel)
+        and all(-k < amount <= _LONGEST for k, pair in ends for amount in pair)
     )
 
 
@@ -81,7 +84,7 @@ def _planar(e: Emitter, x: Tensor) -> Tensor:
 def _integers(e: Emitter, values: Any, filler: Any = 1) -> Any:
     values = [filler, *values] if len(values) == 1 else values
     return e.builder.integers(
-        [it for value in values for it in (value if isinstance(value, tuple) else [value])]
+        [number for value in values for number in (value if isinstance(value, tuple) else [value])]
     )
 
 
@@ -153,7 +156,7 @@ def _max_pool(e: Emitter, node: Node, x: Tensor, window: ir.Shape, **_: Any) -> 
         return _result(e, node, "max_pool2d", x, kernel=_integers(e, window), pad=pad)
 
     result, relu = pooled(x), node.inputs[0].made_by("maximum")
-    if relu and any(splat_of(it) == 0 for it in relu.inputs):
+    if relu and any(splat_of(operand) == 0 for operand in relu.inputs):
         return result
     # As in a reduction, a window of minus infinity would come out finite. A second pool finds those.
     is_edge = e.elementwise("equal", DType.BOOL, x, e.like(x, -math.inf))

@@ -101,7 +101,9 @@ class Emitter(GraphEmitter):
             names["inputs"] = [self._tensors[value].name for value in passed]
             names["outputs"] = [tensor.name for tensor in results]
             watched = (self._tensors[value].compact for value in integers.to_watch(graph))
-            names["integers"] = list(dict.fromkeys(it.name for it in watched if it.number is None))
+            names["integers"] = list(
+                dict.fromkeys(tensor.name for tensor in watched if tensor.number is None)
+            )
             return [tensor.value for tensor in results]
 
         types = [builder.tensor(value.shape, ir.DType.F32) for value in passed]
@@ -121,7 +123,7 @@ class Emitter(GraphEmitter):
 
     def _distinct(self, results: list[Tensor], entry: Entry) -> list[Tensor]:
         """The compiler wants each result to come from an operation of its own, on some argument."""
-        arguments = [self._tensors[it] for it in entry.graph.inputs if it.name not in entry.embedded]
+        arguments = [self._tensors[value] for value in entry.graph.inputs if value.name not in entry.embedded]
         taken, distinct = set(arguments), []
         for tensor, name in zip(results, entry.output_names, strict=True):
             if arguments and tensor.name not in self._varying:
@@ -135,7 +137,7 @@ class Emitter(GraphEmitter):
 
     def _zero(self, arguments: list[Tensor], like: Tensor) -> Tensor:
         """One that the compiler cannot fold: a bmodel gives zeros for a result that is a constant."""
-        x = min(arguments, key=lambda it: math.prod(it.shape))
+        x = min(arguments, key=lambda argument: math.prod(argument.shape))
         ones, shape = (1,) * len(x.shape), (1,) * len(like.shape)
         if x.shape != ones:
             x = self.op("Slice", ones, x, None, None, None, offset=(0,) * len(ones), ends=ones, steps=ones)

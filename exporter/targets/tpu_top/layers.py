@@ -31,15 +31,18 @@ def other_form(node: ir.Node) -> Any:
     if node.op.name not in _WINDOWS or node.output.rank != 3:
         return None
     row = {"window": 1, "strides": 1, "dilations": 1, "padding": (0, 0)}
-    attrs = {key: (row[key], *it) if key in row else it for key, it in node.attrs.items()}
+    attrs = {key: (row[key], *attr) if key in row else attr for key, attr in node.attrs.items()}
     return ir.squeeze(
-        node.op(*(ir.unsqueeze(it, 2) if it.rank == 3 else it for it in node.inputs), **attrs), 2
+        node.op(
+            *(ir.unsqueeze(operand, 2) if operand.rank == 3 else operand for operand in node.inputs), **attrs
+        ),
+        2,
     )
 
 
 def _reduce(e: Emitter, mode: str, x: Tensor, axes: tuple[int, ...]) -> Tensor:
     """The reduced axes are kept. The chip reduces only neighbouring axes at once."""
-    for _, run in itertools.groupby(enumerate(axes), lambda it: it[1] - it[0]):
+    for _, run in itertools.groupby(enumerate(axes), lambda pair: pair[1] - pair[0]):
         chosen = [axis for _, axis in run]
         shape = [1 if axis in chosen else size for axis, size in enumerate(x.shape)]
         if tuple(shape) != x.shape:
@@ -61,7 +64,7 @@ def _reduction(e: Emitter, node: ir.Node, x: Tensor, axes: tuple[int, ...]) -> T
     result = _reduce(e, _MODES[node.op.name], x, axes)
     if not node.is_a("reduce_sum") and node.output.dtype.is_float:
         identity = node.output.dtype.identity(node.op.combine)
-        result = _mended(e, x, result, identity, lambda it: _reduce(e, "ReduceMax", it, axes))
+        result = _mended(e, x, result, identity, lambda mask: _reduce(e, "ReduceMax", mask, axes))
     return reshape(e, result, node.output.shape)
 
 
@@ -75,7 +78,7 @@ def _linear(
     e: Emitter, node: ir.Node, x: Tensor, weight: Tensor, bias: Tensor | None = None, *, transposed: bool
 ) -> Tensor:
     right = transpose(e, weight, (1, 0)) if transposed else weight
-    return _biased(e, weight, bias, -1, lambda it: e.op("MatMul", node.output.shape, x, right, it))
+    return _biased(e, weight, bias, -1, lambda addend: e.op("MatMul", node.output.shape, x, right, addend))
 
 
 def _biased(
@@ -106,7 +109,9 @@ def _conv(
         "group": attrs["groups"],
         "weight_is_coeff": int(weight.array is not None),
     }
-    return _biased(e, weight, bias, 1, lambda it: e.op("Conv", node.output.shape, x, weight, it, **geometry))
+    return _biased(
+        e, weight, bias, 1, lambda addend: e.op("Conv", node.output.shape, x, weight, addend, **geometry)
+    )
 
 
 @RULES("max_pool", "avg_pool", when=_is_plain_pool)
@@ -120,7 +125,7 @@ def _pool(e: Emitter, node: ir.Node, x: Tensor, window: Any, strides: Any, paddi
     result = pool("MaxPool", x)
     if not node.output.dtype.is_float:
         return result
-    return _mended(e, x, result, -math.inf, lambda it: pool("MaxPool", it))
+    return _mended(e, x, result, -math.inf, lambda mask: pool("MaxPool", mask))
 
 
 @RULES("softmax")
