@@ -167,6 +167,6 @@ class _Tables:
             else:
                 rows.append([verdict["target"], "no", "", ""])
                 refusing.setdefault(verdict["message"], []).append(verdict["target"])
-        self._table(["target", "takes it", "nodes", "composites that it writes out"], rows, (2,), None)
+        self._table(["target", "accepts", "nodes", "expanded composites"], rows, (2,), None)
         for message, names in refusing.items():
             self.terminal.say(f"\n{', '.join(names)}: {message}")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import importlib.metadata
 from collections.abc import Sequence
-from typing import Any
 
 from exporter import ir
 from exporter.artifact.manifest import Role, SymbolSpec, TensorSpec
@@ -14,7 +13,7 @@ from exporter.frontend.capture import Slot
 from exporter.frontend.structure import unique_name
 from exporter.frontend.tensors import dtype_name
 from exporter.ir import Trait
-from exporter.ir.sizes import to_json
+from exporter.ir.sizes import Guard, Term, to_json
 from exporter.passes.folding import splat_of
 from exporter.targets.base import Target
 
@@ -34,7 +33,7 @@ def tensor_specs(
     slots: Sequence[Slot],
     values: Sequence[ir.Value],
     unpadded: Sequence[ir.Value],
-    ranges: dict[str, tuple[Any, Any]],
+    ranges: dict[str, tuple[Term, Term]],
 ) -> tuple[TensorSpec, ...]:
     return tuple(
         TensorSpec(
@@ -58,12 +57,12 @@ def _reshaped_from(name: str, stored: ir.Value, real: ir.Value) -> tuple[int, ..
     if real.type.is_static:
         return None if stored.shape == real.shape else tuple(map(int, real.shape))
     if stored.rank != real.rank:
-        raise UnsupportedError(f"the target cannot hold {name}, which is {real.type}")
+        raise UnsupportedError(f"the target does not support the rank of {name}, which is {real.type}")
     return None
 
 
 def narrowing_notices(target: Target, graph: ir.Graph, specs: Sequence[TensorSpec]) -> list[str]:
-    """One for each dtype that the graph has and the target narrows."""
+    """A notice for each dtype that the graph uses and the target narrows."""
     if not target.limits.narrowed:
         return []
     used = {value.dtype for node in graph.walk() for value in node.outputs} | {
@@ -107,8 +106,8 @@ def size_specs(
     )
 
 
-def assumptions(scope: ir.Scope, reported: Sequence[str]) -> list[Any]:
-    """As guards. Those that later passes added follow from the ones about reported sizes."""
+def assumptions(scope: ir.Scope, reported: Sequence[str]) -> list[Guard]:
+    """The scope's assumptions about reported sizes, as guards. Its other assumptions follow from these."""
     hidden = scope.unknown_symbols().difference(reported)
     return [
         [comparison, *map(to_json, sides)]
@@ -130,7 +129,7 @@ def data_dependent_symbols(scope: ir.Scope) -> list[SymbolSpec]:
     ]
 
 
-def index_ranges(graph: ir.Graph) -> dict[str, tuple[Any, Any]]:
+def index_ranges(graph: ir.Graph) -> dict[str, tuple[Term, Term]]:
     """The valid values of each input that is used whole as an index.
 
     PyTorch raises on an index out of range, but a runtime may read another element, so calls are checked.

@@ -45,13 +45,13 @@ class Precision:
         return origin.full_precision or any(_matches(entry, origin) for entry in self.keep_f32)
 
     def used_by(self, origins: Collection[ir.Origin]) -> list[str]:
-        """The entries that name something among these."""
+        """The entries of `keep_f32` that match one of the origins."""
         return [entry for entry in self.keep_f32 if any(_matches(entry, origin) for origin in origins)]
 
     def apply(self, graph: ir.Graph, captured: Captured) -> ir.Graph:
         if unused := set(self.keep_f32).difference(self.used_by(aten_origins(captured))):
             raise UsageError(
-                f"keep_f32 names {min(unused)!r}, which is no module or operator that the model runs"
+                f"keep_f32 names {min(unused)!r}, but the model runs no module or operator of that name"
             )
         verdicts = {origin: self.exempts(origin) for origin in {node.origin for node in graph.nodes}}
         statistics = {slot.name for slot in captured.inputs if slot.role == Role.BUFFER}

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -22,18 +21,18 @@ from exporter.errors import ExportError
 from exporter.frontend import lowering
 from exporter.frontend.capture import Captured, Slot
 from exporter.frontend.tensors import SYMBOLIC, to_array
-from exporter.ir.sizes import substitute
+from exporter.ir.sizes import Guard, substitute
 
 # With more dynamic sizes than this, they are tried one at a time and all together, not in every combination.
 _MOST_COMBINED = 3
 _LARGEST_MODEL_BYTES = 4 << 30
 
 
-def admit_small_sizes(captured: Captured, graph: ir.Graph) -> tuple[list[SymbolSpec], list[Any]]:
+def admit_small_sizes(captured: Captured, graph: ir.Graph) -> tuple[list[SymbolSpec], list[Guard]]:
     """The range of each dynamic size, and the guards that hold a call to the combinations that were tried."""
     axes = list(captured.sizes.free_axes())
     small = {axis.name: range(1, graph.scope.symbols[axis.name].low - 1, -1) for axis in axes}
-    admitted: list[tuple[Mapping[str, int], list[Any]]] = []
+    admitted: list[tuple[Mapping[str, int], list[Guard]]] = []
     notes: dict[str, str] = {}
     corners = list(_corners({name: values for name, values in small.items() if values}))
     for corner in corners:
@@ -58,7 +57,7 @@ def admit_small_sizes(captured: Captured, graph: ir.Graph) -> tuple[list[SymbolS
     if len(admitted) == combinations and not any(guards for _, guards in admitted):
         return symbols, []
 
-    def region(corner: Mapping[str, int], guards: list[Any]) -> Any:
+    def region(corner: Mapping[str, int], guards: list[Guard]) -> Guard:
         return [
             "and",
             *(["eq", name, corner[name]] if name in corner else ["le", 2, name] for name in open_names),
@@ -84,7 +83,7 @@ def _corners(small: Mapping[str, range]) -> Iterator[dict[str, int]]:
                 yield dict(zip(names, values, strict=True))
 
 
-def _compare(captured: Captured, graph: ir.Graph, corner: Mapping[str, int]) -> list[Any]:
+def _compare(captured: Captured, graph: ir.Graph, corner: Mapping[str, int]) -> list[Guard]:
     """The guards under which the graph is right at this corner."""
     sizes = {axis.name: axis.example for axis in captured.sizes.free_axes()} | dict(corner)
     for guard in graph.scope.guards:
@@ -107,14 +106,14 @@ def _compare(captured: Captured, graph: ir.Graph, corner: Mapping[str, int]) -> 
     fixed = [["eq", axis.name, axis.example] for axis in other.sizes.fixed_axes() if axis.name in sizes]
     extra = [guard for guard in other_graph.scope.guards if guard not in graph.scope.guards]
     if not all(expressions.symbols_in(guard) <= sizes.keys() for guard in extra):
-        raise _Differs("the sizes relate to each other differently")
+        raise _Differs("tracing finds different constraints between the dynamic sizes")
     return fixed + extra
 
 
 def _compare_calls(captured: Captured, other: Captured, sizes: Mapping[str, int]) -> None:
     everywhere = {axis.name: axis.example for axis in other.sizes.axes.values()} | dict(sizes)
 
-    def concrete(item: Any, source: Captured) -> Any:
+    def concrete(item: object, source: Captured) -> object:
         if isinstance(item, tuple):
             return tuple(concrete(part, source) for part in item)
         item = source.sizes.evaluate(item, everywhere) if isinstance(item, SYMBOLIC) else item
@@ -146,9 +145,9 @@ def _compare_results(
         any(tensor.is_meta for tensor in values)
         or sum(tensor.nbytes for tensor in values) > _LARGEST_MODEL_BYTES
     ):
-        raise _Differs("the graph was not tried, as the weights are absent or over 4 GB")
+        raise _Differs("the graph could not be tested, as the weights are absent or over 4 GB")
     if [slot.name for slot in captured.outputs] != [slot.name for slot in other.outputs]:
-        raise _Differs("the model has other results")
+        raise _Differs("the model returns a different set of results")
     arguments = {
         slot.name: _argument(slot, value, sizes)
         for slot, value in zip(captured.inputs, graph.inputs, strict=True)
@@ -171,7 +170,7 @@ def _compare_results(
             np.array_equal(actual, expected)
             or np.allclose(actual.astype(wide), expected.astype(wide), 0, limit, equal_nan=True)
         ):
-            raise _Differs(f"PyTorch computes {slot.name} in another way")
+            raise _Differs(f"PyTorch gives a different value for {slot.name} than the dynamic graph does")
 
 
 def _magnitude(array: np.ndarray) -> float:

@@ -7,7 +7,8 @@ import dataclasses
 import gc
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
+
+import numpy as np
 
 from exporter import ir, passes
 from exporter._support.progress import announce
@@ -21,6 +22,7 @@ from exporter.compiler.weights import Weights
 from exporter.errors import UsageError
 from exporter.frontend import lowering
 from exporter.frontend.capture import Captured
+from exporter.ir.sizes import Guard
 from exporter.passes import Pass, PassRun, run_passes
 from exporter.targets import TargetSpec
 from exporter.targets.base import Entry
@@ -114,7 +116,7 @@ class Stages:
         return run_passes(self._late_passes(), self.legal, self.pass_log)
 
     @cached_property
-    def size_ranges(self) -> tuple[list[SymbolSpec], list[Any]]:
+    def size_ranges(self) -> tuple[list[SymbolSpec], list[Guard]]:
         return admit_small_sizes(
             self.captured, passes.optimize(self.lowered) if self.precision else self.optimized
         )
@@ -124,7 +126,7 @@ class Stages:
         return Weights(self.captured.inputs)
 
     @cached_property
-    def embedded(self) -> dict[str, Any]:
+    def embedded(self) -> dict[str, np.ndarray]:
         """The read-only weights that go into the module."""
         by_default = self.target.embeds_weights and self.captured.kind == "forward" and self.weights.complete
         if not (by_default or self.options.embed_weights):

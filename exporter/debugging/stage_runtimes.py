@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -30,7 +29,7 @@ class _Stage(Runtime, Executable):
     def load(self, artifact: Artifact, options: Mapping[str, str]) -> Executable:
         return self
 
-    def run(self, arguments: Sequence[Any]) -> list[Any]:
+    def run(self, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
         stages, manifest = self._stages, self._stages.artifact.manifest
         arrays = {spec.name: array for spec, array in zip(manifest.inputs, arguments, strict=True)}
         given = {spec.name: arrays[spec.name] for spec in manifest.inputs if spec.role in CALLER_ROLES}
@@ -62,7 +61,9 @@ class _Stage(Runtime, Executable):
             for spec, result in pairs
         ]
 
-    def _interpret(self, stage: str, arrays: Mapping[str, Any], sizes: Mapping[str, int]) -> list[Any]:
+    def _interpret(
+        self, stage: str, arrays: Mapping[str, np.ndarray], sizes: Mapping[str, int]
+    ) -> list[np.ndarray]:
         graph = getattr(self._stages, stage)
         graph = graph if stage == "legal" else passes.report_sizes(graph, self._stages.reported_sizes)
         return ir.interpret(graph, [arrays[value.name] for value in graph.inputs], sizes)

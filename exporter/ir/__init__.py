@@ -2,7 +2,7 @@
 
 from . import sizes
 from .errors import Inexpressible, IRError
-from .graph import OPS, Attribute, Graph, Node, Op, Origin, Value, as_values, build, building, cursor
+from .graph import OPS, Attribute, Graph, Node, Op, Operand, Origin, Value, as_values, build, building, cursor
 from .interpreter import evaluate, interpret
 from .ops.approximations import approximate, polynomial
 from .ops.checks import axis_of, replaced
@@ -149,6 +149,7 @@ __all__ = [
     "Node",
     "Op",
     "OpTable",
+    "Operand",
     "Origin",
     "Scope",
     "Shape",

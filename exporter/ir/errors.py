@@ -6,4 +6,4 @@ class IRError(Exception):
 
 
 class Inexpressible(Exception):
-    """A valid computation cannot be said here. The message is the reason, for the user."""
+    """A valid computation cannot be expressed in the IR or for a target. The message tells the user why."""

@@ -9,9 +9,11 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from numpy.typing import ArrayLike
+
 from .errors import IRError
 from .operators import ArrayOperators
-from .sizes import Scope, Shape, Size, SymSize, map_sizes
+from .sizes import Attribute, Scope, Shape, Size, SymSize, map_sizes
 from .traits import Trait
 from .types import DType, TensorType
 
@@ -20,8 +22,9 @@ OPS: dict[str, Op] = {}
 # The names of those, and of every internal operation.
 _NAMES: set[str] = set()
 
-# The value of a node's attribute. Its type depends on the operation and on the attribute's name.
-Attribute: TypeAlias = Any
+
+# What an operation gives: a value or a tuple of values, as its type rule decides.
+Results: TypeAlias = Any
 
 
 def require_op_names(names: Collection[str]) -> None:
@@ -67,8 +70,8 @@ class Op:
 
     name: str
     infer: Callable[..., TensorType | tuple[TensorType, ...]]
-    evaluate: Callable[..., Any] | None = None
-    expand: Callable[..., Any] | None = None
+    evaluate: Callable[..., ArrayLike | Sequence[ArrayLike]] | None = None
+    expand: Callable[..., Results] | None = None
     _: dataclasses.KW_ONLY
     signature: str = ""
     doc: str = ""
@@ -94,7 +97,7 @@ class Op:
             self, traits={*self.traits, trait}, internal=True, variant_of=self, **changes
         )
 
-    def __call__(self, *inputs: Value, **attrs: Any) -> Any:
+    def __call__(self, *inputs: Value, **attrs: Attribute) -> Results:
         """Add a node. The result is a value, or a tuple when the type rule gives a tuple."""
         cursor = _CURSOR.get()
         try:
@@ -116,7 +119,7 @@ class Op:
 class Node:
     op: Op
     inputs: tuple[Value, ...]
-    attrs: dict[str, Any]
+    attrs: dict[str, Attribute]
     origin: Origin
     outputs: tuple[Value, ...] = ()
 
@@ -189,6 +192,10 @@ class Value(ArrayOperators):
         return f"<{self.name or (self.node.op.name if self.node else 'input')}: {self.type}>"
 
 
+# What a builder takes in the place of a value. A number, an array or a size becomes a constant.
+Operand: TypeAlias = Value | SymSize | ArrayLike
+
+
 @dataclass(eq=False)
 class Graph:
     """Nodes in execution order. A region is a graph that uses no outer value, but shares the scope."""
@@ -239,7 +246,9 @@ def as_values(result: Value | Sequence[Value]) -> list[Value]:
     return [result] if isinstance(result, Value) else list(result)
 
 
-def build(function: Callable[..., Any], types: Sequence[TensorType], scope: Scope | None = None) -> Graph:
+def build(
+    function: Callable[..., Value | Sequence[Value]], types: Sequence[TensorType], scope: Scope | None = None
+) -> Graph:
     """The graph of a function of values. Inside another graph, this makes a region of it."""
     outer = _CURSOR.get(None)
     graph = Graph(scope or (outer.graph.scope if outer else Scope()))

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .errors import Inexpressible, IRError
-from .graph import Graph, Node, Value, build
+from .graph import Attribute, Graph, Node, Value, build
 from .sizes import SymSize, map_sizes, substitute, to_json
 from .types import DType, TensorType
 
@@ -17,11 +17,11 @@ Observer = Callable[[Node, list[np.ndarray]], None]
 
 def interpret(
     graph: Graph,
-    arguments: Sequence[Any],
+    arguments: Sequence[ArrayLike],
     sizes: Mapping[str, int] | None = None,
     observe: Observer | None = None,
 ) -> list[np.ndarray]:
-    """Run the graph. `sizes` gives the symbols that are no input's own size; `observe` sees each result."""
+    """Run the graph. `sizes` binds symbols that no input's shape gives; `observe` sees each result."""
     arrays = [np.asarray(argument) for argument in arguments]
     known = dict(sizes or {})
     _bind(graph.inputs, arrays, known)
@@ -43,7 +43,7 @@ def _check(value: Value, array: np.ndarray, sizes: Mapping[str, int]) -> None:
         array.shape != tuple(substitute(size, sizes) for size in value.shape)
         or array.dtype != value.dtype.numpy
     ):
-        raise IRError(f"{value} holds {array.dtype}{list(array.shape)}")
+        raise IRError(f"the value {value} was given an array of {array.dtype}{list(array.shape)}")
 
 
 def _run(
@@ -79,7 +79,9 @@ def evaluate(node: Node, operands: Sequence[np.ndarray], sizes: dict[str, int]) 
     return results
 
 
-def _compute(node: Node, operands: Sequence[np.ndarray], attrs: dict[str, Any], sizes: dict[str, int]) -> Any:
+def _compute(
+    node: Node, operands: Sequence[np.ndarray], attrs: dict[str, Attribute], sizes: dict[str, int]
+) -> ArrayLike | Sequence[ArrayLike]:
     op = node.op
     if node.is_a("cond"):
         return _run(attrs["then" if operands[0] else "otherwise"], operands[1:], dict(sizes))

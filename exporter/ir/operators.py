@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from .graph import Value
 
 
 def _method(builder: str, reflected: bool = False) -> Callable[..., Value]:
-    def method(*operands: Any) -> Value:
+    def method(*operands: object) -> Value:
         # Looked up late: the builders are defined in terms of values.
         function = getattr(sys.modules[__package__], builder)
         return function(*(reversed(operands) if reflected else operands))

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
-from .graph import Graph, Value
+from .graph import Attribute, Graph, Value
 
 
 def format_graph(graph: Graph, origins: bool = False) -> str:
     return "\n".join(_lines(graph, "graph", {}, origins))
 
 
-def _format_attr(attr: Any) -> str:
+def _format_attr(attr: Attribute) -> str:
     if isinstance(attr, np.ndarray):
         return str(attr.tolist()) if attr.size <= 8 else "..."
     return repr(attr)

@@ -14,7 +14,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import sympy
 
@@ -25,9 +25,18 @@ _FLOORDIV, _MIN, _MAX = sympy.Function("floordiv"), sympy.Function("min"), sympy
 _COMPARISONS = {"lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": operator.ne}
 
 
+# A size as JSON: an integer, a symbol's name, or `[operator, *operands]`. Its readers take it apart by cases.
+Term: TypeAlias = Any
+# A condition on sizes as JSON: `[comparison, left, right]`, or "not", "and" or "or" of conditions.
+Guard: TypeAlias = list[Term]
+# The value of a node's attribute. Its type depends on the operation and on the attribute's name.
+Attribute: TypeAlias = Any
+Domain = TypeVar("Domain")
+
+
 @dataclass
 class Symbol:
-    """A named size. One without an example value depends on data and is defined by a node."""
+    """A named size. A symbol without an example value depends on data, and a node defines it."""
 
     name: str
     low: int
@@ -40,7 +49,7 @@ class Scope:
     """The symbols of one graph and the guards, as JSON expressions, that the graph relies on."""
 
     symbols: dict[str, Symbol] = field(default_factory=dict)
-    guards: list[Any] = field(default_factory=list)
+    guards: list[Guard] = field(default_factory=list)
     # Guards on sizes that depend on data, which can be checked only after a run.
     assumptions: list[tuple[str, Size, Size]] = field(default_factory=list)
     _is_frozen: bool = False
@@ -81,7 +90,7 @@ class Scope:
     def __getitem__(self, name: str) -> SymSize:
         return SymSize(sympy.Symbol(name, integer=True), self)
 
-    def guard(self, condition: Any) -> None:
+    def guard(self, condition: Guard) -> None:
         if condition not in self.guards:
             self.require_unfrozen(condition)
             self.guards.append(condition)
@@ -92,43 +101,43 @@ class SymSize:
 
     __slots__ = ("expr", "scope")
 
-    def __init__(self, expr: Any, scope: Scope) -> None:
+    def __init__(self, expr: sympy.Expr, scope: Scope) -> None:
         self.expr = expr
         self.scope = scope
 
-    def _with(self, other: object, combine: Callable[[Any, Any], Any]) -> Any:
+    def _with(self, other: object, combine: Callable[[sympy.Expr, sympy.Expr], sympy.Expr]) -> Size:
         if not isinstance(other, (int, SymSize)):
             return NotImplemented
         return _wrap(combine(self.expr, _expr(other)), self.scope)
 
-    def __add__(self, other: Any) -> Any:
+    def __add__(self, other: Size) -> Size:
         return self._with(other, operator.add)
 
-    def __sub__(self, other: Any) -> Any:
+    def __sub__(self, other: Size) -> Size:
         return self._with(other, operator.sub)
 
-    def __rsub__(self, other: Any) -> Any:
+    def __rsub__(self, other: Size) -> Size:
         return self._with(other, lambda a, b: b - a)
 
-    def __mul__(self, other: Any) -> Any:
+    def __mul__(self, other: Size) -> Size:
         return self._with(other, lambda a, b: sympy.expand(a * b))
 
     __radd__ = __add__
     __rmul__ = __mul__
 
-    def __neg__(self) -> Any:
+    def __neg__(self) -> Size:
         return self * -1
 
-    def __floordiv__(self, other: Size) -> Any:
+    def __floordiv__(self, other: Size) -> Size:
         return _floordiv(self, other, self.scope)
 
-    def __rfloordiv__(self, other: int) -> Any:
+    def __rfloordiv__(self, other: int) -> Size:
         return _floordiv(other, self, self.scope)
 
-    def __mod__(self, other: Size) -> Any:
+    def __mod__(self, other: Size) -> Size:
         return self - self // other * other
 
-    def __rmod__(self, other: int) -> Any:
+    def __rmod__(self, other: int) -> Size:
         return other - other // self * self
 
     def __eq__(self, other: object) -> bool:
@@ -153,7 +162,7 @@ class SymSize:
         return decide("ne", self, 0)
 
     def __index__(self) -> int:
-        raise Inexpressible(f"it needs a fixed size, but {self} is dynamic")
+        raise Inexpressible(f"a static size is needed here, but {self} is dynamic")
 
     def __repr__(self) -> str:
         return str(self.expr).replace(" ", "")
@@ -163,11 +172,11 @@ Size: TypeAlias = int | SymSize
 Shape: TypeAlias = tuple[Size, ...]
 
 
-def _expr(size: Size) -> Any:
+def _expr(size: Size) -> sympy.Expr:
     return size.expr if isinstance(size, SymSize) else sympy.Integer(size)
 
 
-def _wrap(expr: Any, scope: Scope) -> Size:
+def _wrap(expr: sympy.Expr, scope: Scope) -> Size:
     return int(expr) if expr.is_Integer else SymSize(expr, scope)
 
 
@@ -195,7 +204,7 @@ def _floordiv(top: Size, bottom: Size, scope: Scope) -> Size:
     return _wrap(whole + (int(low) if low == high else _FLOORDIV(rest, divisor)), scope)
 
 
-def _bounds(expr: Any, scope: Scope) -> tuple[float, float]:
+def _bounds(expr: sympy.Expr, scope: Scope) -> tuple[float, float]:
     if expr.is_Integer:
         return int(expr), int(expr)
     if expr.is_Symbol:
@@ -220,7 +229,7 @@ def _product_bounds(left: tuple[float, float], right: tuple[float, float]) -> tu
     return min(corners), max(corners)
 
 
-def _operands(expr: Any) -> tuple[Any, ...]:
+def _operands(expr: sympy.Expr) -> tuple[sympy.Expr, ...]:
     return (expr.base,) * int(expr.exp) if expr.is_Pow else tuple(expr.args)
 
 
@@ -229,13 +238,13 @@ def bounds(size: Size) -> tuple[float, float]:
     return _bounds(size.expr, size.scope) if isinstance(size, SymSize) else (size, size)
 
 
-def to_json(size: Size) -> Any:
-    """An integer, a symbol's name, or `[operator, *operands]` with add, mul, floordiv, min or max."""
+def to_json(size: Size) -> Term:
+    """The operators are add, mul, floordiv, min and max."""
     return _to_json(size.expr) if isinstance(size, SymSize) else size
 
 
 @functools.lru_cache(maxsize=4096)
-def _to_json(expr: Any) -> Any:
+def _to_json(expr: sympy.Expr) -> Term:
     if expr.is_Integer:
         return int(expr)
     if expr.is_Symbol:
@@ -244,10 +253,12 @@ def _to_json(expr: Any) -> Any:
     return [name, *map(_to_json, _operands(expr))]
 
 
-def fold(size: Size, leaf: Callable[[Any], Any], operators: Mapping[str, Callable[[Any, Any], Any]]) -> Any:
+def fold(
+    size: Size, leaf: Callable[[Term], Domain], operators: Mapping[str, Callable[[Domain, Domain], Domain]]
+) -> Domain:
     """Compute a size in another domain: `leaf` takes an integer or a symbol's name."""
 
-    def visit(term: Any) -> Any:
+    def visit(term: Term) -> Domain:
         if isinstance(term, list):
             return functools.reduce(operators[term[0]], map(visit, term[1:]))
         return leaf(term)
@@ -260,7 +271,7 @@ def substitute(size: Size, values: Mapping[str, Size]) -> Any:
     if not isinstance(size, SymSize):
         return size
 
-    def leaf(term: Any) -> Size:
+    def leaf(term: Term) -> Size:
         if isinstance(term, int):
             return term
         return values[term] if term in values else size.scope[term]
@@ -295,7 +306,7 @@ def decide(comparison: str, left: Size, right: Size) -> bool:
     assert isinstance(gap, SymSize)
     seen = example(gap)
     if seen is None:
-        raise Inexpressible(f"it must compare the data-dependent sizes {left} and {right}")
+        raise Inexpressible(f"the data-dependent sizes {left} and {right} cannot be compared at export time")
     condition = [comparison, to_json(left), to_json(right)]
     gap.scope.guard(condition if compare(seen, 0) else ["not", condition])
     return bool(compare(seen, 0))
@@ -361,7 +372,7 @@ def is_static(sizes: Iterable[Size]) -> bool:
     return not any(isinstance(size, SymSize) for size in sizes)
 
 
-def map_sizes(item: Any, change: Callable[[SymSize], Any]) -> Any:
+def map_sizes(item: Attribute, change: Callable[[SymSize], object]) -> Attribute:
     """Apply `change` to each symbolic size in an attribute, which may be nested tuples."""
     if isinstance(item, tuple):
         return tuple(map_sizes(part, change) for part in item)

@@ -39,12 +39,12 @@ class DType(enum.Enum):
         return _BY_NUMPY[dtype]
 
     @property
-    def lowest(self) -> Any:
+    def lowest(self) -> float:
         """The identity of a maximum."""
         return -math.inf if self.is_float else int(np.iinfo(self.numpy).min) if self.is_integer else False
 
     @property
-    def highest(self) -> Any:
+    def highest(self) -> float:
         return math.inf if self.is_float else int(np.iinfo(self.numpy).max) if self.is_integer else True
 
     def identity(self, combine: str) -> float:
@@ -52,7 +52,7 @@ class DType(enum.Enum):
         return {"add": 0, "mul": 1, "max": self.lowest, "min": self.highest}[combine]
 
     @property
-    def finfo(self) -> Any:
+    def finfo(self) -> np.finfo:
         return ml_dtypes.finfo(self.numpy)
 
     @property

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from exporter import ir
 
@@ -15,7 +14,7 @@ from .legalize import legalize
 from .manager import Pass, PassRun, passes_through, run_passes
 from .padding import pad_to_bounds
 from .reported_sizes import report_sizes, sizes_to_report
-from .rewrite import rewrite
+from .rewrite import Rewritten, rewrite
 from .shared_prefixes import unshare_prefixes
 from .simplify import simplify
 
@@ -40,7 +39,7 @@ __all__ = [
 
 
 def _simplify_and_fold(graph: ir.Graph, allowed: Callable[[ir.Node], bool] | None = None) -> ir.Graph:
-    def improve(node: ir.Node) -> Any:
+    def improve(node: ir.Node) -> Rewritten:
         built = ir.cursor().graph.nodes
         mark = len(built)
         result = simplify(node)

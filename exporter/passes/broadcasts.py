@@ -1,4 +1,4 @@
-"""Looking through a broadcast, to do once what all its copies share."""
+"""Looks through a broadcast, so that work is done once and not for each copy."""
 
 from __future__ import annotations
 

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Hashable
 
 import numpy as np
 
 from exporter import ir
 from exporter.ir import Trait
 
-from .rewrite import rewrite
+from .rewrite import Rewritten, rewrite
 
 _LARGEST_COMPARED_BYTES = 1 << 16
 
 
-def _attr_key(attr: Any) -> Any:
+def _attr_key(attr: ir.Attribute) -> Hashable:
     if isinstance(attr, np.ndarray):
         return (
             (attr.dtype, attr.shape, attr.tobytes()) if attr.nbytes <= _LARGEST_COMPARED_BYTES else id(attr)
@@ -23,9 +23,9 @@ def _attr_key(attr: Any) -> Any:
 
 
 def merge_common_subexpressions(graph: ir.Graph) -> ir.Graph:
-    seen: dict[Any, ir.Node] = {}
+    seen: dict[Hashable, ir.Node] = {}
 
-    def merge(node: ir.Node) -> Any:
+    def merge(node: ir.Node) -> Rewritten:
         if node.has(Trait.HAS_EFFECTS):
             return None
         attrs = tuple([(name, _attr_key(attr)) for name, attr in node.attrs.items()])

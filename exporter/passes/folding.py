@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from exporter import ir
 from exporter.ir import Trait
+
+from .rewrite import Rewritten
 
 # A folded result may be larger than its operands only up to this many elements.
 LARGEST_GROWN_CONSTANT = 256
@@ -23,7 +23,7 @@ def constant_of(value: ir.Value) -> np.ndarray | None:
     return None
 
 
-def splat_of(value: ir.Value) -> Any:
+def splat_of(value: ir.Value) -> float | None:
     """The one number that fills a value, or None."""
     if node := value.made_by("broadcast"):
         return splat_of(node.inputs[0])
@@ -37,7 +37,7 @@ def _stored_size(value: ir.Value) -> int:
     return _stored_size(node.inputs[0]) if node else int(value.numel)
 
 
-def fold(node: ir.Node) -> Any:
+def fold(node: ir.Node) -> Rewritten:
     """A rewrite rule: the node's results as constants, or None."""
     if node.is_a("constant", "broadcast") or node.has(Trait.HAS_EFFECTS):
         return None

@@ -9,7 +9,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from numpy.polynomial import Polynomial
 
@@ -82,7 +82,7 @@ def _factors(node: ir.Node, uses: Uses, depth: int = 3) -> list[ir.Value]:
     return found
 
 
-def _polynomial(value: ir.Value, x: ir.Value, depth: int = _DEEPEST_PATTERN) -> Any:
+def _polynomial(value: ir.Value, x: ir.Value, depth: int = _DEEPEST_PATTERN) -> Polynomial | None:
     """The value as a polynomial in x, or None."""
     if value is x:
         return Polynomial([0, 1])
@@ -117,7 +117,7 @@ def _gelu(node: ir.Node, uses: Uses) -> Replacement | None:
     return None
 
 
-def _has_coefficients(polynomial: Any, wanted: tuple[float, ...]) -> bool:
+def _has_coefficients(polynomial: Polynomial | None, wanted: tuple[float, ...]) -> bool:
     if polynomial is None or len(polynomial.coef) != len(wanted):
         return False
     return all(math.isclose(a, b, rel_tol=2e-7) for a, b in zip(polynomial.coef, wanted, strict=True))

@@ -1,20 +1,19 @@
-"""Expands what a target cannot say, and refuses what is left."""
+"""Expands the nodes that a target does not support, and refuses those that cannot be expanded."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from exporter import ir
 from exporter.errors import Refusal, UnsupportedError
 
-from .rewrite import Rule, revisit, rewrite
+from .rewrite import Rewritten, Rule, revisit, rewrite
 
 _DEEPEST_EXPANSION = 48
 
 
 def refuse(refusals: Sequence[Refusal]) -> UnsupportedError:
-    advice = "Try another target or dtype, or write these steps with other operators."
+    advice = "Try another target or dtype, or rewrite these lines of the model with other operators."
     return UnsupportedError.listing(refusals, advice)
 
 
@@ -22,7 +21,7 @@ def refusal_of(node: ir.Node, reason: str) -> Refusal:
     return Refusal(node.origin.aten or node.op.name, reason, str(node.origin))
 
 
-def own_expansion(node: ir.Node) -> Any:
+def own_expansion(node: ir.Node) -> Rewritten:
     return None if node.op.expand is None else node.op.expand(*node.inputs, **node.attrs)
 
 
@@ -40,9 +39,9 @@ def legalize(
     `last_resorts`. The first whose nodes can all be legalised in their turn is taken.
     """
     refusals: dict[tuple[ir.Origin, str], Refusal] = {}
-    expanding: list[Any] = []
+    expanding: list[object] = []
 
-    def expand(node: ir.Node) -> Any:
+    def expand(node: ir.Node) -> Rewritten:
         if supports(node):
             return None
         types = [value.type for value in (*node.inputs, *node.outputs)]
@@ -65,7 +64,7 @@ def legalize(
         listed = ", ".join(dict.fromkeys(map(str, types)))
         raise ir.Inexpressible(why_not(node) or reason or f"{target} has no {node.op.name} for {listed}")
 
-    def expand_or_note(node: ir.Node) -> Any:
+    def expand_or_note(node: ir.Node) -> Rewritten:
         try:
             return expand(node)
         except ir.Inexpressible as error:

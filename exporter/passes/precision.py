@@ -25,7 +25,7 @@ def to_precision(
     outputs = set(graph.outputs)
 
     def is_handed_on(value: ir.Value, origin: ir.Origin) -> bool:
-        """An updated statistic that is only a result is not, and so keeps its precision."""
+        """Whether the value leaves its aten operator. A statistic that is only a result stays exact."""
         if value in outputs and value not in users:
             return not any(source.name in exact_inputs for source in _sources(value, origin))
         return value in outputs or any(user.origin.fx_node != origin.fx_node for user in users.get(value, ()))

@@ -8,7 +8,7 @@ from exporter import ir
 
 
 def sizes_to_report(graph: ir.Graph, padded: bool) -> list[str]:
-    """Those that the scope's assumptions are about and, for cutting padded results, those in their shapes."""
+    """The data-dependent symbols in the scope's assumptions and, if `padded`, in the results' shapes."""
     names = graph.scope.assumed_symbols()
     if padded:
         names = names.union(*(ir.sizes.symbols_of(size) for value in graph.outputs for size in value.shape))

@@ -1,4 +1,4 @@
-"""The frame of every pass: rebuild a graph node by node."""
+"""Rebuilds a graph node by node. Most passes are written with these functions."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def replace(graph: ir.Graph, replacements: Mapping[ir.Node, Replacement]) -> ir.
 
 
 def revisit(mark: int, results: Sequence[ir.Value], rule: Rule, again: bool = False) -> list[ir.Value]:
-    """Apply the rule to the nodes that were built since there were `mark`. Gives the results' new values."""
+    """Apply the rule to the current graph's nodes from position `mark` on. Gives the results' new values."""
     built = ir.cursor().graph.nodes
     fresh, new = built[mark:], dict[ir.Value, ir.Value]()
     del built[mark:]

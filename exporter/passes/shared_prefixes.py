@@ -6,17 +6,15 @@ then let one overwrite the other, as in the two gate gradients of a GRU.
 
 from __future__ import annotations
 
-from typing import Any
-
 from exporter import ir
 
-from .rewrite import rewrite
+from .rewrite import Rewritten, rewrite
 
 
 def unshare_prefixes(graph: ir.Graph) -> ir.Graph:
-    seen: set[Any] = set()
+    seen: set[tuple[ir.Value, ir.Size]] = set()
 
-    def rule(node: ir.Node) -> Any:
+    def rule(node: ir.Node) -> Rewritten:
         if not node.is_a("concat"):
             return None
         first = node.inputs[0]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from exporter import ir
 from exporter.ir import Trait
@@ -11,16 +10,17 @@ from exporter.ir import Trait
 from .broadcasts import unbroadcast
 from .folding import splat_of
 from .reshapes import kept_axes
+from .rewrite import Rewritten
 
 _MOST_PARTS_SEARCHED = 64  # Unbinding a long stack would otherwise take quadratic time.
-_RULES = ir.OpTable[Callable[..., Any]]()
-# What an integer gives with itself, or for the last two with zero.
+_RULES = ir.OpTable[Callable[..., Rewritten]]()
+# The result for two equal integer operands. For `mul` and `and`, the result when one operand is zero.
 _WITH_ITSELF = ir.OpTable(
     {"eq": 1, "le": 1, "ge": 1, "ne": 0, "lt": 0, "gt": 0, "sub": 0, "xor": 0, "mul": 0, "and": 0}
 )
 
 
-def simplify(node: ir.Node) -> Any:
+def simplify(node: ir.Node) -> Rewritten:
     """A rewrite rule: simpler results for the node, or None."""
     rule = _RULES.get(node.op.name)
     result = rule(node, *node.inputs) if rule else None
@@ -28,7 +28,7 @@ def simplify(node: ir.Node) -> Any:
     return _compute_before_broadcast(node) if result is None and node.op.elementwise else result
 
 
-def _whatever_the_integer(node: ir.Node) -> Any:
+def _whatever_the_integer(node: ir.Node) -> Rewritten:
     (a, b), name = node.inputs, node.op.name
     if a.dtype.is_float:
         return None
@@ -37,7 +37,7 @@ def _whatever_the_integer(node: ir.Node) -> Any:
     return ir.full_like(node.output, _WITH_ITSELF[name]) if a is b else None
 
 
-def _compute_before_broadcast(node: ir.Node) -> Any:
+def _compute_before_broadcast(node: ir.Node) -> Rewritten:
     sources = [value.made_by("broadcast") for value in node.inputs]
     small = [source.inputs[0] for source in sources if source]
     if len(small) < len(sources):
@@ -50,11 +50,11 @@ def _compute_before_broadcast(node: ir.Node) -> Any:
     )
 
 
-def _moves(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def _moves(name: str) -> Callable[[Callable[..., Rewritten]], Callable[..., Rewritten]]:
     """Moving the elements of a tensor that is filled with one number changes only its shape."""
 
-    def register(rule: Callable[..., Any]) -> Callable[..., Any]:
-        def move(node: ir.Node, x: ir.Value) -> Any:
+    def register(rule: Callable[..., Rewritten]) -> Callable[..., Rewritten]:
+        def move(node: ir.Node, x: ir.Value) -> Rewritten:
             source = x.made_by("broadcast")
             if source and source.inputs[0].numel == 1:
                 return ir.broadcast(ir.reshape(source.inputs[0], ()), node.output.shape)
@@ -66,7 +66,7 @@ def _moves(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
 
 @_moves("reshape")
-def _reshape(x: ir.Value, shape: ir.Shape) -> Any:
+def _reshape(x: ir.Value, shape: ir.Shape) -> Rewritten:
     if inner := x.made_by("reshape"):
         return ir.reshape(inner.inputs[0], shape)
     small = unbroadcast(x)
@@ -77,7 +77,7 @@ def _reshape(x: ir.Value, shape: ir.Shape) -> Any:
 
 
 @_moves("transpose")
-def _transpose(x: ir.Value, shape: ir.Shape, permutation: tuple[int, ...]) -> Any:
+def _transpose(x: ir.Value, shape: ir.Shape, permutation: tuple[int, ...]) -> Rewritten:
     if inner := x.made_by("transpose"):
         return ir.transpose(inner.inputs[0], [inner.attrs["permutation"][axis] for axis in permutation])
     if (small := unbroadcast(x)) is not None:
@@ -87,17 +87,21 @@ def _transpose(x: ir.Value, shape: ir.Shape, permutation: tuple[int, ...]) -> An
 
 
 @_moves("reverse")
-def _reverse(x: ir.Value, shape: ir.Shape, axes: tuple[int, ...]) -> Any:
+def _reverse(x: ir.Value, shape: ir.Shape, axes: tuple[int, ...]) -> Rewritten:
     inner = x.made_by("reverse")
     return ir.reverse(inner.inputs[0], list({*axes} ^ {*inner.attrs["axes"]})) if inner else None
 
 
-def _shifted_slice(x: ir.Value, shift: ir.Shape, starts: ir.Shape, limits: ir.Shape, steps: Any) -> ir.Value:
+def _shifted_slice(
+    x: ir.Value, shift: ir.Shape, starts: ir.Shape, limits: ir.Shape, steps: tuple[int, ...]
+) -> ir.Value:
     first, last = ([a + b for a, b in zip(ends, shift, strict=True)] for ends in (starts, limits))
     return ir.slice_(x, first, last, steps)
 
 
-def _slice_of_padded(pad: ir.Node, shape: ir.Shape, starts: ir.Shape, limits: ir.Shape, steps: Any) -> Any:
+def _slice_of_padded(
+    pad: ir.Node, shape: ir.Shape, starts: ir.Shape, limits: ir.Shape, steps: tuple[int, ...]
+) -> Rewritten:
     """A slice that takes only the padding, or none of it."""
     (x, fill), lows = pad.inputs, pad.attrs["low"]
     if any(pad.attrs["interior"]) or not ir.is_static((*x.shape, *lows, *starts, *limits)):
@@ -111,13 +115,16 @@ def _slice_of_padded(pad: ir.Node, shape: ir.Shape, starts: ir.Shape, limits: ir
 
 
 @_moves("slice")
-def _slice(x: ir.Value, shape: ir.Shape, starts: ir.Shape, limits: ir.Shape, steps: tuple[int, ...]) -> Any:
+def _slice(
+    x: ir.Value, shape: ir.Shape, starts: ir.Shape, limits: ir.Shape, steps: tuple[int, ...]
+) -> Rewritten:
     if (inner := x.made_by("slice")) and set(inner.attrs["steps"]) == {1}:
         return _shifted_slice(inner.inputs[0], inner.attrs["starts"], starts, limits, steps)
     if inner := x.made_by("pad"):
         return _slice_of_padded(inner, shape, starts, limits, steps)
     if inner := x.made_by("concat"):
-        axis, offset = inner.attrs["axis"], 0
+        axis = inner.attrs["axis"]
+        offset: ir.Size = 0
         for part in inner.inputs[:_MOST_PARTS_SEARCHED]:
             if (starts[axis], limits[axis]) == (offset, offset + part.shape[axis]):
                 return _shifted_slice(part, ir.replaced((0,) * x.rank, axis, -offset), starts, limits, steps)
@@ -126,7 +133,7 @@ def _slice(x: ir.Value, shape: ir.Shape, starts: ir.Shape, limits: ir.Shape, ste
 
 
 @_RULES("pad")
-def _pad(node: ir.Node, x: ir.Value, fill: ir.Value) -> Any:
+def _pad(node: ir.Node, x: ir.Value, fill: ir.Value) -> Rewritten:
     if splat_of(x) is not None and splat_of(x) == splat_of(fill):
         return ir.broadcast(fill, node.output.shape)
     gaps = tuple(0 if size == 1 else gap for size, gap in zip(x.shape, node.attrs["interior"], strict=True))
@@ -142,7 +149,7 @@ def _skips_elements(node: ir.Node, window: ir.Shape) -> bool:
     return set(window) == {1} and max(node.attrs["strides"]) > 1 and 0 not in node.output.shape
 
 
-def _window_starts(node: ir.Node, x: ir.Value, fill: Any) -> ir.Value:
+def _window_starts(node: ir.Node, x: ir.Value, fill: ir.Operand) -> ir.Value:
     x = ir.pad_spatial(x, node.attrs["padding"], fill)
     for axis, stride in enumerate(node.attrs["strides"], 2):
         x = ir.slice_axis(x, axis, 0, (node.output.shape[axis] - 1) * stride + 1, stride)
@@ -150,7 +157,7 @@ def _window_starts(node: ir.Node, x: ir.Value, fill: Any) -> ir.Value:
 
 
 @_RULES("max_pool", "avg_pool", "max_pool_indices")
-def _pool_of_single_elements(node: ir.Node, x: ir.Value) -> Any:
+def _pool_of_single_elements(node: ir.Node, x: ir.Value) -> Rewritten:
     if not _skips_elements(node, node.attrs["window"]):
         return None
     if node.is_a("max_pool_indices"):
@@ -160,14 +167,14 @@ def _pool_of_single_elements(node: ir.Node, x: ir.Value) -> Any:
 
 
 @_RULES("conv")
-def _conv_of_single_elements(node: ir.Node, x: ir.Value, weight: ir.Value, *bias: ir.Value) -> Any:
+def _conv_of_single_elements(node: ir.Node, x: ir.Value, weight: ir.Value, *bias: ir.Value) -> Rewritten:
     if not _skips_elements(node, weight.shape[1:]):
         return None
     return ir.conv(_window_starts(node, x, 0), weight, *bias, groups=node.attrs["groups"])
 
 
 @_RULES("neg", "not")
-def _undo(node: ir.Node, x: ir.Value) -> Any:
+def _undo(node: ir.Node, x: ir.Value) -> Rewritten:
     inner = x.made_by(node.op.name)
     return inner.inputs[0] if inner else None
 
@@ -179,7 +186,7 @@ def _is_position(x: ir.Value) -> bool:
 
 
 @_RULES("lt", "ge")
-def _compare_position(node: ir.Node, a: ir.Value, b: ir.Value) -> Any:
+def _compare_position(node: ir.Node, a: ir.Value, b: ir.Value) -> Rewritten:
     """Masks are often indexed by `arange`, and each index is tested for being negative."""
     if splat_of(b) == 0 and _is_position(a):
         return ir.full(a.shape, node.is_a("ge"), ir.DType.BOOL)
@@ -187,12 +194,14 @@ def _compare_position(node: ir.Node, a: ir.Value, b: ir.Value) -> Any:
 
 
 @_RULES("attention")
-def _drop_empty_mask(node: ir.Node, query: ir.Value, key: ir.Value, value: ir.Value, *bias: ir.Value) -> Any:
+def _drop_empty_mask(
+    node: ir.Node, query: ir.Value, key: ir.Value, value: ir.Value, *bias: ir.Value
+) -> Rewritten:
     return node.op(query, key, value, **node.attrs) if bias and splat_of(bias[0]) == 0 else None
 
 
 @_RULES("broadcast")
-def _broadcast(node: ir.Node, x: ir.Value) -> Any:
+def _broadcast(node: ir.Node, x: ir.Value) -> Rewritten:
     inner = x.made_by("broadcast")
     return ir.broadcast(inner.inputs[0], node.output.shape) if inner else None
 
@@ -205,7 +214,7 @@ def _holds_every_value(wide: ir.DType, narrow: ir.DType) -> bool:
 
 
 @_RULES("convert")
-def _convert(node: ir.Node, x: ir.Value) -> Any:
+def _convert(node: ir.Node, x: ir.Value) -> Rewritten:
     inner = x.made_by("convert")
     if inner and _holds_every_value(x.dtype, inner.inputs[0].dtype):
         return ir.convert(inner.inputs[0], node.output.dtype)
@@ -216,7 +225,7 @@ _IDENTITIES = ir.OpTable({"add": 0, "sub": 0, "mul": 1, "div": 1, "or": 0, "xor"
 
 
 @_RULES(*_IDENTITIES, "and")
-def _drop_identity(node: ir.Node, a: ir.Value, b: ir.Value) -> Any:
+def _drop_identity(node: ir.Node, a: ir.Value, b: ir.Value) -> Rewritten:
     name = node.op.name
     identity = _IDENTITIES.get(name, True if a.dtype is ir.DType.BOOL else -1)
     if splat_of(b) == identity:
@@ -225,7 +234,7 @@ def _drop_identity(node: ir.Node, a: ir.Value, b: ir.Value) -> Any:
 
 
 @_RULES("select")
-def _select(node: ir.Node, condition: ir.Value, chosen: ir.Value, otherwise: ir.Value) -> Any:
+def _select(node: ir.Node, condition: ir.Value, chosen: ir.Value, otherwise: ir.Value) -> Rewritten:
     if (known := splat_of(condition)) is not None:
         return chosen if known else otherwise
     inner = condition.made_by("not")
@@ -233,7 +242,7 @@ def _select(node: ir.Node, condition: ir.Value, chosen: ir.Value, otherwise: ir.
 
 
 @_RULES(*(name for name, op in ir.OPS.items() if Trait.REDUCTION in op.traits))
-def _reduce(node: ir.Node, x: ir.Value) -> Any:
+def _reduce(node: ir.Node, x: ir.Value) -> Rewritten:
     return (
         ir.reshape(x, node.output.shape) if all(x.shape[axis] == 1 for axis in node.attrs["axes"]) else None
     )

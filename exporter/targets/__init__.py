@@ -45,7 +45,7 @@ def get_target(spec: TargetSpec) -> Target:
     try:
         found = found() if isinstance(found, type) and issubclass(found, Target) else found
     except TypeError as error:
-        raise UsageError(f"the target {spec} cannot be made: {error}") from error
+        raise UsageError(f"the target class {spec} cannot be instantiated: {error}") from error
     if not isinstance(found, Target) or not isinstance(getattr(found, "name", None), str):
         raise UsageError(f"{spec} is not a target: it must be an exporter.targets.base.Target with a name")
     return found

@@ -6,7 +6,6 @@ import abc
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from exporter import ir
 from exporter.artifact.contents import Content
 from exporter.passes import Pass
 from exporter.passes.limits import Limits
+from exporter.passes.rewrite import Rewritten
 
 
 @dataclass
@@ -39,9 +39,9 @@ class Target(abc.ABC):
     embeds_weights: bool = False
     # Whether a composite that `supports` declines can still be emitted whole, on request.
     wraps_composites: bool = False
-    # Whether a size may depend on data. If not, such an axis is padded to its upper bound.
+    # Whether a size may depend on data. If not, a data-dependent axis is padded to its upper bound.
     has_data_dependent_sizes: bool = False
-    # The dtypes, ranks and layout that it has. `supports` and `emit` see narrowed dtypes; `rewrite` may not.
+    # The target's dtypes, ranks and layout. `supports` and `emit` see narrowed dtypes; `rewrite` may not.
     limits: Limits = Limits()
 
     @functools.cached_property
@@ -65,7 +65,7 @@ class Target(abc.ABC):
     def supports(self, node: ir.Node) -> bool:
         """Whether `emit` can translate this node, given its attributes, shapes and dtypes."""
 
-    def rewrite(self, node: ir.Node) -> Any:
+    def rewrite(self, node: ir.Node) -> Rewritten:
         """Build other IR for an unsupported node, or return None to use the operation's own expansion."""
         return None
 

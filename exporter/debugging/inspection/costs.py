@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from exporter import ir
 from exporter.ir import Trait
@@ -36,19 +35,19 @@ class Meter:
     def __init__(self, sizes: Mapping[str, int]) -> None:
         self.sizes = dict(sizes)
         self.caveats: dict[str, None] = {}
-        self._counts: dict[Any, int] = {}
+        self._counts: dict[ir.SymSize, int] = {}
         self._expansions: dict[str, Work] = {}
 
     def count(self, size: ir.Size) -> int:
         if isinstance(size, int):
             return size
-        if size.expr not in self._counts:
+        if size not in self._counts:
             for name in sorted(ir_sizes.symbols_of(size) - self.sizes.keys()):
                 high = size.scope.symbols[name].high
                 self.sizes[name] = 1 if high is None else self.count(high)
                 self.caveats[f"{name} depends on data, and is counted as {self.sizes[name]}"] = None
-            self._counts[size.expr] = int(ir_sizes.substitute(size, self.sizes))
-        return self._counts[size.expr]
+            self._counts[size] = int(ir_sizes.substitute(size, self.sizes))
+        return self._counts[size]
 
     def elements(self, shape: ir.Shape) -> int:
         return math.prod(map(self.count, shape))

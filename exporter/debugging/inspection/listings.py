@@ -102,7 +102,7 @@ class AtenListing:
         try:
             return decompose.expand(node, self._captured.fake_mode)
         except ir.Inexpressible:
-            return None  # It stays as it is here, and lowering says why.
+            return None  # The operator is listed undecomposed; lowering reports the reason.
 
     def _argument(self, item: Any, names: dict[fx.Node, Any]) -> str:
         if isinstance(item, fx.Node):

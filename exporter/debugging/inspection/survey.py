@@ -164,7 +164,7 @@ def _lineage(path: str) -> list[str]:
 
 
 def _modules(nodes: Iterable[dict[str, Any]], inputs: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Each with all that is below it, as a tree in the order of first use. A tied weight counts once."""
+    """A row for each module with its submodules, in order of first use. Tied weights count once."""
     members: dict[str, list[dict[str, Any]]] = defaultdict(list, {"": []})
     weights: Counter[str] = Counter()
     for node in nodes:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from .shape import convert, full_like
 
 
 @functools.cache
-def _fit(function: Callable[[Any], Any], low: float, high: float, dtype: DType) -> tuple[float, ...]:
+def _fit(function: Callable[[float], float], low: float, high: float, dtype: DType) -> tuple[float, ...]:
     """Power-series coefficients, on the interval mapped to [-1, 1], of a Chebyshev interpolant."""
     series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), 48, (low, high)).coef
     noise = max(float(dtype.finfo.eps) / 8, 1e-15) * np.abs(series).max()
@@ -24,7 +23,7 @@ def _fit(function: Callable[[Any], Any], low: float, high: float, dtype: DType) 
     return tuple(map(float, np.polynomial.chebyshev.cheb2poly(series[:length])))
 
 
-def polynomial(x: Value, coefficients: Any) -> Value:
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """Horner's rule, with the constant term first."""
     result = full_like(x, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
@@ -32,7 +31,7 @@ def polynomial(x: Value, coefficients: Any) -> Value:
     return result
 
 
-def approximate(x: Value, function: Callable[[Any], Any], low: float, high: float) -> Value:
+def approximate(x: Value, function: Callable[[float], float], low: float, high: float) -> Value:
     """A function that is smooth on [low, high], as a polynomial that is long enough for x's dtype."""
     unit = x * (2 / (high - low)) - (high + low) / (high - low)
     return polynomial(unit, _fit(function, low, high, x.dtype))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -27,7 +26,9 @@ def _match(types: Sequence[TensorType], values: Sequence[Value]) -> None:
         same_type(expected, value.type)
 
 
-def _cond_type(flag: TensorType, *operands: TensorType, then: Graph, otherwise: Graph) -> Any:
+def _cond_type(
+    flag: TensorType, *operands: TensorType, then: Graph, otherwise: Graph
+) -> tuple[TensorType, ...]:
     same_type(_FLAG, flag)
     results = tuple(value.type for value in then.outputs)
     _match(operands, then.inputs)
@@ -36,7 +37,7 @@ def _cond_type(flag: TensorType, *operands: TensorType, then: Graph, otherwise: 
     return results
 
 
-def _while_type(*operands: TensorType, test: Graph, body: Graph) -> Any:
+def _while_type(*operands: TensorType, test: Graph, body: Graph) -> tuple[TensorType, ...]:
     carried = operands[: len(body.outputs)]
     _match(operands, test.inputs)
     _match(operands, body.inputs)
@@ -61,7 +62,7 @@ def _expand_cond(flag: Value, *operands: Value, then: Graph, otherwise: Graph) -
 
 
 def _part(region: Graph, results: Sequence[Value]) -> Graph:
-    """What those results are computed from: the nodes, and the inputs in their order."""
+    """The subgraph that computes the given results. Its inputs keep the region's order."""
     needed, nodes = set(results), []
     for node in reversed(region.nodes):
         if not needed.isdisjoint(node.outputs):
@@ -74,7 +75,7 @@ def _part(region: Graph, results: Sequence[Value]) -> Graph:
 
 def _known(value: Value) -> np.ndarray:
     if value.node is None or value.node.regions:
-        raise Inexpressible("it is a loop whose number of steps depends on the data")
+        raise Inexpressible("the loop cannot be unrolled: its number of steps depends on the data")
     whole = Graph(nodes=[value.node], inputs=list(value.node.inputs), outputs=[value])
     return _run_fixed(whole, [_known(operand) for operand in whole.inputs])[0]
 
@@ -84,7 +85,7 @@ def _run_fixed(graph: Graph, arguments: Sequence[np.ndarray]) -> list[np.ndarray
         if isinstance(node.attrs.get("size"), SymSize) or not all(
             value.type.is_static for value in node.outputs
         ):
-            raise Inexpressible("it is a loop whose number of steps depends on a dynamic size")
+            raise Inexpressible("the loop cannot be unrolled: its number of steps depends on a dynamic size")
     return interpret(graph, arguments)
 
 
@@ -105,7 +106,7 @@ def count_steps(
     while _run_fixed(test_part, [state[place] for place in tested])[0]:
         state.update(zip(changing, _run_fixed(body_part, [state[place] for place in read]), strict=True))
         if (steps := steps + 1) > most:
-            raise Inexpressible(f"it is a loop of more than {most} steps, which is too long to unroll")
+            raise Inexpressible(f"the loop has more than {most} steps, which is too long to unroll")
     return steps
 
 
@@ -158,8 +159,11 @@ def _close(*regions: Graph) -> list[Value]:
 
 
 def cond(
-    flag: Value, then: Callable[..., Any], otherwise: Callable[..., Any], operands: Sequence[Value] = ()
-) -> Any:
+    flag: Value,
+    then: Callable[..., Value | Sequence[Value]],
+    otherwise: Callable[..., Value | Sequence[Value]],
+    operands: Sequence[Value] = (),
+) -> tuple[Value, ...]:
     """The functions take the operands, and may also use outer values."""
     types = [value.type for value in operands]
     first, second = build(then, types), build(otherwise, types)
@@ -168,7 +172,7 @@ def cond(
 
 def while_loop(
     test: Callable[..., Value],
-    body: Callable[..., Any],
+    body: Callable[..., Value | Sequence[Value]],
     carried: Sequence[Value],
     fixed: Sequence[Value] = (),
 ) -> tuple[Value, ...]:
@@ -179,7 +183,10 @@ def while_loop(
 
 
 def for_loop(
-    count: Size, body: Callable[..., Any], carried: Sequence[Value], fixed: Sequence[Value] = ()
+    count: Size,
+    body: Callable[..., Value | Sequence[Value]],
+    carried: Sequence[Value],
+    fixed: Sequence[Value] = (),
 ) -> tuple[Value, ...]:
     """Run `body(index, *carried, *fixed)` for each int64 index below `count`."""
     if count == 0:
@@ -193,6 +200,6 @@ def for_loop(
 
 
 def custom_call(
-    name: str, operands: Sequence[Value], results: Sequence[TensorType], config: dict[str, Any]
+    name: str, operands: Sequence[Value], results: Sequence[TensorType], config: dict[str, object]
 ) -> tuple[Value, ...]:
     return CUSTOM_CALL(*operands, name=name, results=tuple(results), config=tuple(config.items()))

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..graph import Op, Value, cursor
+from ..graph import Op, Operand, Value, cursor
 from ..sizes import Size, SymSize
 from ..types import DType, TensorType
 from .checks import require
@@ -18,7 +18,7 @@ from .shape import convert, full, iota, pad_axis, slice_axis
 
 
 def _nonzero_type(mask: TensorType, defines: SymSize) -> TensorType:
-    require(mask.dtype is DType.BOOL, "needs a mask")
+    require(mask.dtype is DType.BOOL, "the operand must be bool")
     return TensorType((defines,), DType.I64)
 
 
@@ -45,7 +45,7 @@ NEW_SIZE = Op(
 
 
 def nonzero(mask: Value) -> Value:
-    """One mask gives one symbol, so that what it selects from two tensors is known to fit together."""
+    """Reuses the node of an equal mask, so that two selections by that mask have provably equal sizes."""
     graph = cursor().graph
     for node in graph.nodes:
         if node.op is NONZERO and node.inputs[0] is mask:
@@ -65,6 +65,6 @@ def size_from(count: Value, high: Size | None = None) -> SymSize:
     return NEW_SIZE(count, defines=cursor().graph.scope.declare_unknown(high)).shape[0]
 
 
-def resize_axis(x: Value, axis: int, size: Size, fill: object = 0) -> Value:
+def resize_axis(x: Value, axis: int, size: Size, fill: Operand = 0) -> Value:
     """Cut the axis, or pad its end."""
     return pad_axis(x, axis, 0, size - x.shape[axis], fill)

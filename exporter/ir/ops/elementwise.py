@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
 
 import numpy as np
 
-from ..graph import Op, Value
+from ..graph import Op, Operand, Value
 from ..traits import Trait
 from ..types import DType, TensorType
 from .checks import require, same_shape, same_type
@@ -24,7 +23,7 @@ _NUMBERS = _FLOATS | _INTEGERS
 _BITS = _INTEGERS | {DType.BOOL}
 
 
-def _lift(operands: Sequence[Any]) -> list[Value]:
+def _lift(operands: Sequence[Operand]) -> list[Value]:
     dtype = next(operand.dtype for operand in operands if isinstance(operand, Value))
     return [operand if isinstance(operand, Value) else constant(operand, dtype) for operand in operands]
 
@@ -178,7 +177,7 @@ SELECT = Op(
 )
 
 
-def select(condition: Value, chosen: Any, otherwise: Any) -> Value:
+def select(condition: Value, chosen: Operand, otherwise: Operand) -> Value:
     return SELECT(*broadcast_all(condition, *_lift((chosen, otherwise))))
 
 
@@ -199,18 +198,18 @@ def trunc(x: Value) -> Value:
     return select(x < 0, ceil(x), floor(x))
 
 
-def clamp(x: Value, low: Any, high: Any) -> Value:
+def clamp(x: Value, low: Operand, high: Operand) -> Value:
     return minimum(maximum(x, low), high)
 
 
-def floor_divide(a: Any, b: Any) -> Value:
+def floor_divide(a: Operand, b: Operand) -> Value:
     """Python's `//` on integers."""
     a, b = _lift((a, b))
     left = rem(a, b)
     return a / b - convert(ne(left, 0) & ne(left < 0, b < 0), a.dtype)
 
 
-def modulo(a: Any, b: Any) -> Value:
+def modulo(a: Operand, b: Operand) -> Value:
     """Python's `%`: the result has the divisor's sign."""
     a, b = _lift((a, b))
     left = rem(a, b)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -26,11 +27,11 @@ _DYNAMIC_BLOCK = _RADIX**3
 Pair = tuple[Value, Any]
 
 
-def _count(length: Size) -> Any:
+def _count(length: Size) -> np.ndarray | Value:
     return np.arange(length) if isinstance(length, int) else iota(length)
 
 
-def _roots(powers: Any, order: Size, dtype: DType) -> Pair:
+def _roots(powers: np.ndarray | Value, order: Size, dtype: DType) -> Pair:
     """exp(-2 pi i powers / order), rounded once. The powers are integers, in an array or a value."""
     if isinstance(powers, Value):
         angle = convert(e.rem(powers, order), DType.F64) / order * (-2 * math.pi)
@@ -45,12 +46,12 @@ def _table(rows: Size, columns: Size, order: Size, dtype: DType) -> Pair:
     return _roots(count(rows)[:, None] * count(columns)[None, :], order, dtype)
 
 
-def _times(x: Pair, y: Pair, multiply: Any = e.mul) -> Pair:
+def _times(x: Pair, y: Pair, multiply: Callable[[Value, Value], Value] = e.mul) -> Pair:
     real, imag = multiply(x[0], y[0]), multiply(x[0], y[1])
     return (real, imag) if x[1] is None else (real - multiply(x[1], y[1]), imag + multiply(x[1], y[0]))
 
 
-def _each(x: Pair, function: Any, *args: Any) -> Pair:
+def _each(x: Pair, function: Callable[..., Value], *args: object) -> Pair:
     return function(x[0], *args), None if x[1] is None else function(x[1], *args)
 
 
@@ -60,7 +61,7 @@ def _direct(x: Pair) -> Pair:
     return _each(_times(rows, _table(length, length, length, x[0].dtype), matmul), reshape, shape)
 
 
-def _split(x: Pair, radix: int, finish: Any) -> Pair:
+def _split(x: Pair, radix: int, finish: Callable[[Pair], Pair]) -> Pair:
     """Cooley and Tukey's step: transforms of length `radix`, twiddles, then `finish` on the shorter rest."""
     *batch, length = shape = x[0].shape
     rest = length // radix
@@ -74,7 +75,7 @@ def _blocks(x: Pair, block: int = _DYNAMIC_BLOCK) -> Pair:
     return _split(x, _RADIX, lambda rest: _blocks(rest, block // _RADIX)) if block > 1 else _direct(x)
 
 
-def _chirp_kernel(length: Size, padded: Size, dtype: DType, transform: Any) -> Pair:
+def _chirp_kernel(length: Size, padded: Size, dtype: DType, transform: Callable[[Pair], Pair]) -> Pair:
     """The spectrum of the conjugate chirp, laid out for a cyclic convolution."""
     if isinstance(length, int) and isinstance(padded, int):
         steps = np.minimum(np.arange(padded), padded - np.arange(padded))
@@ -84,7 +85,7 @@ def _chirp_kernel(length: Size, padded: Size, dtype: DType, transform: Any) -> P
     return _each(transform(_roots(-distance * distance, 2 * length, dtype)), e.div, padded)
 
 
-def _chirp(x: Pair, padded: Size, transform: Any) -> Pair:
+def _chirp(x: Pair, padded: Size, transform: Callable[[Pair], Pair]) -> Pair:
     """Bluestein's method: any length as a cyclic convolution of length `padded`, at least twice as long."""
     length, dtype = x[0].shape[-1], x[0].dtype
     steps = _count(length)
@@ -109,7 +110,7 @@ def _transform(x: Pair) -> Pair:
     return _chirp(x, ceildiv(2 * length - 1, _DYNAMIC_BLOCK) * _DYNAMIC_BLOCK, _blocks)
 
 
-def _expand_fft(real: Value, imag: Value | None = None) -> Any:
+def _expand_fft(real: Value, imag: Value | None = None) -> Pair:
     if real.shape[-1] == 1:
         return real, full_like(real, 0) if imag is None else imag
     return _each(_transform(_each((real, imag), convert, real.dtype.accumulator)), convert, real.dtype)

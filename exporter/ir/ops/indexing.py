@@ -1,13 +1,13 @@
 """Reading and writing at computed positions.
 
-Indices are int32 or int64, and lie in [0, size). What one outside reads or writes is unspecified, as it is
+Indices are int32 or int64, and lie in [0, size). An index out of range has an unspecified effect, as it is
 an error in PyTorch; the interpreter raises IndexError. Writes combine by set, add, mul, max or min, and
 NaN wins max and min. Which of several `set`s of one element wins is unspecified.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
@@ -17,7 +17,12 @@ from ..types import DType, TensorType
 from .checks import axis_of, replaced, require, same_dtype, same_shape
 from .shape import along, broadcast, flatten, reshape
 
-_COMBINERS: dict[str, Any] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+_COMBINERS: dict[str, Callable[..., None]] = {
+    "add": np.add.at,
+    "mul": np.multiply.at,
+    "max": np.maximum.at,
+    "min": np.minimum.at,
+}
 
 
 def _require_indices(indices: TensorType) -> None:
@@ -42,7 +47,10 @@ def _gather_type(x: TensorType, indices: TensorType, axis: int) -> TensorType:
 
 
 def _written_type(x: TensorType, read: TensorType, updates: TensorType, combine: str) -> TensorType:
-    require(combine == "set" or (combine in _COMBINERS and x.dtype is not DType.BOOL), f"cannot {combine}")
+    require(
+        combine == "set" or (combine in _COMBINERS and x.dtype is not DType.BOOL),
+        f"combine={combine!r} is not defined for {x.dtype}",
+    )
     same_dtype(x, updates)
     same_shape(read.shape, updates.shape)
     return x
@@ -53,16 +61,20 @@ def _put_type(x: TensorType, indices: TensorType, updates: TensorType, axis: int
     return _written_type(x, _take_type(x, indices, axis), updates, combine)
 
 
-def _scatter_type(x: TensorType, indices: TensorType, updates: TensorType, axis: int, combine: str) -> Any:
+def _scatter_type(
+    x: TensorType, indices: TensorType, updates: TensorType, axis: int, combine: str
+) -> TensorType:
     return _written_type(x, _gather_type(x, indices, axis), updates, combine)
 
 
-def _write(x: np.ndarray, key: tuple[Any, ...], updates: np.ndarray, combine: str) -> np.ndarray:
+def _write(
+    x: np.ndarray, key: tuple[np.ndarray | slice, ...], updates: np.ndarray, combine: str
+) -> np.ndarray:
     result = x.copy()
     if combine == "set":
         result[key] = updates
     else:
-        _COMBINERS[combine].at(result, key, updates)
+        _COMBINERS[combine](result, key, updates)
     return result
 
 
@@ -71,7 +83,7 @@ def _put(x: np.ndarray, indices: np.ndarray, updates: np.ndarray, axis: int, com
 
 
 def _scatter(x: np.ndarray, indices: np.ndarray, updates: np.ndarray, axis: int, combine: str) -> np.ndarray:
-    key: list[Any] = list(np.indices(indices.shape, sparse=True))
+    key: list[np.ndarray] = list(np.indices(indices.shape, sparse=True))
     key[axis] = _in_range(indices, x.shape[axis])
     return _write(x, tuple(key), updates, combine)
 

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection
-from typing import Any
 
-from ..graph import Op, Value
+from ..graph import Attribute, Op, Value
 from ..traits import Trait
 from ..types import TensorType
 from . import elementwise as e
 from .checks import axis_of, like_first, same_shape
 from .matrix import matmul
-from .reductions import reduce_max, reduce_mean, reduce_sum
+from .reductions import Axes, reduce_max, reduce_mean, reduce_sum
 from .shape import along, convert, swap_axes
 
 
@@ -25,7 +24,7 @@ def _layer(
     doc: str,
     traits: Collection[Trait] = (),
 ) -> Op:
-    def expand(*operands: Value, **attrs: Any) -> Value:
+    def expand(*operands: Value, **attrs: Attribute) -> Value:
         dtype = operands[0].dtype
         return convert(body(*(convert(operand, dtype.accumulator) for operand in operands), **attrs), dtype)
 
@@ -48,7 +47,7 @@ def _log_softmax(x: Value, axis: int) -> Value:
     return shifted - e.log(reduce_sum(e.exp(shifted), axis, keepdims=True))
 
 
-def moments(x: Value, axes: Any) -> tuple[Value, Value]:
+def moments(x: Value, axes: Axes) -> tuple[Value, Value]:
     """The mean and the biased variance, with the reduced axes kept."""
     mean = reduce_mean(x, axes, keepdims=True)
     centred = x - mean
@@ -82,7 +81,7 @@ def _attention(query: Value, key: Value, value: Value, bias: Value | None = None
 
 def _attention_type(
     query: TensorType, key: TensorType, value: TensorType, *bias: TensorType, scale: float
-) -> Any:
+) -> TensorType:
     like_first(query, key, value, *bias)
     same_shape(query.shape[:-2] + query.shape[-1:], key.shape[:-2] + key.shape[-1:])
     same_shape(key.shape[:-1], value.shape[:-1])

@@ -7,7 +7,6 @@ The reset gate applies after the recurrent product. Only "lstm" uses the cell; t
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from ..graph import Op, Value
 from ..traits import Trait
@@ -56,7 +55,7 @@ def _gru_gates(fed: Value, recalled: Value) -> tuple[Value, Value, Value]:
     return reset, e.logistic(a[1] + b[1]), e.tanh(a[2] + reset * b[2])
 
 
-def _expand(x: Value, hidden: Value, cell: Value, *weights: Value, kind: str) -> Any:
+def _expand(x: Value, hidden: Value, cell: Value, *weights: Value, kind: str) -> tuple[Value, Value]:
     input_weight, hidden_weight, input_bias, hidden_bias = weights
 
     def step(hidden: Value, cell: Value, fed: Value, weight: Value, bias: Value) -> list[Value]:
@@ -77,7 +76,7 @@ def _expand(x: Value, hidden: Value, cell: Value, *weights: Value, kind: str) ->
 
 def _recurrence_type(
     x: TensorType, hidden: TensorType, cell: TensorType, *weights: TensorType, kind: str
-) -> Any:
+) -> tuple[TensorType, TensorType]:
     like_first(x, hidden, cell, *weights)
     return TensorType((x.shape[0], *hidden.shape), x.dtype), cell
 

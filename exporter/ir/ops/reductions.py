@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
 
 import numpy as np
 
-from ..graph import Op, Value
+from ..graph import Attribute, Op, Operand, Value
 from ..sizes import Size, bounds, product, smin
 from ..traits import Trait
 from ..types import DType, TensorType
@@ -30,7 +29,7 @@ def _reduced_type(x: TensorType, axes: tuple[int, ...]) -> TensorType:
 
 def _reduction(
     name: str,
-    meaning: Callable[..., Any],
+    meaning: Callable[..., np.ndarray],
     expand: Callable[..., Value] | None = None,
     *,
     doc: str,
@@ -52,7 +51,7 @@ def _reduction(
     return reduce
 
 
-def _sum(x: np.ndarray, axes: tuple[int, ...]) -> Any:
+def _sum(x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
     return x.sum(axes, dtype=np.float64 if x.dtype.kind == "f" else None)
 
 
@@ -105,7 +104,7 @@ def reduce_all(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
 
 
 def _arg_extreme(
-    name: str, meaning: Callable[..., Any], extreme: Callable[..., Value], *, combine: str, doc: str
+    name: str, meaning: Callable[..., np.ndarray], extreme: Callable[..., Value], *, combine: str, doc: str
 ) -> Callable[..., Value]:
     def expand(x: Value, axis: int) -> Value:
         wins = e.eq(x, extreme(x, axis, keepdims=True))
@@ -142,7 +141,7 @@ argmin = _arg_extreme(
 
 
 def prefix_scan(
-    combine: Callable[..., Sequence[Value]], values: Sequence[Value], identities: Sequence[Any], axis: int
+    combine: Callable[..., Sequence[Value]], values: Sequence[Value], identities: Sequence[Operand], axis: int
 ) -> list[Value]:
     """An inclusive scan in log-many steps. `combine` takes the earlier values, then the later ones."""
     length = values[0].shape[axis]
@@ -168,7 +167,7 @@ def _cumsum(x: np.ndarray, axis: int) -> np.ndarray:
     return x.cumsum(axis, dtype=np.float64 if x.dtype.kind == "f" else None)
 
 
-def _numeric(x: TensorType, **_: Any) -> TensorType:
+def _numeric(x: TensorType, **_: Attribute) -> TensorType:
     require(x.dtype is not DType.BOOL, "is not defined for bool")
     return x
 

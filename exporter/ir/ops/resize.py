@@ -31,7 +31,10 @@ def linear_taps(source: Value, size: Size) -> tuple[Value, Value]:
 
 def _resize_type(x: TensorType, size: Shape, mode: str, align_corners: bool) -> TensorType:
     require(x.rank == len(size) + 2, "needs one size for each spatial axis")
-    require(mode == "nearest" or (mode == "linear" and x.dtype.is_float), f"cannot be {mode}")
+    require(
+        mode == "nearest" or (mode == "linear" and x.dtype.is_float),
+        f"the mode {mode!r} is not defined for {x.dtype}",
+    )
     return TensorType((*x.shape[:2], *size), x.dtype)
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..errors import IRError
-from ..graph import Op, Value
+from ..graph import Op, Operand, Value
 from ..sizes import Shape, Size, SymSize, ceildiv, example, product, require_equal, smax, smin
 from ..traits import Trait
 from ..types import DType, TensorType
@@ -48,7 +48,10 @@ def _convert(x: np.ndarray, dtype: DType) -> np.ndarray:
 
 
 def _bitcast_type(x: TensorType, dtype: DType) -> TensorType:
-    require(x.dtype.bits == dtype.bits and DType.BOOL not in (x.dtype, dtype), "needs equal widths")
+    require(
+        x.dtype.bits == dtype.bits and DType.BOOL not in (x.dtype, dtype),
+        "the dtypes must have equal widths, and neither may be bool",
+    )
     return TensorType(x.shape, dtype)
 
 
@@ -79,7 +82,7 @@ def bitcast(x: Value, dtype: DType) -> Value:
     return x if x.dtype is dtype else BITCAST(x, dtype=dtype)
 
 
-def constant(value: Any, dtype: DType | None = None) -> Value:
+def constant(value: ArrayLike | SymSize, dtype: DType | None = None) -> Value:
     """A number, an array or a size as a value. Integers wrap, and floats overflow to infinity."""
     if isinstance(value, SymSize):
         return convert(SIZE(size=value), dtype or DType.I64)
@@ -90,16 +93,16 @@ def constant(value: Any, dtype: DType | None = None) -> Value:
     return CONSTANT(value=array)
 
 
-def as_value(item: Any, dtype: DType) -> Value:
+def as_value(item: Operand, dtype: DType) -> Value:
     """A value, a number or a size, in that dtype."""
     return convert(item, dtype) if isinstance(item, Value) else constant(item, dtype)
 
 
-def full(shape: Sequence[Size], fill: Any, dtype: DType) -> Value:
+def full(shape: Sequence[Size], fill: Operand, dtype: DType) -> Value:
     return broadcast(as_value(fill, dtype), shape)
 
 
-def full_like(x: Value, fill: Any) -> Value:
+def full_like(x: Value, fill: Operand) -> Value:
     return full(x.shape, fill, x.dtype)
 
 
@@ -156,7 +159,7 @@ def flatten(x: Value, first: int = 0) -> Value:
 
 
 def _transpose_type(x: TensorType, permutation: tuple[int, ...]) -> TensorType:
-    require(sorted(permutation) == list(range(x.rank)), f"{permutation} is no permutation")
+    require(sorted(permutation) == list(range(x.rank)), f"{permutation} is not a permutation of the axes")
     return TensorType(tuple(x.shape[axis] for axis in permutation), x.dtype)
 
 
@@ -188,7 +191,7 @@ def move_axis(x: Value, source: int, destination: int) -> Value:
 
 
 def _broadcast_type(x: TensorType, shape: Shape) -> TensorType:
-    require(x.rank <= len(shape), f"cannot lower the rank to that of {shape}")
+    require(x.rank <= len(shape), f"cannot broadcast to {shape}, which has a lower rank")
     for have, want in zip(reversed(x.shape), reversed(shape), strict=False):
         if have != 1:
             require_equal(have, want)
@@ -274,7 +277,7 @@ def clamp_slice(size: Size, start: Size | None, stop: Size | None) -> tuple[Size
     return first, size if stop is None else smax(place(stop), first)
 
 
-def subscript(x: Value, key: Any) -> Value:
+def subscript(x: Value, key: object) -> Value:
     """NumPy's basic indexing: integers, slices with positive steps, None and one Ellipsis."""
     items = list(key) if isinstance(key, tuple) else [key]
     if not any(item is Ellipsis for item in items):
@@ -298,7 +301,9 @@ def subscript(x: Value, key: Any) -> Value:
     return reshape(slice_(x, *zip(*ranges, strict=True)) if ranges else x, shape)
 
 
-def _pad_type(x: TensorType, fill: TensorType, low: Shape, high: Shape, interior: tuple[int, ...]) -> Any:
+def _pad_type(
+    x: TensorType, fill: TensorType, low: Shape, high: Shape, interior: tuple[int, ...]
+) -> TensorType:
     same_dtype(x, fill)
     require(fill.rank == 0, "the fill must be a scalar")
     require(
@@ -309,14 +314,18 @@ def _pad_type(x: TensorType, fill: TensorType, low: Shape, high: Shape, interior
     return TensorType(tuple(a + size + smax(size - 1, 0) * gap + b for size, a, b, gap in parts), x.dtype)
 
 
-def _pad(x: np.ndarray, fill: np.ndarray, low: Any, high: Any, interior: Any) -> np.ndarray:
+def _pad(
+    x: np.ndarray, fill: np.ndarray, low: tuple[int, ...], high: tuple[int, ...], interior: tuple[int, ...]
+) -> np.ndarray:
     parts = list(zip(x.shape, low, high, interior, strict=True))
     result = np.full([a + size + max(size - 1, 0) * gap + b for size, a, b, gap in parts], fill, x.dtype)
     result[tuple(builtins.slice(a, a + size * (gap + 1), gap + 1) for size, a, _, gap in parts)] = x
     return result
 
 
-def _expand_interior(x: Value, fill: Value, low: Shape, high: Shape, interior: tuple[int, ...]) -> Any:
+def _expand_interior(
+    x: Value, fill: Value, low: Shape, high: Shape, interior: tuple[int, ...]
+) -> Value | None:
     if not any(interior):
         return None
     for axis, gap in enumerate(interior):
@@ -341,7 +350,7 @@ PAD = Op(
 
 
 def pad(
-    x: Value, low: Sequence[Size], high: Sequence[Size], fill: Any = 0, interior: Sequence[int] = ()
+    x: Value, low: Sequence[Size], high: Sequence[Size], fill: Operand = 0, interior: Sequence[int] = ()
 ) -> Value:
     """Negative amounts crop."""
     none = (0,) * x.rank
@@ -353,7 +362,7 @@ def pad(
     return slice_(x, starts, limits)
 
 
-def pad_axis(x: Value, axis: int, low: Size, high: Size, fill: Any = 0, interior: int = 0) -> Value:
+def pad_axis(x: Value, axis: int, low: Size, high: Size, fill: Operand = 0, interior: int = 0) -> Value:
     axis, none = axis_of(axis, x.rank), (0,) * x.rank
     gaps = [interior if other == axis else 0 for other in range(x.rank)]
     return pad(x, replaced(none, axis, low), replaced(none, axis, high), fill, gaps)

@@ -8,9 +8,9 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-from ..graph import Op, Value
+from ..graph import Attribute, Op, Operand, Value
 from ..sizes import Shape, Size, product, require_equal
 from ..traits import Trait
 from ..types import DType, TensorType
@@ -41,13 +41,13 @@ def window_counts(sizes: Shape, window: Shape, strides: Steps, padding: Padding,
     return tuple((n + low + high - (k - 1) * d - 1) // s + 1 for n, k, s, (low, high), d in parts)
 
 
-def pad_spatial(x: Value, padding: Padding, fill: Any = 0, interior: Steps = ()) -> Value:
+def pad_spatial(x: Value, padding: Padding, fill: Operand = 0, interior: Steps = ()) -> Value:
     lows, highs = zip(*padding, strict=True)
     return pad(x, (0, 0, *lows), (0, 0, *highs), fill, (0, 0, *interior) if interior else ())
 
 
 def window_taps(
-    x: Value, window: Shape, strides: Steps, padding: Padding, dilations: Steps, fill: Any = 0
+    x: Value, window: Shape, strides: Steps, padding: Padding, dilations: Steps, fill: Operand = 0
 ) -> Iterator[Value]:
     """For each place in the window, in row-major order, that element of every window."""
     counts = window_counts(x.shape[2:], window, strides, padding, dilations)
@@ -78,7 +78,7 @@ def _conv_type(
 
 
 def _expand_conv(
-    x: Value, weight: Value, bias: Value | None = None, *, groups: int, **geometry: Any
+    x: Value, weight: Value, bias: Value | None = None, *, groups: int, **geometry: Attribute
 ) -> Value:
     columns = stack(list(window_taps(x, weight.shape[2:], **geometry)), 2)
     counts, depth = columns.shape[3:], product(weight.shape[1:])
@@ -88,7 +88,7 @@ def _expand_conv(
 
 
 def _conv_transpose_type(
-    x: TensorType, weight: TensorType, *bias: TensorType, groups: int, size: Shape, **_: Any
+    x: TensorType, weight: TensorType, *bias: TensorType, groups: int, size: Shape, **_: Attribute
 ) -> TensorType:
     same_dtype(x, weight, *bias)
     require_equal(x.shape[1], weight.shape[0])
@@ -115,13 +115,17 @@ def _expand_conv_transpose(
     return conv(spread, filters, bias, dilations=dilations, groups=groups)
 
 
-def _conv_weight_grad_type(x: TensorType, grad: TensorType, *, kernel: Steps, groups: int, **_: Any) -> Any:
+def _conv_weight_grad_type(
+    x: TensorType, grad: TensorType, *, kernel: Steps, groups: int, **_: Attribute
+) -> TensorType:
     same_dtype(x, grad)
     require_equal(x.shape[0], grad.shape[0])
     return TensorType((grad.shape[1], x.shape[1] // groups, *kernel), x.dtype)
 
 
-def _expand_conv_weight_grad(x: Value, grad: Value, *, kernel: Steps, groups: int, **geometry: Any) -> Value:
+def _expand_conv_weight_grad(
+    x: Value, grad: Value, *, kernel: Steps, groups: int, **geometry: Attribute
+) -> Value:
     batch, inputs, outputs = x.shape[0], x.shape[1] // groups, grad.shape[1] // groups
     places = product(grad.shape[2:])
 
@@ -161,7 +165,9 @@ CONV_WEIGHT_GRAD = Op(
 )
 
 
-def _geometry(x: Value, strides: Sequence[int], padding: Sequence[Any], dilations: Sequence[int]) -> Any:
+def _geometry(
+    x: Value, strides: Sequence[int], padding: Sequence[Sequence[Size]], dilations: Sequence[int]
+) -> dict[str, Attribute]:
     spatial = x.rank - 2
     require(1 <= spatial <= 3, "windows have one to three spatial axes")
     return {
@@ -177,7 +183,7 @@ def conv(
     bias: Value | None = None,
     *,
     strides: Sequence[int] = (),
-    padding: Sequence[Any] = (),
+    padding: Sequence[Sequence[Size]] = (),
     dilations: Sequence[int] = (),
     groups: int = 1,
 ) -> Value:
@@ -207,7 +213,7 @@ def conv_weight_grad(
     *,
     kernel: Sequence[Size],
     strides: Sequence[int],
-    padding: Sequence[Any],
+    padding: Sequence[Sequence[Size]],
     dilations: Sequence[int],
     groups: int,
 ) -> Value:
@@ -218,7 +224,7 @@ def conv_weight_grad(
 def reduce_windows(
     combine: Callable[[Value, Value], Value],
     x: Value,
-    fill: Any,
+    fill: Operand,
     window: Steps,
     strides: Steps,
     padding: Padding,
@@ -238,16 +244,16 @@ def reduce_windows(
     return x
 
 
-def _pool_type(x: TensorType, window: Steps, **geometry: Any) -> TensorType:
+def _pool_type(x: TensorType, window: Steps, **geometry: Attribute) -> TensorType:
     return TensorType((*x.shape[:2], *window_counts(x.shape[2:], window, **geometry)), x.dtype)
 
 
-def _expand_avg_pool(x: Value, **geometry: Any) -> Value:
+def _expand_avg_pool(x: Value, **geometry: Attribute) -> Value:
     total = reduce_windows(e.add, convert(x, x.dtype.accumulator), 0, **geometry)
     return convert(total / math.prod(geometry["window"]), x.dtype)
 
 
-def _expand_max_pool_indices(x: Value, **geometry: Any) -> Value:
+def _expand_max_pool_indices(x: Value, **geometry: Attribute) -> Value:
     best = MAX_POOL(x, **geometry)
     places = reshape(iota(product(x.shape[2:]), DType.I32), (1, 1, *x.shape[2:]))
     index = full(best.shape, -1, DType.I32)
@@ -285,7 +291,13 @@ AVG_POOL = Op(
 
 
 def _pool(op: Op) -> Callable[..., Value]:
-    def pool(x: Value, window: Any, strides: Any = (), padding: Any = (), dilations: Any = ()) -> Value:
+    def pool(
+        x: Value,
+        window: Sequence[Size],
+        strides: Sequence[int] = (),
+        padding: Sequence[Sequence[Size]] = (),
+        dilations: Sequence[int] = (),
+    ) -> Value:
         return op(x, window=tuple(map(int, window)), **_geometry(x, strides, padding, dilations))
 
     return pool

@@ -6,11 +6,10 @@ They may be written in terms of each other: `legalize` takes the first that ends
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 from exporter import ir
 
-from ..rewrite import Rule
+from ..rewrite import Rewritten, Rule
 from . import arithmetic, ordering, writes
 from .division import sharpen
 from .loops import unroll_short_loops
@@ -22,7 +21,7 @@ __all__ = ["LAST_RESORTS", "in_wider_dtype", "sharpen", "unroll_short_loops", "w
 _STAND_INS = ir.OpTable(arithmetic.STAND_INS, ordering.STAND_INS, writes.STAND_INS)
 
 
-def _stand_in(choice: int, node: ir.Node) -> Any:
+def _stand_in(choice: int, node: ir.Node) -> Rewritten:
     ways = _STAND_INS.get(node.op.name, ())
     return ways[choice](*node.inputs, **node.attrs) if choice < len(ways) else None
 

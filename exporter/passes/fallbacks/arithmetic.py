@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from exporter import ir
 from exporter.ir import DType, Value
 
+from ..rewrite import Rewritten
 from .division import quotient, remainder, square_root
 from .weaker import PLAIN_POW, WHOLE_TO_INT
 
@@ -63,7 +63,7 @@ def _iota(length: ir.Size, dtype: DType) -> Value | None:
     return ir.constant(np.arange(length), dtype) if isinstance(length, int) else None
 
 
-STAND_INS: dict[str, tuple[Callable[..., Any], ...]] = {
+STAND_INS: dict[str, tuple[Callable[..., Rewritten], ...]] = {
     "div": (quotient,),
     "rem": (remainder,),
     "sqrt": (square_root, lambda x: ir.select(x > 0, ir.pow_(x, 0.5), ir.select(x < 0, math.nan, x))),

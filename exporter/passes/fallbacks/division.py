@@ -9,13 +9,12 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Collection
-from typing import Any
 
 from exporter import ir
 from exporter.ir import DType, Trait, Value
 
 from ..folding import splat_of
-from ..rewrite import replace
+from ..rewrite import Replacement, replace
 from .weaker import RECIPROCAL
 
 # Like comparisons, these can turn an error in the last bit into a whole step.
@@ -108,7 +107,7 @@ def sharpen(graph: ir.Graph, lacking: Collection[str]) -> ir.Graph:
     `lacking` has those of "div" and "sqrt" that the target lacks for float32.
     """
     sharp: set[Value] = set()
-    replacements: dict[ir.Node, Any] = {}
+    replacements: dict[ir.Node, Replacement] = {}
     for node in reversed(graph.nodes):
         name = node.op.name
         if node.regions:

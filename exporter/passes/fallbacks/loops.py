@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
 
 from exporter import ir
 from exporter.ir.ops.control import count_steps
 
 from ..legalize import own_expansion
-from ..rewrite import rewrite
+from ..rewrite import Rewritten, rewrite
 
 
 def unroll_short_loops(graph: ir.Graph, most_nodes: int) -> ir.Graph:
-    def unroll(node: ir.Node) -> Any:
+    def unroll(node: ir.Node) -> Rewritten:
         if node.is_a("while"):
             with contextlib.suppress(ir.Inexpressible):
                 count_steps(node.inputs, **node.attrs, most_nodes=most_nodes)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from exporter import ir
 from exporter.ir import DType, Value
 
-# Comparing everything with everything takes few operations. It is done up to this many elements.
+from ..rewrite import Rewritten
+
+# An all-pairs comparison takes few operations, and is used while its table has at most this many elements.
 LARGEST_TABLE = 1 << 20
 
 
@@ -115,7 +116,7 @@ def _gather(x: Value, indices: Value, axis: int) -> Value:
     return ir.take(ir.flatten(x), places)
 
 
-STAND_INS: dict[str, tuple[Callable[..., Any], ...]] = {
+STAND_INS: dict[str, tuple[Callable[..., Rewritten], ...]] = {
     "sort": (_sort,),
     "reduce_sum": (_by_halves(ir.add),),
     "reduce_prod": (_by_halves(ir.mul),),

@@ -1,4 +1,4 @@
-"""Primitives that promise less than the IR's own. A target that has one supports it by its name."""
+"""Primitives that promise less than the IR's own. Only stand-ins build them."""
 
 from __future__ import annotations
 

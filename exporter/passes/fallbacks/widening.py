@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from exporter import ir
 from exporter.ir import DType
+
+from ..rewrite import Rewritten
 
 
 def _wider(dtype: DType) -> DType:
     return DType.I32 if dtype.bits < 32 and not dtype.is_float else dtype.accumulator
 
 
-def in_wider_dtype(node: ir.Node) -> Any:
+def in_wider_dtype(node: ir.Node) -> Rewritten:
     """A rewrite rule."""
     if node.is_a("convert"):
         source, result = node.inputs[0], node.output.dtype

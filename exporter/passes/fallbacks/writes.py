@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from exporter import ir
 from exporter.ir import DType, Value
 
 from ..folding import constant_of
+from ..rewrite import Rewritten
 from .ordering import LARGEST_TABLE
 
 _COMBINE = {"add": ir.add, "mul": ir.mul, "max": ir.maximum, "min": ir.minimum, "set": lambda _, new: new}
@@ -77,4 +77,4 @@ def _last_at_most(ascending: Value, wanted: Value, axis: int) -> Value:
     return place
 
 
-STAND_INS: dict[str, tuple[Callable[..., Any], ...]] = {"scatter": (write,), "put": (write,)}
+STAND_INS: dict[str, tuple[Callable[..., Rewritten], ...]] = {"scatter": (write,), "put": (write,)}

@@ -17,7 +17,7 @@ _NARROWER = {DType.I64: DType.I32, DType.F64: DType.F32}
 class Limits:
     """The defaults allow everything."""
 
-    # Without int64 or float64, those are narrowed to 32 bits. Any other that is missing is refused.
+    # Without int64 or float64, those are narrowed to 32 bits. Other missing dtypes are refused.
     dtypes: frozenset[DType] = frozenset(DType)
     # Dtypes that the entry function takes and gives as another one, such as bool as float32.
     passed_as: Mapping[DType, DType] = field(default_factory=dict)
@@ -45,7 +45,7 @@ class Limits:
         return (self.scalars or rank > 0) and (self.max_rank is None or rank <= self.max_rank)
 
     def entry_shape(self, shape: ir.Shape) -> ir.Shape:
-        """The shape in which the entry function takes or gives a tensor. An empty one has a placeholder."""
+        """The shape in which the entry function takes or gives a tensor. An empty tensor becomes [1]."""
         if not ir.is_static(shape):
             return shape
         if 0 in shape and not self.empty_tensors:

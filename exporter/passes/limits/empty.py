@@ -1,22 +1,23 @@
-"""Computes without empty tensors. What remains of them is constants that nothing uses."""
+"""Computes without empty tensors. Only unused empty constants remain."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
 from exporter import ir
 from exporter.ir import Trait
 
+from ..rewrite import Rewritten
+
 
 def has_empty_tensor(node: ir.Node) -> bool:
     return not node.is_a("constant") and any(0 in value.shape for value in (*node.inputs, *node.outputs))
 
 
-def without_empty_tensors(node: ir.Node) -> Any:
-    """A rewrite rule for a node that has one. None leaves a composite or a loop to its expansion."""
+def without_empty_tensors(node: ir.Node) -> Rewritten:
+    """A rewrite rule for a node with an empty tensor. None leaves a composite or a loop to its expansion."""
     if all(0 in value.shape for value in node.outputs):
         return [
             ir.constant(np.zeros([int(n) for n in value.shape], value.dtype.numpy)) for value in node.outputs

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import TypeVar
 
 from exporter import ir
 from exporter.ir import Trait, Value
 
-from ..rewrite import rewrite
+from ..rewrite import Rewritten, rewrite
 
 # The attributes that have one entry for each axis.
 _PER_AXIS = ir.OpTable(slice=("starts", "limits", "steps"), pad=("low", "high", "interior"))
 
+Item = TypeVar("Item")
 
-def _last(items: tuple[Any, ...]) -> tuple[Any, ...]:
+
+def _last(items: tuple[Item, ...]) -> tuple[Item, ...]:
     return (items[0], *items[2:], items[1])
 
 
@@ -22,7 +24,7 @@ def _last(items: tuple[Any, ...]) -> tuple[Any, ...]:
 def _channels_last(op: ir.Op) -> ir.Op:
     """The operation with axis 1 moved to the end in its result, and in each operand but the bias."""
 
-    def infer(*operands: ir.TensorType, **attrs: Any) -> ir.TensorType:
+    def infer(*operands: ir.TensorType, **attrs: ir.Attribute) -> ir.TensorType:
         first = [
             ir.TensorType((operand.shape[0], operand.shape[-1], *operand.shape[1:-1]), operand.dtype)
             for operand in operands[:2]
@@ -31,7 +33,7 @@ def _channels_last(op: ir.Op) -> ir.Op:
         assert isinstance(result, ir.TensorType)
         return ir.TensorType(_last(result.shape), result.dtype)
 
-    def expand(*operands: Value, **attrs: Any) -> Value:
+    def expand(*operands: Value, **attrs: ir.Attribute) -> Value:
         first = [ir.move_axis(operand, -1, 1) for operand in operands[:2]]
         return ir.move_axis(op(*first, *operands[2:], **attrs), 1, -1)
 
@@ -64,7 +66,7 @@ def to_channels_last(graph: ir.Graph) -> ir.Graph:
         held = held_last(x)
         return ir.move_axis(x, 1, -1) if held is None else held
 
-    def follow(node: ir.Node) -> Any:
+    def follow(node: ir.Node) -> Rewritten:
         name, operands, attrs = node.op.name, node.inputs, dict(node.attrs)
         if _has_channels_first(node):
             return ir.move_axis(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from exporter.ir import DType, Trait, Value
 from ..dead_code import remove_dead_code
 from ..folding import constant_of, splat_of
 from ..legalize import refusal_of, refuse
-from ..rewrite import rewrite
+from ..rewrite import Rewritten, rewrite
 
 Narrowed = Mapping[DType, DType]
 # Like views, these give results about as large as their largest operand.
@@ -24,7 +23,7 @@ _KEEP_MAGNITUDE = ir.op_names("concat", "neg", "abs", "or", "xor", "convert", "a
 
 
 def prepare_narrowing(graph: ir.Graph, narrowed: Narrowed, target: str) -> ir.Graph:
-    """Rewrites what would lose accuracy or range for no need, and refuses what must lose it."""
+    """Rewrites nodes that narrowing would harm needlessly, and refuses those that cannot be narrowed."""
     graph = remove_dead_code(rewrite(graph, functools.partial(_keep_meaning, narrowed=narrowed)))
     refusals: list[Refusal] = []
     reach: dict[Value, float] = {}
@@ -38,7 +37,7 @@ def prepare_narrowing(graph: ir.Graph, narrowed: Narrowed, target: str) -> ir.Gr
     return graph
 
 
-def _largest(dtype: DType) -> Any:
+def _largest(dtype: DType) -> float:
     return float(dtype.finfo.max) if dtype.is_float else dtype.highest
 
 
@@ -52,7 +51,7 @@ def _misfits(array: np.ndarray, dtype: DType) -> np.ndarray:
     return array[np.isfinite(array) & (_saturated(array, dtype) != array)]
 
 
-def _keep_meaning(node: ir.Node, narrowed: Narrowed) -> Any:
+def _keep_meaning(node: ir.Node, narrowed: Narrowed) -> Rewritten:
     if not node.inputs or (narrow := narrowed.get(node.inputs[0].dtype)) is None:
         return None
     first, second = node.inputs[0], node.inputs[-1]
@@ -68,7 +67,7 @@ def _keep_meaning(node: ir.Node, narrowed: Narrowed) -> Any:
     return None
 
 
-def _against_far_bound(node: ir.Node, narrow: DType) -> Any:
+def _against_far_bound(node: ir.Node, narrow: DType) -> Rewritten:
     """A bound outside the narrow range, such as int64's lowest, is on the same side of every value."""
     for place, operand in enumerate(node.inputs):
         bound, other = splat_of(operand), node.inputs[1 - place]
@@ -90,7 +89,7 @@ def _problem(node: ir.Node, narrowed: Narrowed, reach: dict[Value, float]) -> st
     if not any(value.dtype in narrowed for value in (*node.inputs, *node.outputs)):
         return ""
     if node.is_a("bitcast", "shift_right_logical", "custom_call"):
-        return f"a {name} depends on the width"
+        return f"the result of {name} depends on the dtype's width"
     narrow, result = narrowed.get(node.outputs[0].dtype), node.outputs[0]
     if narrow is None:
         return ""
@@ -114,7 +113,7 @@ def _problem(node: ir.Node, narrowed: Narrowed, reach: dict[Value, float]) -> st
     return ""
 
 
-def _narrow_attr(attr: Any, narrowed: Narrowed) -> Any:
+def _narrow_attr(attr: ir.Attribute, narrowed: Narrowed) -> ir.Attribute:
     if isinstance(attr, DType):
         return narrowed.get(attr, attr)
     if isinstance(attr, ir.TensorType):
@@ -135,11 +134,11 @@ def as_narrowed(node: ir.Node, narrowed: Narrowed) -> ir.Node:
     return view
 
 
-def _narrow_data(attr: Any, narrowed: Narrowed) -> Any:
+def _narrow_data(attr: ir.Attribute, narrowed: Narrowed) -> ir.Attribute:
     if isinstance(attr, ir.Graph):
         return narrow(attr, narrowed)
     if isinstance(attr, np.ndarray) and (dtype := narrowed.get(DType.of(attr.dtype))):
-        # The model's own constants fit. One that does not is an expansion's identity for a max or a min.
+        # Only an expansion's identity for a max or a min can be out of range here, so it saturates.
         return _saturated(attr, dtype).astype(dtype.numpy)
     return _narrow_attr(attr, narrowed)
 

@@ -7,14 +7,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 from exporter import ir
 from exporter.ir import Trait, Value
 
 from ..common_subexpressions import merge_common_subexpressions
 from ..dead_code import remove_dead_code
-from ..rewrite import rewrite
+from ..rewrite import Rewritten, rewrite
 from .declaration import Limits
 
 
@@ -26,7 +25,7 @@ def ranks_fit(node: ir.Node, limits: Limits) -> bool:
 
 
 def join_reshapes(graph: ir.Graph) -> ir.Graph:
-    def join(node: ir.Node) -> Any:
+    def join(node: ir.Node) -> Rewritten:
         source = node.inputs[0].node if node.is_a("reshape") else None
         if source and source.is_a("constant"):
             return ir.constant(source.attrs["value"].reshape(node.output.shape))
@@ -35,7 +34,7 @@ def join_reshapes(graph: ir.Graph) -> ir.Graph:
     return remove_dead_code(merge_common_subexpressions(rewrite(graph, join)))
 
 
-def at_other_ranks(node: ir.Node) -> Any:
+def at_other_ranks(node: ir.Node) -> Rewritten:
     """A rewrite rule: the node at ranks from 1 to 4. None leaves it to its expansion."""
     name = node.op.name
     if node.op.elementwise:
@@ -56,7 +55,7 @@ def _around(x: Value, axis: int) -> Value:
     return ir.reshape(x, (ir.product(x.shape[:axis]), x.shape[axis], ir.product(x.shape[axis + 1 :])))
 
 
-def _along_axis(node: ir.Node, axis: int) -> Any:
+def _along_axis(node: ir.Node, axis: int) -> Rewritten:
     operands = [
         ir.flatten(operand) if place == 1 and node.is_a("take", "put") else _around(operand, axis)
         for place, operand in enumerate(node.inputs)
@@ -85,7 +84,9 @@ def _slice(node: ir.Node, x: Value, starts: ir.Shape, limits: ir.Shape, steps: t
     )
 
 
-def _pad(node: ir.Node, x: Value, fill: Value, low: ir.Shape, high: ir.Shape, interior: Any) -> Value:
+def _pad(
+    node: ir.Node, x: Value, fill: Value, low: ir.Shape, high: ir.Shape, interior: tuple[int, ...]
+) -> Value:
     return _axis_by_axis(
         x, lambda part, axis: ir.pad_axis(part, 1, low[axis], high[axis], fill, interior[axis])
     )

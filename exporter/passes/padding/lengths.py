@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TypeAlias
 
 from exporter import ir
 from exporter.ir import DType, Shape, Size, Value, sizes
 
-# The least and the most that a size can be, over the inputs' sizes. None is unbounded.
-Interval = tuple[Any, Any]
+# One end of an interval, in terms of the inputs' sizes. None is unbounded.
+Bound: TypeAlias = Size | None
+# The least and the most that a size can be.
+Interval: TypeAlias = tuple[Bound, Bound]
 
 
-def _both(combine: Callable[[Size, Size], Size], a: Any, b: Any) -> Any:
+def _both(combine: Callable[[Size, Size], Size], a: Bound, b: Bound) -> Bound:
     return None if a is None or b is None else combine(a, b)
 
 
-def _either(combine: Callable[[Size, Size], Size], a: Any, b: Any) -> Any:
+def _either(combine: Callable[[Size, Size], Size], a: Bound, b: Bound) -> Bound:
     return b if a is None else a if b is None else combine(a, b)
 
 
@@ -70,7 +72,7 @@ class Lengths:
         return any(not self.unknown.isdisjoint(sizes.symbols_of(size)) for size in given)
 
     def _interval(self, size: Size) -> Interval:
-        def leaf(term: Any) -> Interval:
+        def leaf(term: int | str) -> Interval:
             if term not in self.unknown:
                 return (term if isinstance(term, int) else self.scope[term],) * 2
             high = self.scope.symbols[term].high
@@ -91,7 +93,7 @@ class Lengths:
         return tuple(map(self.bound, shape))
 
     def value(self, size: Size) -> Value:
-        def leaf(term: Any) -> Value:
+        def leaf(term: int | str) -> Value:
             if term in self.unknown:
                 return self.values[term]
             return ir.constant(term if isinstance(term, int) else self.scope[term], DType.I64)
@@ -103,7 +105,7 @@ class Lengths:
         gaps = [size - have for size, have in zip(self.padded(shape), x.shape, strict=True)]
         return ir.pad(x, [0] * x.rank, gaps)
 
-    def mask(self, x: Value, shape: Shape, fill: Any, axes: Iterable[int] | None = None) -> Value:
+    def mask(self, x: Value, shape: Shape, fill: ir.Operand, axes: Iterable[int] | None = None) -> Value:
         """Fill the padding along those axes, or along all."""
         for axis in range(x.rank) if axes is None else axes:
             if self.varies(shape[axis]):

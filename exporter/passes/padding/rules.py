@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from exporter import ir
 from exporter.errors import Refusal, UnsupportedError
 from exporter.ir import DType, Node, Shape, Size, Trait, Value
 
+from ..rewrite import Rewritten
 from .lengths import Lengths
 
-_RULES = ir.OpTable[Callable[..., Any]]()
+_RULES = ir.OpTable[Callable[..., Rewritten]]()
 
 
 def pad_to_bounds(graph: ir.Graph) -> ir.Graph:
@@ -33,7 +33,7 @@ def pad_to_bounds(graph: ir.Graph) -> ir.Graph:
         except ir.Inexpressible as error:
             refusal = Refusal(cursor.origin.aten or "a cotangent", str(error), str(cursor.origin))
             raise UnsupportedError.listing(
-                [refusal], "The onnx target has sizes that depend on data."
+                [refusal], "Try the onnx target, which supports sizes that depend on data."
             ) from error
     return result
 
@@ -45,13 +45,13 @@ def _run(lengths: Lengths, graph: ir.Graph, arguments: Sequence[Value]) -> list[
     for node in graph.nodes:
         ir.cursor().origin = node.origin
         results = _translate(lengths, node, [new[value] for value in node.inputs])
-        if not node.is_a("new_size"):
+        if results is not None:  # `new_size` only binds a length.
             for value, result in zip(node.outputs, ir.as_values(results), strict=True):
                 new[value] = lengths.fit(result, value.shape)
     return [new[value] for value in graph.outputs]
 
 
-def _translate(lengths: Lengths, node: Node, operands: list[Value]) -> Any:
+def _translate(lengths: Lengths, node: Node, operands: list[Value]) -> Rewritten:
     op, name = node.op, node.op.name
     if not node.regions and not lengths.varies(*node.symbolic_sizes()):
         return op(*operands, **node.attrs)
@@ -67,7 +67,7 @@ def _translate(lengths: Lengths, node: Node, operands: list[Value]) -> Any:
         if not lengths.varies(*elsewhere, *(set(node.symbolic_sizes()) - rows)):
             return op(*operands, **node.attrs)
     if (expand := op.expand) is None:
-        raise ir.Inexpressible(f"{name} cannot work on a size that depends on the data")
+        raise ir.Inexpressible(f"{name} does not support a size that depends on the data")
     expansion = ir.build(lambda *values: expand(*values, **node.attrs), [value.type for value in node.inputs])
     return _run(lengths, expansion, operands)
 
@@ -191,14 +191,14 @@ def _concat(lengths: Lengths, node: Node, *parts: Value, axis: int) -> Value:
 
 
 @_RULES(*(name for name, op in ir.OPS.items() if op.combine))
-def _reduce(lengths: Lengths, node: Node, x: Value, **attrs: Any) -> Value:
+def _reduce(lengths: Lengths, node: Node, x: Value, **attrs: ir.Attribute) -> Value:
     identity = x.dtype.identity(node.op.combine)
     axes = attrs["axes"] if "axes" in attrs else [attrs["axis"]]
     return node.op(lengths.mask(x, node.inputs[0].shape, identity, axes), **attrs)
 
 
 @_RULES("sort")
-def _sort(lengths: Lengths, node: Node, x: Value, axis: int, descending: bool) -> Any:
+def _sort(lengths: Lengths, node: Node, x: Value, axis: int, descending: bool) -> Rewritten:
     """The sort is stable, so the padding stays behind elements that equal it."""
     last = x.dtype.lowest if descending else math.nan if x.dtype.is_float else x.dtype.highest
     return ir.sort(lengths.mask(x, node.inputs[0].shape, last, [axis]), axis, descending)
@@ -250,14 +250,14 @@ def _region(lengths: Lengths, region: ir.Graph, like: Sequence[Value]) -> Callab
 @_RULES("cond")
 def _cond(
     lengths: Lengths, node: Node, flag: Value, *operands: Value, then: ir.Graph, otherwise: ir.Graph
-) -> Any:
+) -> Rewritten:
     return ir.cond(
         flag, _region(lengths, then, node.outputs), _region(lengths, otherwise, node.outputs), operands
     )
 
 
 @_RULES("while")
-def _while(lengths: Lengths, node: Node, *operands: Value, test: ir.Graph, body: ir.Graph) -> Any:
+def _while(lengths: Lengths, node: Node, *operands: Value, test: ir.Graph, body: ir.Graph) -> Rewritten:
     count, decide = len(node.outputs), _region(lengths, test, test.outputs)
     step = _region(lengths, body, node.outputs)
     return ir.while_loop(lambda *state: decide(*state)[0], step, operands[:count], operands[count:])

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from exporter import ir, passes
 from exporter.artifact.contents import Content
 from exporter.passes import Pass
+from exporter.passes.rewrite import Rewritten
 from exporter.targets.base import Entry, Target
 from exporter.targets.mlir import ModuleBuilder, RuleTable, widened
 
@@ -35,7 +34,7 @@ class Linalg(Target):
     def supports(self, node: ir.Node) -> bool:
         return SCALARS.supports(node) or forms.FORMS.supports(node) or RULES.supports(node)
 
-    def rewrite(self, node: ir.Node) -> Any:
+    def rewrite(self, node: ir.Node) -> Rewritten:
         name = node.op.name
         if (
             node.is_a("linear", "conv_transpose") and node.output.dtype.is_half

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+
+from iree.compiler import ir as mlir
 
 from exporter import ir
 from exporter.ir import Node
@@ -14,16 +15,18 @@ from .emitter import Emitter
 RULES = RuleTable()
 
 
-def _cast_all(e: Emitter, tensors: Sequence[Any], values: Sequence[ir.Value]) -> list[Any]:
+def _cast_all(e: Emitter, tensors: Sequence[mlir.Value], values: Sequence[ir.Value]) -> list[mlir.Value]:
     return [e.cast(tensor, e.builder.type_of(value)) for tensor, value in zip(tensors, values, strict=True)]
 
 
-def _inline(e: Emitter, graph: ir.Graph, arguments: Sequence[Any]) -> list[Any]:
+def _inline(e: Emitter, graph: ir.Graph, arguments: Sequence[mlir.Value]) -> list[mlir.Value]:
     return e.graph(graph, _cast_all(e, arguments, graph.inputs))
 
 
 @RULES("cond")
-def _cond(e: Emitter, node: Node, flag: Any, *operands: Any, then: ir.Graph, otherwise: ir.Graph) -> Any:
+def _cond(
+    e: Emitter, node: Node, flag: mlir.Value, *operands: mlir.Value, then: ir.Graph, otherwise: ir.Graph
+) -> list[mlir.Value]:
     types = [e.builder.type_of(value) for value in node.outputs]
     operation = e.builder.operation("scf.if", types, [e.extract(flag, [])], regions=2)
     for region, graph in zip(operation.regions, (then, otherwise), strict=True):
@@ -33,7 +36,7 @@ def _cond(e: Emitter, node: Node, flag: Any, *operands: Any, then: ir.Graph, oth
 
 
 @RULES("while")
-def _while(e: Emitter, node: Node, *operands: Any, test: ir.Graph, body: ir.Graph) -> Any:
+def _while(e: Emitter, node: Node, *operands: mlir.Value, test: ir.Graph, body: ir.Graph) -> list[mlir.Value]:
     carried, fixed = _cast_all(e, operands[: len(node.outputs)], node.outputs), operands[len(node.outputs) :]
     types = [value.type for value in carried]
     operation = e.builder.operation("scf.while", types, carried, regions=2)

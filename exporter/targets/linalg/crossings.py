@@ -52,7 +52,7 @@ def _crossed(graph: ir.Graph) -> set[ir.Value]:
 
 
 def separate_crossings(graph: ir.Graph) -> ir.Graph:
-    """Such a result is reversed twice, which no fusion with its reduction gets past."""
+    """Reverses twice each reduction result that is read along two axes, which blocks the fusion."""
 
     def separated(node: ir.Node) -> Callable[..., ir.Value]:
         def build(*operands: ir.Value) -> ir.Value:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 from iree.compiler import ir as mlir
@@ -13,6 +13,9 @@ from exporter import ir
 from exporter.ir import DType
 from exporter.passes.reshapes import kept_axes
 from exporter.targets.mlir import LONGEST_BOOL_CONSTANT, GraphEmitter, ModuleBuilder, RuleTable
+
+# For each axis of an operand: a loop's number, None for the first element, or affine text.
+Access: TypeAlias = Sequence[int | str | None]
 
 _DYNAMIC = mlir.ShapedType.get_dynamic_size()
 _SIZE_OPERATIONS = {
@@ -25,24 +28,24 @@ class Emitter(GraphEmitter):
 
     def __init__(self, builder: ModuleBuilder, rules: RuleTable) -> None:
         super().__init__(builder, rules)
-        self._tensors: dict[ir.Value, Any] = {}
+        self._tensors: dict[ir.Value, mlir.Value] = {}
 
     @property
-    def index(self) -> Any:
+    def index(self) -> mlir.Type:
         return self.builder.parse_type("index")
 
-    def arith(self, name: str, *operands: Any) -> Any:
+    def arith(self, name: str, *operands: mlir.Value) -> mlir.Value:
         return self.builder.value(f"arith.{name}", operands[-1].type, *operands)
 
-    def constant(self, array: np.ndarray) -> Any:
+    def constant(self, array: np.ndarray) -> mlir.Value:
         if array.dtype == bool and array.size > LONGEST_BOOL_CONSTANT:
             flags = self.builder.tensor(array.shape, DType.BOOL)
             return self.builder.value("arith.trunci", flags, self.constant(array.astype(np.int8)))
         attribute = self.builder.dense(array)
         return self.builder.value("arith.constant", attribute.type, value=attribute)
 
-    def scalar(self, number: Any, dtype: DType) -> Any:
-        def make() -> Any:
+    def scalar(self, number: float, dtype: DType) -> mlir.Value:
+        def make() -> mlir.Value:
             type = self.builder.element(dtype)
             if dtype.is_float:
                 attribute = mlir.FloatAttr.get(type, float(number))
@@ -52,16 +55,16 @@ class Emitter(GraphEmitter):
 
         return self.once((repr(number), dtype), make)
 
-    def element(self, value: ir.Value, tensor: Any) -> Any:
+    def element(self, value: ir.Value, tensor: mlir.Value) -> mlir.Value:
         """The one element of a tensor, as a scalar."""
         if node := value.made_by("constant"):
             return self.scalar(node.attrs["value"].item(), value.dtype)
         return self.extract(tensor, [self.size(0)] * value.rank)
 
-    def extract(self, tensor: Any, place: Iterable[Any]) -> Any:
+    def extract(self, tensor: mlir.Value, place: Iterable[mlir.Value]) -> mlir.Value:
         return self.builder.value("tensor.extract", tensor.type.element_type, tensor, *place)
 
-    def read(self, value: ir.Value, place: Sequence[Any]) -> Any:
+    def read(self, value: ir.Value, place: Sequence[mlir.Value]) -> mlir.Value:
         """An element, from behind any slices: IREE cannot compile a gather from rows with gaps."""
         if cut := value.made_by("slice"):
             moves = zip(place, cut.attrs["steps"], cut.attrs["starts"], strict=True)
@@ -77,30 +80,30 @@ class Emitter(GraphEmitter):
                 return self.read(source, inner)
         return self.extract(self._tensors[value], place)
 
-    def graph(self, graph: ir.Graph, arguments: Sequence[Any]) -> list[Any]:
+    def graph(self, graph: ir.Graph, arguments: Sequence[mlir.Value]) -> list[mlir.Value]:
         self._tensors.update(zip(graph.inputs, arguments, strict=True))
         return super().graph(graph, arguments)
 
-    def size_constant(self, number: int) -> Any:
+    def size_constant(self, number: int) -> mlir.Value:
         return self.builder.value("arith.constant", self.index, value=self.builder.integer(number, "index"))
 
-    def axis_size(self, tensor: Any, axis: int) -> Any:
+    def axis_size(self, tensor: mlir.Value, axis: int) -> mlir.Value:
         return self.builder.value("tensor.dim", self.index, tensor, self.size(axis))
 
-    def size_operation(self, name: str, left: Any, right: Any) -> Any:
+    def size_operation(self, name: str, left: mlir.Value, right: mlir.Value) -> mlir.Value:
         return self.arith(_SIZE_OPERATIONS[name], left, right)
 
-    def position(self, axis: int) -> Any:
+    def position(self, axis: int) -> mlir.Value:
         """Inside a `linalg.generic`, the index along one of its loops."""
         dim = self.builder.integer(axis)
         return self.once(("position", axis), lambda: self.builder.value("linalg.index", self.index, dim=dim))
 
-    def clamped(self, number: Any, size: ir.Size) -> Any:
-        """An integer as an index below `size`. One that is outside must not reach other memory."""
+    def clamped(self, number: mlir.Value, size: ir.Size) -> mlir.Value:
+        """An integer as an index below `size`, so that an index out of range cannot read other memory."""
         place = self.builder.value("arith.index_cast", self.index, number)
         return self.arith("minui", place, self.size(size - 1))
 
-    def mixed(self, sizes: ir.Shape) -> tuple[Any, list[Any]]:
+    def mixed(self, sizes: ir.Shape) -> tuple[mlir.Attribute, list[mlir.Value]]:
         """Sizes as MLIR lists them: an attribute of the fixed ones, and operands for the rest."""
         fixed = self.builder.integers(size if isinstance(size, int) else _DYNAMIC for size in sizes)
         return fixed, [self.size(size) for size in sizes if not isinstance(size, int)]
@@ -108,43 +111,44 @@ class Emitter(GraphEmitter):
     def segmented(
         self,
         name: str,
-        results: Sequence[Any],
-        segments: Sequence[Sequence[Any]],
+        results: Sequence[mlir.Type],
+        segments: Sequence[Sequence[mlir.Value]],
         regions: int = 0,
-        **attrs: Any,
-    ) -> Any:
+        **attrs: mlir.Attribute,
+    ) -> mlir.Operation:
         """An operation with several lists of operands."""
         attrs["operandSegmentSizes"] = self.builder.integers(map(len, segments), "i32")
         return self.builder.operation(
             name, results, [operand for part in segments for operand in part], attrs, regions
         )
 
-    def cast(self, tensor: Any, type: Any) -> Any:
+    def cast(self, tensor: mlir.Value, type: mlir.Type) -> mlir.Value:
         """A guard can make a dynamic size equal to a fixed one, which MLIR's types tell apart."""
         return tensor if tensor.type == type else self.builder.value("tensor.cast", type, tensor)
 
-    def adopt(self, value: ir.Value, result: Any) -> Any:
+    def adopt(self, value: ir.Value, result: mlir.Value) -> mlir.Value:
         self._tensors[value] = self.cast(result, self.builder.type_of(value))
         return self._tensors[value]
 
-    def empty(self, shape: ir.Shape, dtype: DType) -> Any:
+    def empty(self, shape: ir.Shape, dtype: DType) -> mlir.Value:
         type = self.builder.tensor(shape, dtype)
         return self.once(
             (shape, dtype), lambda: self.builder.value("tensor.empty", type, *self.mixed(shape)[1])
         )
 
-    def filled(self, shape: ir.Shape, dtype: DType, number: Any) -> Any:
+    def filled(self, shape: ir.Shape, dtype: DType, number: mlir.Value) -> mlir.Value:
         return self.named("fill", [self.scalar(number, dtype)], self.empty(shape, dtype))
 
-    def named(self, name: str, inputs: Sequence[Any], start: Any, **attributes: Any) -> Any:
+    def named(
+        self, name: str, inputs: Sequence[mlir.Value], start: mlir.Value, **attributes: mlir.Attribute
+    ) -> mlir.Value:
         operation = self.segmented(f"linalg.{name}", [start.type], [inputs, [start]], 1, **attributes)
         fill_builtin_region(operation)
         return operation.result
 
-    def maps(self, rank: int, accesses: Iterable[Sequence[Any]]) -> Any:
-        """An access has, for each axis, a loop's number, None for the first element, or affine text."""
+    def maps(self, rank: int, accesses: Iterable[Access]) -> mlir.Attribute:
 
-        def term(loop: Any) -> str:
+        def term(loop: int | str | None) -> str:
             return "0" if loop is None else f"d{loop}" if isinstance(loop, int) else loop
 
         loops = ", ".join(map(term, range(rank)))
@@ -153,11 +157,11 @@ class Emitter(GraphEmitter):
 
     def generic(
         self,
-        inputs: Sequence[tuple[Any, Sequence[Any]]],
-        starts: Sequence[Any],
-        body: Callable[..., Sequence[Any]],
+        inputs: Sequence[tuple[mlir.Value, Access]],
+        starts: Sequence[mlir.Value],
+        body: Callable[..., Sequence[mlir.Value]],
         reductions: int = 0,
-    ) -> list[Any]:
+    ) -> list[mlir.Value]:
         """Loops over the results' axes, then over `reductions` more. Each input comes with its access."""
         rank, tensors = starts[0].type.rank, [tensor for tensor, _ in inputs]
         kinds = ["#linalg.iterator_type<parallel>"] * rank + ["#linalg.iterator_type<reduction>"] * reductions

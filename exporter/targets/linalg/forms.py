@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from exporter import ir, passes
 from exporter.ir import DType, TensorType, Value
+from exporter.ir.ops.windows import Padding, Steps
 from exporter.ir.sizes import bounds
 from exporter.passes.folding import splat_of
+from exporter.passes.rewrite import Rewritten
 from exporter.passes.simplify import simplify
 from exporter.targets.mlir import NativeOp, RuleTable, power, widened
 
@@ -31,11 +32,11 @@ FORMS("put", "scatter")(writes.write)
 # `fuse_groups` takes every broadcast into a loop.
 FORMS["broadcast"] = lambda node, x, shape: None
 # Operation name -> `rule(*operands, **attributes)`, which says it with the IR's other operations.
-ALTERNATIVES = ir.OpTable[Callable[..., Any]](sort=sorting.sort, cumsum=sorting.cumsum)
+ALTERNATIVES = ir.OpTable[Callable[..., Rewritten]](sort=sorting.sort, cumsum=sorting.cumsum)
 
 
 def to_forms(graph: ir.Graph) -> ir.Graph:
-    def rule(node: ir.Node) -> Any:
+    def rule(node: ir.Node) -> Rewritten:
         if node.op is not EMPTY and node.outputs and all(0 in value.shape for value in node.outputs):
             return [EMPTY(result=value.type) for value in node.outputs]
         form = FORMS.get(node.op.name)
@@ -51,7 +52,7 @@ FORMS["reduce_prod"] = lambda node, x, axes: widened(node) if x.dtype.is_half el
 
 
 @FORMS("reduce_sum")
-def _sum(node: ir.Node, x: Value, axes: tuple[int, ...]) -> Any:
+def _sum(node: ir.Node, x: Value, axes: tuple[int, ...]) -> Rewritten:
     """A long sum goes in stages, since the error of one running total grows with its length."""
     if x.dtype.is_half:
         return widened(node)
@@ -75,7 +76,7 @@ def _sum(node: ir.Node, x: Value, axes: tuple[int, ...]) -> Any:
 
 
 @FORMS("sin", "cos")
-def _sine(node: ir.Node, x: Value) -> Any:
+def _sine(node: ir.Node, x: Value) -> Rewritten:
     if x.dtype is DType.F32:
         return functions.sine(x, quarter_turns=int(node.is_a("cos")))
     return widened(node) if x.dtype.is_half else None
@@ -85,7 +86,7 @@ FORMS["pow"] = lambda node, x, y: widened(node) if x.dtype.is_half else power(x,
 
 
 @FORMS("convert")
-def _convert(node: ir.Node, x: Value, dtype: DType) -> Any:
+def _convert(node: ir.Node, x: Value, dtype: DType) -> Rewritten:
     if x.dtype is DType.BF16 and dtype.is_float and x.made_by("convert"):
         return ir.convert(functions.widen_bfloat16(x), dtype)
     return None
@@ -127,7 +128,7 @@ def _matmul(node: ir.Node, left: Value, right: Value) -> Value:
     return ir.convert(ir.reshape(product, output.shape), output.dtype)
 
 
-def _exact_padding(x: Value, window: Any, padding: Any, strides: Any, dilations: Any) -> Any:
+def _exact_padding(x: Value, window: ir.Shape, padding: Padding, strides: Steps, dilations: Steps) -> Padding:
     """Padding that also crops what no window reaches, which IREE rejects on an axis of one window."""
     parts = zip(x.shape[2:], window, padding, strides, dilations, strict=True)
     return tuple(
@@ -136,7 +137,7 @@ def _exact_padding(x: Value, window: Any, padding: Any, strides: Any, dilations:
     )
 
 
-def _convolve(x: Value, weight: Value, counts: ir.Shape, groups: int, **steps: Any) -> Value:
+def _convolve(x: Value, weight: Value, counts: ir.Shape, groups: int, **steps: ir.Attribute) -> Value:
     (batch, channels), filters, kernel = x.shape[:2], weight.shape[0], weight.shape[2:]
     shape, dtype = (batch, filters, *counts), x.dtype.accumulator
     if groups == 1:
@@ -158,7 +159,7 @@ def _convolve(x: Value, weight: Value, counts: ir.Shape, groups: int, **steps: A
 # No named operation has both groups and three spatial axes.
 @FORMS("conv", when=lambda node: node.attrs["groups"] == 1 or node.output.rank < 5)
 def _conv(
-    node: ir.Node, x: Value, weight: Value, *bias: Value, padding: Any, groups: int, **steps: Any
+    node: ir.Node, x: Value, weight: Value, *bias: Value, padding: Padding, groups: int, **steps: ir.Attribute
 ) -> Value:
     output = node.output
     if 0 in x.shape or 0 in weight.shape:
@@ -175,8 +176,8 @@ def _conv(
 
 @ALTERNATIVES("conv_weight_grad")
 def _conv_weight_grad(
-    x: Value, grad: Value, kernel: Any, strides: Any, padding: Any, dilations: Any, groups: int
-) -> Any:
+    x: Value, grad: Value, kernel: Steps, strides: Steps, padding: Padding, dilations: Steps, groups: int
+) -> Rewritten:
     """A convolution in which the gradient slides over the input, and the batch is what is summed over."""
     batch, channels, *sizes = x.shape
     if (groups > 1 and len(kernel) == 3) or 0 in grad.shape:
@@ -190,7 +191,7 @@ def _conv_weight_grad(
 
 
 @FORMS("max_pool", "avg_pool")
-def _pool(node: ir.Node, x: Value, window: Any, padding: Any, **steps: Any) -> Any:
+def _pool(node: ir.Node, x: Value, window: ir.Shape, padding: Padding, **steps: ir.Attribute) -> Rewritten:
     is_max, output = node.is_a("max_pool"), node.output
     if x.dtype is DType.U8:  # The named maximum is signed.
         return ir.convert(node.op(ir.convert(x, DType.I32), **node.attrs), DType.U8)
@@ -207,7 +208,7 @@ def _pool(node: ir.Node, x: Value, window: Any, padding: Any, **steps: Any) -> A
 
 
 @ALTERNATIVES("max_pool_indices")
-def _max_pool_indices(x: Value, padding: Any, **geometry: Any) -> Value:
+def _max_pool_indices(x: Value, padding: Padding, **geometry: ir.Attribute) -> Value:
     best = ir.max_pool(x, padding=padding, **geometry)
     places = ir.reshape(ir.iota(ir.product(x.shape[2:]), DType.I32), x.shape[2:])
     padding = _exact_padding(x, padding=padding, **geometry)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+
+from iree.compiler import ir as mlir
 
 from exporter import ir, passes
 from exporter.ir import DType, Node
+from exporter.ir.ops.windows import Steps
 from exporter.passes.elementwise_groups import Group, Read, elementwise_groups
 from exporter.targets.mlir import NativeOp, RuleTable, identity
 
 from .crossings import separate_crossings
-from .emitter import Emitter
+from .emitter import Access, Emitter
 from .forms import WINDOW_WINNER
 from .scalars import SCALARS, combine, convert
 from .writes import COLLECT
@@ -33,7 +36,7 @@ def _tensor_reads(group: Group) -> list[Read]:
 
 
 def _before_transposes(graph: ir.Graph) -> set[ir.Value]:
-    """IREE 3.14 moves a transpose up to these, and breaks the loop that makes one if it has other results."""
+    """The values that IREE 3.14 hoists a transpose to, which breaks a loop that has other results."""
     found: set[ir.Value] = set()
     for node in reversed(graph.nodes):
         passes_up = node.op.elementwise or node.is_a("reshape", "slice", "broadcast")
@@ -60,13 +63,13 @@ def fuse_groups(graph: ir.Graph) -> ir.Graph:
     return passes.remove_dead_code(ir.Graph(graph.scope, graph.inputs, nodes, graph.outputs))
 
 
-def _number(e: Emitter, index: Any, dtype: DType) -> Any:
+def _number(e: Emitter, index: mlir.Value, dtype: DType) -> mlir.Value:
     return convert(
         e, DType.I64, e.builder.value("arith.index_cast", e.builder.element(DType.I64), index), dtype
     )
 
 
-def _computed(e: Emitter, read: Read) -> Any:
+def _computed(e: Emitter, read: Read) -> mlir.Value:
     source = read.source
     converted = source.made_by("convert")
     if size := (converted.inputs[0] if converted else source).made_by("size"):
@@ -78,7 +81,7 @@ def _computed(e: Emitter, read: Read) -> Any:
 
 
 @RULES(GROUP.name)
-def _group(e: Emitter, node: Node, *tensors: Any, group: Group, **_: Any) -> Any:
+def _group(e: Emitter, node: Node, *tensors: mlir.Value, group: Group, **_: ir.Attribute) -> list[mlir.Value]:
     reads, builder = _tensor_reads(group), e.builder
     # These come before the loop, where later loops can share them.
     scalars = {
@@ -87,7 +90,7 @@ def _group(e: Emitter, node: Node, *tensors: Any, group: Group, **_: Any) -> Any
         if _is_computed(read.source) and not read.source.made_by("iota")
     }
 
-    def body(*elements: Any) -> list[Any]:
+    def body(*elements: mlir.Value) -> list[mlir.Value]:
         known = scalars | dict(zip(reads, elements, strict=False))
         values = {
             value: known[read] if read in known else _computed(e, read) for value, read in group.reads.items()
@@ -104,32 +107,34 @@ def _group(e: Emitter, node: Node, *tensors: Any, group: Group, **_: Any) -> Any
     return e.generic([(tensor, read.axes) for tensor, read in zip(tensors, reads, strict=True)], starts, body)
 
 
-def _tabulate(e: Emitter, node: Node, element: Any, *inputs: tuple[Any, Any]) -> Any:
+def _tabulate(
+    e: Emitter, node: Node, element: Callable[..., mlir.Value], *inputs: tuple[mlir.Value, Access]
+) -> list[mlir.Value]:
     """`element` takes the position in the result, and an element of each input."""
     output = node.output
 
-    def body(*elements: Any) -> list[Any]:
+    def body(*elements: mlir.Value) -> list[mlir.Value]:
         return [element([e.position(axis) for axis in range(output.rank)], *elements[:-1])]
 
     return e.generic(inputs, [e.empty(output.shape, output.dtype)], body)
 
 
 @RULES("iota")
-def _iota(e: Emitter, node: Node, length: ir.Size, dtype: DType) -> Any:
+def _iota(e: Emitter, node: Node, length: ir.Size, dtype: DType) -> list[mlir.Value]:
     return _tabulate(e, node, lambda place: _number(e, place[0], dtype))
 
 
 @RULES("size")
-def _size(e: Emitter, node: Node, size: ir.Size) -> Any:
+def _size(e: Emitter, node: Node, size: ir.Size) -> mlir.Value:
     type = e.builder.type_of(node.output)
     return e.builder.value("tensor.from_elements", type, _number(e, e.size(size), DType.I64))
 
 
 @RULES("reverse")
-def _reverse(e: Emitter, node: Node, x: Any, axes: tuple[int, ...]) -> Any:
+def _reverse(e: Emitter, node: Node, x: mlir.Value, axes: tuple[int, ...]) -> list[mlir.Value]:
     lasts = {axis: e.size(node.output.shape[axis] - 1) for axis in axes}
 
-    def element(place: list[Any]) -> Any:
+    def element(place: list[mlir.Value]) -> mlir.Value:
         mirrored = [e.arith("subi", lasts[n], index) if n in axes else index for n, index in enumerate(place)]
         return e.read(node.inputs[0], mirrored)
 
@@ -137,24 +142,27 @@ def _reverse(e: Emitter, node: Node, x: Any, axes: tuple[int, ...]) -> Any:
 
 
 @RULES("take", "gather")
-def _gather(e: Emitter, node: Node, x: Any, indices: Any, axis: int) -> Any:
+def _gather(e: Emitter, node: Node, x: mlir.Value, indices: mlir.Value, axis: int) -> list[mlir.Value]:
     source, index = node.inputs
     end = axis + index.rank if node.is_a("take") else axis + 1
     access = range(axis, end) if node.is_a("take") else range(index.rank)
 
-    def element(place: list[Any], number: Any) -> Any:
+    def element(place: list[mlir.Value], number: mlir.Value) -> mlir.Value:
         return e.read(source, [*place[:axis], e.clamped(number, source.shape[axis]), *place[end:]])
 
     return _tabulate(e, node, element, (indices, access))
 
 
 @RULES(COLLECT.name)
-def _collect(e: Emitter, node: Node, indices: Any, updates: Any, axis: int, how: str, **_: Any) -> Any:
+def _collect(
+    e: Emitter, node: Node, indices: mlir.Value, updates: mlir.Value, axis: int, how: str, **_: ir.Attribute
+) -> list[mlir.Value]:
     """A scatter as a reduction: each element looks through all the updates of its row for its own."""
     rank, dtype, index_type = node.output.rank, node.output.dtype, node.inputs[0].dtype
-    access, nothing = ir.replaced(range(rank), axis, rank), e.scalar(identity(how, dtype), dtype)
+    access = [rank if loop == axis else loop for loop in range(rank)]
+    nothing = e.scalar(identity(how, dtype), dtype)
 
-    def body(number: Any, update: Any, old: Any) -> list[Any]:
+    def body(number: mlir.Value, update: mlir.Value, old: mlir.Value) -> list[mlir.Value]:
         mine = SCALARS["eq"].emit(e, index_type, number, _number(e, e.position(axis), index_type))
         return [combine(e, how, dtype, old, e.arith("select", mine, update, nothing))]
 
@@ -166,14 +174,14 @@ def _collect(e: Emitter, node: Node, indices: Any, updates: Any, axis: int, how:
 def _window_winner(
     e: Emitter,
     node: Node,
-    x: Any,
-    places: Any,
-    best: Any,
-    window: Any,
-    strides: Any,
-    dilations: Any,
-    **_: Any,
-) -> Any:
+    x: mlir.Value,
+    places: mlir.Value,
+    best: mlir.Value,
+    window: Steps,
+    strides: Steps,
+    dilations: Steps,
+    **_: ir.Attribute,
+) -> list[mlir.Value]:
     """The greatest of: a NaN's place, and the complement of a maximum's place. Padding has the place -1."""
     shape, dtype = node.output.shape, node.inputs[0].dtype
     rank, kind = len(shape), DType.I32
@@ -182,7 +190,9 @@ def _window_winner(
     ]
     nothing, zero = e.scalar(kind.lowest, kind), e.scalar(0, kind)
 
-    def body(value: Any, place: Any, maximum: Any, _: Any, old: Any) -> list[Any]:
+    def body(
+        value: mlir.Value, place: mlir.Value, maximum: mlir.Value, _: mlir.Value, old: mlir.Value
+    ) -> list[mlir.Value]:
         wins = e.arith(
             "andi", SCALARS["eq"].emit(e, dtype, value, maximum), SCALARS["ge"].emit(e, kind, place, zero)
         )
@@ -192,5 +202,10 @@ def _window_winner(
         return [combine(e, "max", kind, old, key)]
 
     extent = (e.empty(window, dtype), range(rank, rank + len(window)))
-    inputs = [(x, (0, 1, *taps)), (places, taps), (best, range(rank)), extent]
+    inputs: list[tuple[mlir.Value, Access]] = [
+        (x, (0, 1, *taps)),
+        (places, taps),
+        (best, range(rank)),
+        extent,
+    ]
     return e.generic(inputs, [e.filled(shape, kind, kind.lowest)], body, reductions=len(window))

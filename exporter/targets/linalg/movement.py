@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import operator
-from typing import Any
+
+from iree.compiler import ir as mlir
 
 from exporter import ir
 from exporter.ir import Node, Shape
@@ -34,11 +35,11 @@ def _matching_runs(source: Shape, result: Shape) -> tuple[list[list[int]], list[
 
 
 @RULES("reshape")
-def _reshape(e: Emitter, node: Node, x: Any, shape: Shape) -> Any:
+def _reshape(e: Emitter, node: Node, x: mlir.Value, shape: Shape) -> mlir.Value:
     """Axes are merged, and then split."""
     builder, source, dtype = e.builder, node.inputs[0].shape, node.output.dtype
 
-    def merged(sizes: Shape, runs: list[list[int]]) -> Any:
+    def merged(sizes: Shape, runs: list[list[int]]) -> mlir.Value:
         return builder.tensor(tuple(ir.product(sizes[axis] for axis in run) for run in runs), dtype)
 
     merges, splits = _matching_runs(source, shape) if source and shape else ([], [])
@@ -56,7 +57,7 @@ def _reshape(e: Emitter, node: Node, x: Any, shape: Shape) -> Any:
 
 
 @RULES("slice")
-def _slice(e: Emitter, node: Node, x: Any, starts: Shape, limits: Shape, steps: Shape) -> Any:
+def _slice(e: Emitter, node: Node, x: mlir.Value, starts: Shape, limits: Shape, steps: Shape) -> mlir.Value:
     fixed, dynamic = zip(*map(e.mixed, (starts, node.output.shape, steps)), strict=True)
     attributes = dict(zip(("static_offsets", "static_sizes", "static_strides"), fixed, strict=True))
     type = e.builder.type_of(node.output)
@@ -64,7 +65,9 @@ def _slice(e: Emitter, node: Node, x: Any, starts: Shape, limits: Shape, steps: 
 
 
 @RULES("pad", when=lambda node: not any(node.attrs["interior"]))
-def _pad(e: Emitter, node: Node, x: Any, fill: Any, low: Shape, high: Shape, interior: Shape) -> Any:
+def _pad(
+    e: Emitter, node: Node, x: mlir.Value, fill: mlir.Value, low: Shape, high: Shape, interior: Shape
+) -> mlir.Value:
     output, filler = node.output, e.element(node.inputs[1], fill)
     (static_low, lows), (static_high, highs) = e.mixed(low), e.mixed(high)
     type = e.builder.type_of(output)
@@ -77,7 +80,7 @@ def _pad(e: Emitter, node: Node, x: Any, fill: Any, low: Shape, high: Shape, int
 
 
 @RULES("concat")
-def _concat(e: Emitter, node: Node, *parts: Any, axis: int) -> Any:
+def _concat(e: Emitter, node: Node, *parts: mlir.Value, axis: int) -> mlir.Value:
     return e.builder.value(
         "tensor.concat", e.builder.type_of(node.output), *parts, dim=e.builder.integer(axis)
     )

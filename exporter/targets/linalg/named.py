@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
+from iree.compiler import ir as mlir
 
 from exporter import ir
 from exporter.ir import Node
+from exporter.ir.ops.windows import Steps
 from exporter.targets.mlir import REDUCTIONS, RuleTable, identity
 
 from .emitter import Emitter
@@ -17,7 +19,14 @@ from .scalars import combine
 RULES = RuleTable()
 
 
-def _with_body(e: Emitter, name: str, x: Any, start: Any, body: Any, **attributes: Any) -> Any:
+def _with_body(
+    e: Emitter,
+    name: str,
+    x: mlir.Value,
+    start: mlir.Value,
+    body: Callable[[mlir.Value, mlir.Value], mlir.Value],
+    **attributes: mlir.Attribute,
+) -> mlir.Value:
     operation = e.builder.operation(f"linalg.{name}", [start.type], [x, start], attributes, regions=1)
     with e.block(operation.regions[0], [x.type.element_type] * 2) as (new, old):
         e.builder.operation("linalg.yield", [], [body(new, old)])
@@ -25,7 +34,7 @@ def _with_body(e: Emitter, name: str, x: Any, start: Any, body: Any, **attribute
 
 
 @RULES("transpose")
-def _transpose(e: Emitter, node: Node, x: Any, permutation: tuple[int, ...]) -> Any:
+def _transpose(e: Emitter, node: Node, x: mlir.Value, permutation: tuple[int, ...]) -> mlir.Value:
     start = e.empty(tuple(node.inputs[0].shape[axis] for axis in permutation), node.output.dtype)
     return _with_body(
         e, "transpose", x, start, lambda new, _: new, permutation=e.builder.integers(permutation)
@@ -33,7 +42,7 @@ def _transpose(e: Emitter, node: Node, x: Any, permutation: tuple[int, ...]) -> 
 
 
 @RULES(*REDUCTIONS)
-def _reduce(e: Emitter, node: Node, x: Any, axes: tuple[int, ...]) -> Any:
+def _reduce(e: Emitter, node: Node, x: mlir.Value, axes: tuple[int, ...]) -> mlir.Value:
     how, dtype = node.op.combine, node.output.dtype
     kept = tuple(size for axis, size in enumerate(node.inputs[0].shape) if axis not in axes)
     start, dimensions = e.filled(kept, dtype, identity(how, dtype)), e.builder.integers(axes)
@@ -44,8 +53,8 @@ def _reduce(e: Emitter, node: Node, x: Any, axes: tuple[int, ...]) -> Any:
 
 @RULES(PRODUCT.name)
 def _product(
-    e: Emitter, node: Node, *operands: Any, swapped: tuple[bool, bool], result: ir.TensorType
-) -> Any:
+    e: Emitter, node: Node, *operands: mlir.Value, swapped: tuple[bool, bool], result: ir.TensorType
+) -> mlir.Value:
     """Of matrices, or of one batch of them. An operand may have its last two axes swapped."""
     *batch, rows, columns, depth = range(result.rank + 1)
     left, right = (
@@ -57,20 +66,33 @@ def _product(
     return e.named("batch_matmul" if batch else "matmul", operands, start, indexing_maps=maps)
 
 
-def _steps(e: Emitter, **steps: Any) -> dict[str, Any]:
+def _steps(e: Emitter, **steps: ir.Attribute) -> dict[str, mlir.Attribute]:
     return {name: e.builder.dense(np.array(amounts, np.int64)) for name, amounts in steps.items()}
 
 
 @RULES(CONVOLUTION.name)
 def _convolution(
-    e: Emitter, node: Node, x: Any, weight: Any, name: str, result: ir.TensorType, **steps: Any
-) -> Any:
+    e: Emitter,
+    node: Node,
+    x: mlir.Value,
+    weight: mlir.Value,
+    name: str,
+    result: ir.TensorType,
+    **steps: ir.Attribute,
+) -> mlir.Value:
     return e.named(name, [x, weight], e.filled(result.shape, result.dtype, 0), **_steps(e, **steps))
 
 
 @RULES(POOLING.name)
 def _pooling(
-    e: Emitter, node: Node, x: Any, name: str, window: Any, start: Any, result: ir.TensorType, **steps: Any
-) -> Any:
+    e: Emitter,
+    node: Node,
+    x: mlir.Value,
+    name: str,
+    window: Steps,
+    start: float,
+    result: ir.TensorType,
+    **steps: ir.Attribute,
+) -> mlir.Value:
     operands = [x, e.empty(window, result.dtype)]
     return e.named(name, operands, e.filled(result.shape, result.dtype, start), **_steps(e, **steps))

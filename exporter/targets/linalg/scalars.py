@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
+from iree.compiler import ir as mlir
+
+from exporter import ir
 from exporter.ir import DType
 from exporter.targets.mlir import RuleTable
 
@@ -49,18 +51,20 @@ def _kind(dtype: DType) -> int:
     return 0 if dtype.is_float else 2 if dtype in _UNSIGNED else 1
 
 
-def _arith(names: tuple[str, str, str], e: Emitter, dtype: DType, *operands: Any) -> Any:
+def _arith(names: tuple[str, str, str], e: Emitter, dtype: DType, *operands: mlir.Value) -> mlir.Value:
     return e.arith(names[_kind(dtype)], *operands)
 
 
-def _compare(predicates: tuple[int, int, int], e: Emitter, dtype: DType, left: Any, right: Any) -> Any:
+def _compare(
+    predicates: tuple[int, int, int], e: Emitter, dtype: DType, left: mlir.Value, right: mlir.Value
+) -> mlir.Value:
     name, predicate = "arith.cmpf" if dtype.is_float else "arith.cmpi", predicates[_kind(dtype)]
     return e.builder.value(
         name, e.builder.element(DType.BOOL), left, right, predicate=e.builder.integer(predicate)
     )
 
 
-def _math(name: str, e: Emitter, dtype: DType, *operands: Any, **_: Any) -> Any:
+def _math(name: str, e: Emitter, dtype: DType, *operands: mlir.Value, **_: ir.Attribute) -> mlir.Value:
     wide = [convert(e, dtype, operand, dtype.accumulator) for operand in operands]
     return convert(e, dtype.accumulator, e.builder.value(f"math.{name}", wide[0].type, *wide), dtype)
 
@@ -81,12 +85,12 @@ for _name, _function in _MATH.items():
 
 
 @SCALARS("neg")
-def _neg(e: Emitter, dtype: DType, x: Any) -> Any:
+def _neg(e: Emitter, dtype: DType, x: mlir.Value) -> mlir.Value:
     return e.arith("negf", x) if dtype.is_float else e.arith("subi", e.scalar(0, dtype), x)
 
 
 @SCALARS("abs")
-def _abs(e: Emitter, dtype: DType, x: Any) -> Any:
+def _abs(e: Emitter, dtype: DType, x: mlir.Value) -> mlir.Value:
     return (
         x
         if dtype in _UNSIGNED
@@ -95,18 +99,18 @@ def _abs(e: Emitter, dtype: DType, x: Any) -> Any:
 
 
 @SCALARS("not")
-def _not(e: Emitter, dtype: DType, x: Any) -> Any:
+def _not(e: Emitter, dtype: DType, x: mlir.Value) -> mlir.Value:
     return e.arith("xori", x, e.scalar(1 if dtype is DType.BOOL else -1, dtype))
 
 
 @SCALARS("bitcast")
-def _bitcast(e: Emitter, source: DType, x: Any, dtype: DType) -> Any:
+def _bitcast(e: Emitter, source: DType, x: mlir.Value, dtype: DType) -> mlir.Value:
     type = e.builder.element(dtype)
     return x if type == x.type else e.builder.value("arith.bitcast", type, x)
 
 
 @SCALARS("convert")
-def convert(e: Emitter, source: DType, x: Any, dtype: DType) -> Any:
+def convert(e: Emitter, source: DType, x: mlir.Value, dtype: DType) -> mlir.Value:
     type = e.builder.element(dtype)
     if type == x.type:
         return x
@@ -125,5 +129,5 @@ def convert(e: Emitter, source: DType, x: Any, dtype: DType) -> Any:
     return e.builder.value(f"arith.{name}", type, x)
 
 
-def combine(e: Emitter, how: str, dtype: DType, old: Any, new: Any) -> Any:
+def combine(e: Emitter, how: str, dtype: DType, old: mlir.Value, new: mlir.Value) -> mlir.Value:
     return SCALARS[COMBINERS[how]].emit(e, dtype, old, new)

@@ -6,12 +6,12 @@ Every step is parallel. A loop of `tensor.insert` would not be, and IREE copies 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from exporter import ir
 from exporter.ir import DType, TensorType, Value
 from exporter.ir.sizes import bounds
 from exporter.passes.broadcasts import distinct_rows, gather_rows
+from exporter.passes.rewrite import Rewritten
 from exporter.targets.mlir import NativeOp, widened
 
 from . import sorting
@@ -62,7 +62,7 @@ def _combine_equal_keys(
     ]
 
 
-def write(node: ir.Node, x: Value, indices: Value, updates: Value, axis: int, combine: str) -> Any:
+def write(node: ir.Node, x: Value, indices: Value, updates: Value, axis: int, combine: str) -> Rewritten:
     """`put` or `scatter`."""
     if 0 in updates.shape:
         return x
@@ -75,7 +75,7 @@ def write(node: ir.Node, x: Value, indices: Value, updates: Value, axis: int, co
     def lay(value: Value) -> Value:
         return ir.along(value, axis, x.rank) if slices else value
 
-    if bounds(indices.shape[along])[0] == 0:  # Something must be there to read.
+    if bounds(indices.shape[along])[0] == 0:  # The reads below need at least one element.
         indices, updates = ir.pad_axis(indices, along, 0, 1, -1), ir.pad_axis(updates, axis, 0, 1)
     count = indices.shape[along]
     merge = (lambda old, new: new) if combine == "set" else ir.OPS[COMBINERS[combine]]

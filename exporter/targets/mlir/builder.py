@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Self
 
 import numpy as np
 from iree.compiler import ir as mlir
@@ -25,7 +25,7 @@ class Port:
     """The name and the attributes of a function's argument or result."""
 
     name: str = ""
-    attributes: Mapping[str, Any] = field(default_factory=dict)
+    attributes: Mapping[str, object] = field(default_factory=dict)
 
 
 class ModuleBuilder:
@@ -44,12 +44,12 @@ class ModuleBuilder:
         self.module = mlir.Module.create(self.location)
         self._unsigned = unsigned
         self._point = mlir.InsertionPoint(self.module.body)
-        self._types: dict[Any, Any] = {}
-        self._attributes: dict[str, Any] = {}
-        self._locations: dict[ir.Origin, Any] = {}
+        self._types: dict[Hashable, mlir.Type] = {}
+        self._attributes: dict[str, mlir.Attribute] = {}
+        self._locations: dict[ir.Origin, mlir.Location] = {}
         self._entered = contextlib.ExitStack()
 
-    def __enter__(self) -> Any:
+    def __enter__(self) -> Self:
         self._entered.enter_context(self.context)
         self._entered.enter_context(self._unknown)
         return self
@@ -64,41 +64,41 @@ class ModuleBuilder:
             return "ui8"
         return "i1" if dtype is ir.DType.BOOL else f"i{dtype.bits}"
 
-    def parse_type(self, text: str) -> Any:
+    def parse_type(self, text: str) -> mlir.Type:
         if (found := self._types.get(text)) is None:
             found = self._types[text] = mlir.Type.parse(text)
         return found
 
-    def element(self, dtype: ir.DType) -> Any:
+    def element(self, dtype: ir.DType) -> mlir.Type:
         return self.parse_type(self.element_name(dtype))
 
-    def tensor(self, shape: ir.Shape, dtype: ir.DType) -> Any:
+    def tensor(self, shape: ir.Shape, dtype: ir.DType) -> mlir.Type:
         """A symbolic size is `?`."""
         if (found := self._types.get((shape, dtype))) is None:
             sizes = "".join(f"{size}x" if isinstance(size, int) else "?x" for size in shape)
             found = self._types[shape, dtype] = mlir.Type.parse(f"tensor<{sizes}{self.element_name(dtype)}>")
         return found
 
-    def type_of(self, value: ir.Value) -> Any:
+    def type_of(self, value: ir.Value) -> mlir.Type:
         return self.tensor(value.type.shape, value.type.dtype)
 
-    def parse(self, text: str) -> Any:
+    def parse(self, text: str) -> mlir.Attribute:
         if (found := self._attributes.get(text)) is None:
             found = self._attributes[text] = mlir.Attribute.parse(text)
         return found
 
-    def integer(self, number: int, type: str = "i64") -> Any:
+    def integer(self, number: int, type: str = "i64") -> mlir.Attribute:
         return self.parse(f"{number} : {type}")
 
-    def integers(self, numbers: Iterable[Any], type: str = "i64") -> Any:
+    def integers(self, numbers: Iterable[object], type: str = "i64") -> mlir.Attribute:
         """A dense array, such as `array<i64: 1, 2>`."""
         listed = ", ".join(map(str, numbers))
         return self.parse(f"array<{type}: {listed}>" if listed else f"array<{type}>")
 
-    def string(self, text: str) -> Any:
+    def string(self, text: str) -> mlir.Attribute:
         return mlir.StringAttr.get(_encodable(text))
 
-    def attribute(self, data: Any) -> Any:
+    def attribute(self, data: object) -> mlir.Attribute:
         """Plain data as a builtin attribute. An attribute stays as it is, and None is `unit`."""
         if isinstance(data, mlir.Attribute):
             return data
@@ -114,7 +114,7 @@ class ModuleBuilder:
             return mlir.ArrayAttr.get([self.attribute(item) for item in data])
         return mlir.UnitAttr.get() if data is None else self.string(str(data))
 
-    def dense(self, array: np.ndarray, shape: ir.Shape | None = None) -> Any:
+    def dense(self, array: np.ndarray, shape: ir.Shape | None = None) -> mlir.Attribute:
         """The array's elements. With `shape`, its one element fills that shape."""
         dtype = ir.DType.of(array.dtype)
         type = self.tensor(array.shape if shape is None else shape, dtype)
@@ -127,11 +127,11 @@ class ModuleBuilder:
             return self.parse(f"dense<{str(flat[0]).lower()}> : {type}")
         return mlir.DenseElementsAttr.get(flat.reshape(array.shape))
 
-    def named(self, name: str, inside: Any = None) -> Any:
+    def named(self, name: str, inside: mlir.Location | None = None) -> mlir.Location:
         """A location that also names the values defined at it."""
         return mlir.Location.name(_encodable(name), inside)
 
-    def locate(self, origin: ir.Origin) -> Any:
+    def locate(self, origin: ir.Origin) -> mlir.Location:
         """`"addmm"("encoder.fc: aten.addmm.default"("model.py":12:0))`, less what is not known."""
         if (found := self._locations.get(origin)) is None:
             found = mlir.Location.file(_encodable(origin.file), origin.line, 0) if origin.file else None
@@ -146,21 +146,25 @@ class ModuleBuilder:
     def operation(
         self,
         name: str,
-        results: Sequence[Any],
-        operands: Sequence[Any] = (),
-        attributes: dict[str, Any] | None = None,
+        results: Sequence[mlir.Type],
+        operands: Sequence[mlir.Value] = (),
+        attributes: dict[str, mlir.Attribute] | None = None,
         regions: int = 0,
-    ) -> Any:
+    ) -> mlir.Operation:
         return mlir.Operation.create(
             name, results, operands, attributes, None, regions, self.location, self._point
         )
 
-    def value(self, name: str, result: Any, /, *operands: Any, **attributes: Any) -> Any:
+    def value(
+        self, name: str, result: mlir.Type, /, *operands: mlir.Value, **attributes: mlir.Attribute
+    ) -> mlir.Value:
         """The result of a new operation that has one."""
         return self.operation(name, [result], operands, attributes).result
 
     @contextlib.contextmanager
-    def block(self, region: Any, types: Sequence[Any] = (), names: Sequence[str] = ()) -> Iterator[list[Any]]:
+    def block(
+        self, region: mlir.Region, types: Sequence[mlir.Type] = (), names: Sequence[str] = ()
+    ) -> Iterator[list[mlir.Value]]:
         """Build the one block of a region. This yields its arguments."""
         locations = [self.named(name) if name else self._unknown for name in names or [""] * len(types)]
         block = mlir.Block.create_at_start(region, types, locations)
@@ -174,8 +178,8 @@ class ModuleBuilder:
     def function(
         self,
         name: str,
-        types: Sequence[Any],
-        body: Callable[[list[Any]], Sequence[Any]],
+        types: Sequence[mlir.Type],
+        body: Callable[[list[mlir.Value]], Sequence[mlir.Value]],
         arguments: Sequence[Port] = (),
         results: Sequence[Port] = (),
     ) -> None:
@@ -211,7 +215,7 @@ class ModuleBuilder:
         return _MAIN_SIGNATURE.sub(lambda line: _SIGNATURE_TOKEN.sub(_break_line, line[0]), text, count=1)
 
 
-def _port_attributes(port: Port) -> Mapping[str, Any]:
+def _port_attributes(port: Port) -> Mapping[str, object]:
     return {"exporter.name": port.name, **port.attributes} if port.name else port.attributes
 
 

@@ -7,17 +7,22 @@ import contextlib
 import functools
 import operator
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
+from iree.compiler import ir as mlir
 
 from exporter import ir
-from exporter.ir.sizes import bounds, to_json
+from exporter.ir.sizes import Term, bounds, to_json
 from exporter.targets.base import Entry
 from exporter.targets.rules import RuleTable
 
 from .builder import ModuleBuilder, Port
+
+# What stands for an IR value while a target emits: an `mlir.Value`, or the target's own wrapper of one.
+Emitted: TypeAlias = Any
+Shared = TypeVar("Shared")
 
 
 class GraphEmitter(abc.ABC):
@@ -29,28 +34,28 @@ class GraphEmitter(abc.ABC):
     def __init__(self, builder: ModuleBuilder, rules: RuleTable) -> None:
         self.builder = builder
         self.rules = rules
-        # What has been computed once and can be used again, by region.
-        self._shared: ChainMap[Any, Any] = ChainMap()
-        self._axes: dict[str, tuple[Any, int]] = {}
+        # Emitted values that later operations can reuse, with one map for each enclosing region.
+        self._shared: ChainMap[Hashable, Emitted] = ChainMap()
+        self._axes: dict[str, tuple[mlir.Value, int]] = {}
 
     @abc.abstractmethod
-    def constant(self, array: np.ndarray) -> Any: ...
+    def constant(self, array: np.ndarray) -> Emitted: ...
 
-    def size_constant(self, number: int) -> Any:
+    def size_constant(self, number: int) -> mlir.Value:
         raise NotImplementedError
 
-    def axis_size(self, tensor: Any, axis: int) -> Any:
+    def axis_size(self, tensor: mlir.Value, axis: int) -> mlir.Value:
         raise NotImplementedError
 
-    def size_operation(self, name: str, left: Any, right: Any) -> Any:
+    def size_operation(self, name: str, left: mlir.Value, right: mlir.Value) -> mlir.Value:
         """add, mul, min, max, floordiv, or div where neither operand is negative."""
         raise NotImplementedError
 
-    def adopt(self, value: ir.Value, result: Any) -> Any:
+    def adopt(self, value: ir.Value, result: Emitted) -> Emitted:
         """What stands for the value from now on, given what its rule made."""
         return result
 
-    def argument_attributes(self, entry: Entry) -> dict[str, dict[str, Any]]:
+    def argument_attributes(self, entry: Entry) -> dict[str, dict[str, mlir.Attribute]]:
         """By input name."""
         return {}
 
@@ -59,7 +64,7 @@ class GraphEmitter(abc.ABC):
         passed = [value for value in graph.inputs if value.name not in entry.embedded]
         attributes = self.argument_attributes(entry)
 
-        def body(arguments: list[Any]) -> list[Any]:
+        def body(arguments: list[mlir.Value]) -> list[mlir.Value]:
             self.bind_sizes(passed, arguments)
             values = dict(zip(passed, arguments, strict=True))
             for value in graph.inputs:
@@ -76,7 +81,7 @@ class GraphEmitter(abc.ABC):
             [Port(name) for name in entry.output_names],
         )
 
-    def graph(self, graph: ir.Graph, arguments: Sequence[Any]) -> list[Any]:
+    def graph(self, graph: ir.Graph, arguments: Sequence[Emitted]) -> list[Emitted]:
         """Emit the nodes into the current block, and return the graph's results."""
         builder, rules = self.builder, self.rules
         values = dict(zip(graph.inputs, arguments, strict=True))
@@ -93,7 +98,7 @@ class GraphEmitter(abc.ABC):
         return [values[value] for value in graph.outputs]
 
     @contextlib.contextmanager
-    def block(self, region: Any, types: Sequence[Any] = ()) -> Iterator[list[Any]]:
+    def block(self, region: mlir.Region, types: Sequence[mlir.Type] = ()) -> Iterator[list[mlir.Value]]:
         """The block of a region, which may use the values around it."""
         self._shared = self._shared.new_child()
         try:
@@ -102,7 +107,7 @@ class GraphEmitter(abc.ABC):
         finally:
             self._shared = self._shared.parents
 
-    def once(self, key: Any, make: Callable[[], Any]) -> Any:
+    def once(self, key: Hashable, make: Callable[[], Shared]) -> Shared:
         """The value that `make` built for this key earlier, if it is still in reach, or else a new one."""
         for scope in self._shared.maps:
             if key in scope:
@@ -110,32 +115,32 @@ class GraphEmitter(abc.ABC):
         made = self._shared[key] = make()
         return made
 
-    def bind_sizes(self, values: Sequence[ir.Value], tensors: Sequence[Any]) -> None:
+    def bind_sizes(self, values: Sequence[ir.Value], tensors: Sequence[mlir.Value]) -> None:
         """Read dynamic sizes from these tensors from now on."""
         for value, tensor in zip(values, tensors, strict=True):
             for axis, size in enumerate(value.shape):
                 if isinstance(size, ir.SymSize):
                     self._axes.setdefault(repr(to_json(size)), (tensor, axis))
 
-    def bind_symbol(self, name: str, value: Any) -> None:
+    def bind_symbol(self, name: str, value: mlir.Value) -> None:
         self._shared["size", repr(name)] = value
 
-    def size(self, size: ir.Size) -> Any:
+    def size(self, size: ir.Size) -> mlir.Value:
         """A size as a run-time value. Parts that several sizes have in common are computed once."""
         if isinstance(size, int):
             return self._term(size, None)
         return self.once(size, lambda: self._term(to_json(size), size.scope))
 
-    def _term(self, term: Any, scope: Any) -> Any:
+    def _term(self, term: Term, scope: ir.Scope | None) -> mlir.Value:
         return self.once(("size", repr(term)), lambda: self._compute(term, scope))
 
-    def _compute(self, term: Any, scope: Any) -> Any:
+    def _compute(self, term: Term, scope: ir.Scope | None) -> mlir.Value:
         if isinstance(term, int):
             return self.size_constant(term)
         if axis := self._axes.get(repr(term)):
             return self.axis_size(*axis)
         if isinstance(term, str):
-            raise ir.IRError(f"the size {term} is not that of any input's axis")
+            raise ir.IRError(f"the size {term} cannot be read from any input's shape")
         name, *others, last = term
         left = [name, *others] if len(others) > 1 else others[0]
         if name == "floordiv" and all(bounds(_size_of(side, scope))[0] >= 0 for side in (left, last)):
@@ -143,7 +148,7 @@ class GraphEmitter(abc.ABC):
         return self.size_operation(name, self._term(left, scope), self._term(last, scope))
 
 
-_SIZE_OPERATORS: dict[str, Callable[..., Any]] = {
+_SIZE_OPERATORS: dict[str, Callable[[ir.Size, ir.Size], ir.Size]] = {
     "add": operator.add,
     "mul": operator.mul,
     "floordiv": operator.floordiv,
@@ -152,7 +157,7 @@ _SIZE_OPERATORS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _size_of(term: Any, scope: ir.Scope) -> ir.Size:
+def _size_of(term: Term, scope: ir.Scope | None) -> ir.Size:
     if isinstance(term, list):
         return functools.reduce(_SIZE_OPERATORS[term[0]], (_size_of(part, scope) for part in term[1:]))
-    return scope[term] if isinstance(term, str) else term
+    return scope[term] if scope and isinstance(term, str) else term

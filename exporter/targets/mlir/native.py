@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from exporter import ir
 from exporter.ir import Trait
+from exporter.passes.rewrite import Rewritten
 
 # For each primitive reduction, how it combines two elements.
 REDUCTIONS = {name: op.combine for name, op in ir.OPS.items() if Trait.REDUCTION in op.traits and op.combine}
@@ -23,7 +22,7 @@ class NativeOp(ir.Op):
         super().__init__(name, lambda *operands, result, **attrs: result, traits=traits, internal=True)
 
 
-def widened(node: ir.Node) -> Any:
+def widened(node: ir.Node) -> Rewritten:
     """The node computed in float32 where it has half types, and rounded once."""
     wide = node.op(*(ir.convert(value, value.dtype.accumulator) for value in node.inputs), **node.attrs)
     return [ir.convert(new, old.dtype) for new, old in zip(ir.as_values(wide), node.outputs, strict=True)]

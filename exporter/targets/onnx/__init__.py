@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from exporter import ir, passes
 from exporter.artifact.contents import Content
 from exporter.passes import Pass
+from exporter.passes.rewrite import Rewritten
 from exporter.targets.base import Entry, Target
 
 from . import control, elementwise, layers, movement, reductions  # noqa: F401  (they fill the table)
@@ -30,7 +29,7 @@ class OnnxTarget(Target):
     def supports(self, node: ir.Node) -> bool:
         return RULES.supports(node)
 
-    def rewrite(self, node: ir.Node) -> Any:
+    def rewrite(self, node: ir.Node) -> Rewritten:
         rule = REWRITES.get(node.op.name)
         return rule(*node.inputs, **node.attrs) if rule else None
 

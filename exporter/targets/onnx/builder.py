@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import onnx_ir
+from numpy.typing import ArrayLike
 
 from exporter import ir
 
@@ -44,7 +45,7 @@ class Module:
         self.initializers: dict[Tensor, np.ndarray] = {}
         self._reserved = set(reserved_names)
         self._numbers = itertools.count()
-        self._constants: dict[Any, Tensor] = {}
+        self._constants: dict[Hashable, Tensor] = {}
 
     def fresh_name(self, stem: str) -> str:
         while (name := f"{stem}_{next(self._numbers)}") in self._reserved:
@@ -78,7 +79,7 @@ class Builder:
         self.metadata: dict[str, str] = outer.metadata if outer else {}
         self._nodes: list[onnx_ir.Node] = []
         self._axes: ChainMap[str, tuple[Tensor, int]] = outer._axes.new_child() if outer else ChainMap()
-        self._shared: ChainMap[Any, Tensor] = outer._shared.new_child() if outer else ChainMap()
+        self._shared: ChainMap[Hashable, Tensor] = outer._shared.new_child() if outer else ChainMap()
 
     def __getattr__(self, op_type: str) -> Callable[..., Tensor]:
         if not op_type[0].isupper():
@@ -86,14 +87,20 @@ class Builder:
         return lambda *operands, **attrs: self.add(op_type, operands, attrs)[0]
 
     def add(
-        self, op_type: str, operands: Sequence[Any], attrs: dict[str, Any], results: int = 1, domain: str = ""
+        self,
+        op_type: str,
+        operands: Sequence[Tensor | Sequence[ir.Size] | None],
+        attrs: Mapping[str, ir.Attribute],
+        results: int = 1,
+        domain: str = "",
     ) -> Sequence[Tensor]:
         if domain:
             self.module.opsets.setdefault(domain, 1)
         elif op_type in _LATER_OPERATORS:
             self.module.opsets[""] = max(self.module.opsets[""], _LATER_OPERATORS[op_type])
         inputs = [
-            self.sizes(operand) if isinstance(operand, (list, tuple)) else operand for operand in operands
+            operand if operand is None or isinstance(operand, Tensor) else self.sizes(operand)
+            for operand in operands
         ]
         stem = op_type.lower()
         outputs = [Tensor(name=self.module.fresh_name(stem)) for _ in range(results)]
@@ -110,14 +117,14 @@ class Builder:
         self._nodes.append(node)
         return outputs
 
-    def shared(self, op_type: str, *operands: Tensor, **attrs: Any) -> Tensor:
+    def shared(self, op_type: str, *operands: Tensor, **attrs: ir.Attribute) -> Tensor:
         """A node that is added only once, however often it is asked for."""
         key = (op_type, operands, tuple(attrs.items()))
         if key not in self._shared:
             self._shared[key] = self.add(op_type, operands, attrs)[0]
         return self._shared[key]
 
-    def scalar(self, number: Any, dtype: ir.DType | None = None) -> Tensor:
+    def scalar(self, number: ArrayLike, dtype: ir.DType | None = None) -> Tensor:
         return self.module.constant(np.array(number, (dtype or self.dtype).numpy))
 
     def cast(self, x: Tensor, dtype: ir.DType) -> Tensor:
@@ -150,7 +157,7 @@ class Builder:
             if isinstance(term, int):
                 return self.sizes([term])
             if term not in self._axes:
-                raise ir.IRError(f"the size {term} is used before any tensor has it")
+                raise ir.IRError(f"the size {term} is used before any tensor's shape defines it")
             tensor, axis = self._axes[term]
             return self.shared("Shape", tensor, start=axis, end=axis + 1)
 

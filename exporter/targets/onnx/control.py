@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from typing import Any
 
 import onnx_ir
 
@@ -22,7 +21,9 @@ def _typed(tensors: Sequence[Tensor], values: Sequence[ir.Value]) -> list[tuple[
 
 
 @RULES("cond")
-def _cond(b: Builder, flag: Tensor, *operands: Tensor, then: ir.Graph, otherwise: ir.Graph) -> Any:
+def _cond(
+    b: Builder, flag: Tensor, *operands: Tensor, then: ir.Graph, otherwise: ir.Graph
+) -> Sequence[Tensor]:
     def branch(region: ir.Graph) -> onnx_ir.Graph:
         inner = Builder(b.module, b)
         results = _typed(emit_graph(inner, region, operands), region.outputs)
@@ -33,7 +34,7 @@ def _cond(b: Builder, flag: Tensor, *operands: Tensor, then: ir.Graph, otherwise
 
 
 @RULES("while")
-def _while(b: Builder, *operands: Tensor, test: ir.Graph, body: ir.Graph) -> Any:
+def _while(b: Builder, *operands: Tensor, test: ir.Graph, body: ir.Graph) -> Sequence[Tensor]:
     def parameter(stem: str, shape: ir.Shape, dtype: ir.DType) -> Tensor:
         return annotate(Tensor(name=b.module.fresh_name(stem)), shape, dtype)
 
@@ -52,7 +53,7 @@ def _while(b: Builder, *operands: Tensor, test: ir.Graph, body: ir.Graph) -> Any
     return b.add("Loop", [None, enter, *operands[:count]], {"body": graph}, results=count)
 
 
-def _attribute(item: Any) -> Any:
+def _attribute(item: object) -> object:
     """Numbers, strings and lists of one of them are attributes as they are. Other data is JSON."""
     parts = item if isinstance(item, (list, tuple)) else [item]
     if parts and any(all(isinstance(part, kind) for part in parts) for kind in (int, float, str)):
@@ -61,7 +62,13 @@ def _attribute(item: Any) -> Any:
 
 
 @RULES("custom_call")
-def _custom_call(b: Builder, *operands: Tensor, name: str, results: Sequence[Any], config: Any) -> Any:
+def _custom_call(
+    b: Builder,
+    *operands: Tensor,
+    name: str,
+    results: Sequence[ir.TensorType],
+    config: tuple[tuple[str, object], ...],
+) -> Sequence[Tensor]:
     domain, _, op_type = name.rpartition("::" if "::" in name else ".")
     attributes = {key: _attribute(item) for key, item in config if item is not None}
     return b.add(op_type, operands, attributes, results=len(results), domain=domain or _DEFAULT_DOMAIN)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 from onnx_ir import DataType
@@ -11,6 +10,7 @@ from onnx_ir import DataType
 from exporter import ir
 from exporter.ir import DType
 from exporter.passes.folding import constant_of, splat_of
+from exporter.targets.rules import Translation
 
 from .builder import Builder, Tensor, element_type
 from .table import ALL, FLOATS, INTEGERS, NUMBERS, ORDERED, RULES, SINGLE
@@ -41,11 +41,11 @@ _DIRECT = {
 }
 
 
-def _direct(op_type: str) -> Any:
+def _direct(op_type: str) -> Translation:
     return lambda b, *operands: b.add(op_type, operands, {})
 
 
-def _bitwise(op_type: str) -> Any:
+def _bitwise(op_type: str) -> Translation:
     return lambda b, *operands: b.add(op_type if b.dtype is DType.BOOL else f"Bitwise{op_type}", operands, {})
 
 
@@ -81,7 +81,7 @@ def _logistic(b: Builder, x: Tensor) -> Tensor:
     return b.Reciprocal(b.Add(b.Exp(b.Neg(x)), b.scalar(1)))
 
 
-def _scalar_of(b: Builder, x: Tensor | None) -> Any:
+def _scalar_of(b: Builder, x: Tensor | None) -> float | None:
     known = None if x is None else b.module.initializers.get(x)
     return known.item() if known is not None and known.ndim == 0 else None
 
@@ -103,8 +103,8 @@ def _minimum(b: Builder, x: Tensor, y: Tensor) -> Tensor:
 
 def _harmless_divisor(b: Builder, y: Tensor) -> Tensor:
     """1 in place of 0, which stops the run, and of -1, by which the lowest integer kills the process."""
-    known = constant_of(b.node.inputs[1])
-    known = splat_of(b.node.inputs[1]) if known is None else known
+    array = constant_of(b.node.inputs[1])
+    known = splat_of(b.node.inputs[1]) if array is None else array
     if known is not None and not np.isin(known, (0, -1)).any():
         return y
     harmful = b.Equal(y, b.scalar(0))
@@ -128,7 +128,7 @@ def _remainder(b: Builder, x: Tensor, y: Tensor) -> Tensor:
     return b.Mod(x, y if b.dtype.is_float else _harmless_divisor(b, y), fmod=1)
 
 
-def _shift(direction: str) -> Any:
+def _shift(direction: str) -> Translation:
     def emit(b: Builder, x: Tensor, amount: Tensor) -> Tensor:
         # BitShift takes only unsigned types, and has no kernel for 16 bits.
         unsigned = int(DataType[f"UINT{32 if b.dtype.bits == 16 else b.dtype.bits}"])

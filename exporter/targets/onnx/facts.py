@@ -1,4 +1,4 @@
-"""What can be proved about values, so that a guard against a runtime's fault is left out where it is idle."""
+"""Facts about values, which show where a work-around for a runtime's fault is not needed."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ import functools
 from exporter import ir
 from exporter.passes.folding import splat_of
 
-# Their results do not depend on the sign of a zero operand, or leave the sign of a zero result open.
+# Operations that ignore the sign of a zero operand, or leave the sign of a zero result unspecified.
 _BLIND_TO_ZERO_SIGN = ir.op_names(
     *(name for name, op in ir.OPS.items() if ir.Trait.COMPARISON in op.traits),
     *("abs", "exp", "log", "cos", "logistic", "maximum", "minimum"),
     *("reduce_sum", "reduce_mean", "argmax", "argmin", "matmul", "linear", "attention", "avg_pool"),
     *("softmax", "log_softmax", "layer_norm", "batch_norm", "conv", "conv_transpose"),
 )
-# Their sums round more than a small absolute error in an operand matters.
+# Operations whose accumulated rounding error hides a small absolute error in an operand.
 _LAYERS = ir.op_names("matmul", "linear", "attention", "conv", "conv_transpose", "conv_weight_grad")
 
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from exporter import ir
 from exporter.ir import DType
+from exporter.ir.ops.windows import Padding, Steps
 
 from .builder import Builder, Tensor
 from .facts import is_rectified, may_be_empty
@@ -14,9 +13,10 @@ from .reductions import restore_nan
 from .table import FLOATS, RULES, SINGLE, WIDE
 
 
-def _untransposed(matrix: Tensor) -> tuple[Any, bool]:
+def _untransposed(matrix: Tensor) -> tuple[Tensor, bool]:
     source = matrix.producer()
-    return (source.inputs[0], True) if source and source.op_type == "Transpose" else (matrix, False)
+    operand = source.inputs[0] if source and source.op_type == "Transpose" else None
+    return (matrix, False) if operand is None else (operand, True)
 
 
 def _gemm(b: Builder, left: Tensor, right: Tensor, *bias: Tensor, transposed: bool = False) -> Tensor:
@@ -58,7 +58,7 @@ def _batch_norm(b: Builder, *operands: Tensor, epsilon: float) -> Tensor:
     return b.BatchNormalization(*operands, epsilon=float(epsilon))
 
 
-def _pads(padding: Any) -> list[Any]:
+def _pads(padding: Padding) -> list[ir.Size]:
     return [pair[side] for side in (0, 1) for pair in padding]
 
 
@@ -67,17 +67,17 @@ def _pads(padding: Any) -> list[Any]:
     dtypes=SINGLE,
     when=lambda node: _has_elements(node) and ir.is_static(_pads(node.attrs["padding"])),
 )
-def _conv(b: Builder, *operands: Tensor, padding: Any, groups: int, **steps: Any) -> Tensor:
+def _conv(b: Builder, *operands: Tensor, padding: Padding, groups: int, **steps: ir.Attribute) -> Tensor:
     return b.Conv(*operands, pads=_pads(padding), group=groups, **steps)
 
 
-def uncropped_sizes(x: ir.Value, weight: ir.Value, strides: Any, dilations: Any) -> list[ir.Size]:
+def uncropped_sizes(x: ir.Value, weight: ir.Value, strides: Steps, dilations: Steps) -> list[ir.Size]:
     """The spatial sizes of a full transposed convolution."""
     parts = zip(x.shape[2:], weight.shape[2:], strides, dilations, strict=True)
     return [(size - 1) * stride + (kernel - 1) * dilation + 1 for size, kernel, stride, dilation in parts]
 
 
-def _end_crops(node: ir.Node) -> list[Any]:
+def _end_crops(node: ir.Node) -> list[ir.Size]:
     attrs = node.attrs
     full = uncropped_sizes(node.inputs[0], node.inputs[1], attrs["strides"], attrs["dilations"])
     return [whole - crop - size for whole, crop, size in zip(full, attrs["crop"], attrs["size"], strict=True)]
@@ -93,7 +93,9 @@ def _crops_are_attributes(node: ir.Node) -> bool:
 
 
 @RULES("conv_transpose", dtypes=SINGLE, when=_crops_are_attributes)
-def _conv_transpose(b: Builder, *operands: Tensor, crop: Any, groups: int, size: Any, **steps: Any) -> Tensor:
+def _conv_transpose(
+    b: Builder, *operands: Tensor, crop: Steps, groups: int, size: ir.Shape, **steps: ir.Attribute
+) -> Tensor:
     ends = _end_crops(b.node)
     pads, extra = [*crop, *(max(end, 0) for end in ends)], [max(-end, 0) for end in ends]
     return b.ConvTranspose(*operands, pads=pads, output_padding=extra, group=groups, **steps)
@@ -107,17 +109,17 @@ def _is_plain_pool(node: ir.Node) -> bool:
     return not node.inputs[0].made_by("pad") and all(a < k for a, k in zip(pads, window * 2, strict=True))
 
 
-def _pool_attributes(window: Any, padding: Any, **steps: Any) -> dict[str, Any]:
+def _pool_attributes(window: Steps, padding: Padding, **steps: ir.Attribute) -> dict[str, object]:
     return {"kernel_shape": window, "pads": _pads(padding), **steps}
 
 
 @RULES("avg_pool", dtypes=SINGLE, when=_is_plain_pool)
-def _avg_pool(b: Builder, x: Tensor, **geometry: Any) -> Tensor:
+def _avg_pool(b: Builder, x: Tensor, **geometry: ir.Attribute) -> Tensor:
     return b.AveragePool(x, count_include_pad=1, **_pool_attributes(**geometry))
 
 
 @RULES("max_pool", dtypes=SINGLE, when=_is_plain_pool)
-def _max_pool(b: Builder, x: Tensor, **geometry: Any) -> Tensor:
+def _max_pool(b: Builder, x: Tensor, **geometry: ir.Attribute) -> Tensor:
     attributes = _pool_attributes(**geometry)
     if is_rectified(b.node.inputs[0]):
         # The runtime's MaxPool skips NaN. This adds 0 or NaN, by operators that keep its blocked layout.
@@ -131,7 +133,7 @@ def _max_pool(b: Builder, x: Tensor, **geometry: Any) -> Tensor:
 
 
 @RULES("max_pool_indices", dtypes=SINGLE, when=_is_plain_pool)
-def _max_pool_indices(b: Builder, x: Tensor, **geometry: Any) -> Tensor:
+def _max_pool_indices(b: Builder, x: Tensor, **geometry: ir.Attribute) -> Tensor:
     attributes, spatial = _pool_attributes(**geometry), b.node.inputs[0].shape[2:]
     count = ir.product(spatial)
     # ONNX counts places through the batch and the channels too.

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import onnx
 import onnx_ir
@@ -67,9 +65,9 @@ def _check(proto: onnx.ModelProto) -> None:
         raise ir.IRError(f"the ONNX checker rejects the model: {error}") from error
 
 
-def _store_externally(graph: onnx.GraphProto, tensors: dict[Tensor, np.ndarray]) -> list[Any]:
+def _store_externally(graph: onnx.GraphProto, tensors: dict[Tensor, np.ndarray]) -> list[bytes | memoryview]:
     """Add the initializers, and return the data file as views of the arrays' own memory."""
-    buffers: list[Any] = []
+    buffers: list[bytes | memoryview] = []
     end = 0
     for tensor, array in tensors.items():
         if gap := -end % _ALIGNMENT:

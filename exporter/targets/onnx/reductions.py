@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 from exporter import ir
 from exporter.ir import DType
+from exporter.targets.rules import Translation
 
 from .builder import Builder, Tensor
 from .facts import may_be_empty
@@ -62,7 +63,7 @@ def _mean(b: Builder, x: Tensor, axes: tuple[int, ...]) -> Tensor:
     return _accumulate(b, "ReduceMean", x, axes)
 
 
-def _extreme(op_type: str) -> Any:
+def _extreme(op_type: str) -> Translation:
     def emit(b: Builder, x: Tensor, axes: tuple[int, ...]) -> Tensor:
         dtype = b.node.output.dtype
         if dtype is not b.dtype and may_be_empty(*_reduced_sizes(b.node)):  # The wider identity would wrap.
@@ -74,7 +75,7 @@ def _extreme(op_type: str) -> Any:
     return emit
 
 
-def _position(op_type: str) -> Any:
+def _position(op_type: str) -> Translation:
     def emit(b: Builder, x: Tensor, axis: int) -> Tensor:
         (place,) = b.add(op_type, [x], {"axis": axis, "keepdims": 0})
         if not b.dtype.is_float:
@@ -100,10 +101,10 @@ def _cumsum(b: Builder, x: Tensor, axis: int) -> Tensor:
 
 
 @RULES("top_k", dtypes=NUMBERS)
-def _top_k(b: Builder, x: Tensor, axis: int, k: ir.Size, largest: bool) -> Any:
+def _top_k(b: Builder, x: Tensor, axis: int, k: ir.Size, largest: bool) -> Sequence[Tensor]:
     return b.add("TopK", [x, [k]], {"axis": axis, "largest": int(largest)}, results=2)
 
 
 @RULES("sort", dtypes=NUMBERS)
-def _sort(b: Builder, x: Tensor, axis: int, descending: bool) -> Any:
+def _sort(b: Builder, x: Tensor, axis: int, descending: bool) -> Sequence[Tensor]:
     return _top_k(b, x, axis, b.node.inputs[0].shape[axis], descending)

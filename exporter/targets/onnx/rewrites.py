@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from exporter import ir
+from exporter.ir.ops.windows import Padding, Steps
 
 from .layers import uncropped_sizes
 
@@ -29,14 +29,20 @@ def _integer_product(x: ir.Value, axes: tuple[int, ...]) -> ir.Value:
     return x
 
 
-def _conv(x: ir.Value, *weights: ir.Value, padding: Any, **attrs: Any) -> ir.Value | None:
+def _conv(x: ir.Value, *weights: ir.Value, padding: Padding, **attrs: ir.Attribute) -> ir.Value | None:
     if all(map(ir.is_static, padding)):
         return None
     return ir.conv(ir.pad_spatial(x, padding), *weights, **attrs)
 
 
 def _conv_transpose(
-    x: ir.Value, weight: ir.Value, bias: ir.Value | None = None, *, crop: Any, size: Any, **attrs: Any
+    x: ir.Value,
+    weight: ir.Value,
+    bias: ir.Value | None = None,
+    *,
+    crop: Steps,
+    size: ir.Shape,
+    **attrs: ir.Attribute,
 ) -> ir.Value | None:
     full = uncropped_sizes(x, weight, attrs["strides"], attrs["dilations"])
     padding = tuple((-start, out + start - whole) for start, out, whole in zip(crop, size, full, strict=True))

@@ -6,9 +6,13 @@ import functools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from exporter.ir import DType
+
+if TYPE_CHECKING:  # Both are slow to import, and a profile needs only one.
+    import onnx
+    from iree.compiler import ir as mlir
 
 # These only hold a module together.
 _STRUCTURE = re.compile(r"(builtin|func)\..*|.*\.(return|yield|condition|const_shape)|Identity")
@@ -46,7 +50,7 @@ def is_operation(module_file: str, name: str) -> bool:
 
 
 @functools.cache
-def _mlir_context() -> Any:
+def _mlir_context() -> mlir.Context:
     from iree.compiler import ir as mlir
 
     context = mlir.Context()
@@ -60,7 +64,7 @@ def _mlir_operations(text: bytes) -> list[Operation]:
 
     found = []
 
-    def note(operation: Any) -> Any:
+    def note(operation: mlir.Operation) -> mlir.WalkResult:
         tensors = (_MLIR_TENSOR.match(str(result.type)) for result in operation.results)
         results = tuple((tensor[1].count("x"), _MLIR_DTYPES.get(tensor[2])) for tensor in tensors if tensor)
         place = _MLIR_PLACE.search(str(operation.location))
@@ -75,7 +79,7 @@ def _mlir_operations(text: bytes) -> list[Operation]:
 def _onnx_operations(binary: bytes) -> Iterator[Operation]:
     import onnx
 
-    def walk(graph: Any) -> Iterator[Operation]:
+    def walk(graph: onnx.GraphProto) -> Iterator[Operation]:
         types = {value.name: value.type.tensor_type for value in (*graph.value_info, *graph.output)}
         for node in graph.node:
             known = [types[name] for name in node.output if name in types and types[name].elem_type]

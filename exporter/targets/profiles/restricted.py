@@ -7,8 +7,7 @@ the node is emitted alone. The finished module is then held to the profile as a 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping
 
 import numpy as np
 
@@ -18,12 +17,13 @@ from exporter.errors import Refusal, UnsupportedError, UsageError
 from exporter.ir import DType, Trait
 from exporter.passes import Pass, run_passes
 from exporter.passes.limits import to_channels_last
+from exporter.passes.rewrite import Rewritten
 from exporter.targets.base import Entry, Target
 
 from .file import Profile
 from .inventory import Operation, is_operation, operations
 
-# What these need depends on what uses them, and often it is nothing.
+# These operations often emit nothing, depending on their users, so only the finished module judges them.
 _JUDGED_IN_PLACE = ir.op_names("constant", "broadcast", "reshape")
 
 
@@ -39,7 +39,7 @@ class Restricted(Target):
         self.limits = dataclasses.replace(
             base.limits, dtypes=base.limits.dtypes & _dtypes(profile), max_rank=min(ranks, default=None)
         )
-        self._obstacles: dict[Any, str] = {}
+        self._obstacles: dict[Hashable, str] = {}
 
     def _operations(self, profile: Profile, names: tuple[str, ...]) -> frozenset[str]:
         """The target's own dialect may be left out of a name."""
@@ -60,7 +60,7 @@ class Restricted(Target):
             return False  # Narrowed to give int32 positions, where the target's own operation gives int64.
         return self._base.supports(node) and not self._obstacle(node)
 
-    def rewrite(self, node: ir.Node) -> Any:
+    def rewrite(self, node: ir.Node) -> Rewritten:
         return self._base.rewrite(node)
 
     def why_not(self, node: ir.Node) -> str:
@@ -79,7 +79,7 @@ class Restricted(Target):
         ]
         if refusals:
             raise UnsupportedError.listing(
-                refusals, "Widen the profile, or write these steps in another way."
+                refusals, "Widen the profile, or rewrite these lines of the model with other operators."
             )
         return files
 
@@ -132,7 +132,7 @@ class Restricted(Target):
         try:
             graph = run_passes(self._base.late_passes(frozenset()), graph)
             return self._listed(self._base.emit(Entry(graph, [f"y{at}" for at in range(len(graph.outputs))])))
-        except ir.IRError:  # It needs a size from elsewhere, or a rank that it will not keep.
+        except ir.IRError:  # The node needs a size from another tensor, or has a rank that will change.
             return []
 
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 from exporter import ir, passes
 from exporter.artifact.contents import Content
 from exporter.passes import Pass
+from exporter.passes.rewrite import Rewritten
 from exporter.targets.base import Entry, Target
 from exporter.targets.mlir import ModuleBuilder, widened
 
@@ -35,7 +35,7 @@ class StableHLO(Target):
     def supports(self, node: ir.Node) -> bool:
         return forms.FORMS.supports(node) or RULES.supports(node)
 
-    def rewrite(self, node: ir.Node) -> Any:
+    def rewrite(self, node: ir.Node) -> Rewritten:
         if node.is_a("linear") and node.output.dtype.is_half:  # The bias is added before rounding.
             return widened(node)
         return None

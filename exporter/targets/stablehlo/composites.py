@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from exporter import ir, passes
 from exporter.ir.sizes import map_sizes, symbols_of
+from exporter.passes.rewrite import Rewritten
 from exporter.targets.base import Target
 from exporter.targets.mlir import NativeOp
 
@@ -27,7 +27,7 @@ class Decomposition:
 def wrap_composites(target: Target, graph: ir.Graph, keep: frozenset[str]) -> ir.Graph:
     if not keep:
         return graph
-    known: dict[Any, Decomposition] = {}
+    known: dict[Hashable, Decomposition] = {}
 
     def allowed(node: ir.Node) -> bool:
         return node.op.name in keep or target.supports(node)
@@ -44,7 +44,7 @@ def wrap_composites(target: Target, graph: ir.Graph, keep: frozenset[str]) -> ir
         symbols = tuple(sorted(name for name in needed if graph.scope[name] not in given))
         return Decomposition(body, symbols)
 
-    def wrap(node: ir.Node) -> Any:
+    def wrap(node: ir.Node) -> Rewritten:
         if node.op.name not in keep or target.supports(node):
             return None
         key = (node.op, tuple(value.type for value in node.inputs), tuple(node.attrs.items()))

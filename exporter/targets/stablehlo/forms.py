@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from exporter import ir, passes
 from exporter.ir import DType, TensorType
+from exporter.ir.ops.windows import Padding
 from exporter.passes.elementwise_groups import broadcast_source
 from exporter.passes.folding import splat_of
+from exporter.passes.rewrite import Rewritten
 from exporter.passes.simplify import simplify
 from exporter.targets.mlir import NativeOp, RuleTable, power, widened
 
@@ -28,7 +29,7 @@ FORMS = RuleTable()
 
 
 def to_forms(graph: ir.Graph) -> ir.Graph:
-    def rule(node: ir.Node) -> Any:
+    def rule(node: ir.Node) -> Rewritten:
         form = FORMS.get(node.op.name)
         return form.emit(node, *node.inputs, **node.attrs) if form else None
 
@@ -40,7 +41,7 @@ FORMS["reshape"] = lambda node, x, shape: simplify(node)
 
 
 @FORMS("broadcast")
-def _broadcast(node: ir.Node, x: ir.Value, shape: ir.Shape) -> Any:
+def _broadcast(node: ir.Node, x: ir.Value, shape: ir.Shape) -> Rewritten:
     source, axes = broadcast_source(node.output)
     if (constant := source.made_by("constant")) and source.numel == 1 and ir.is_static(shape):
         return SPLAT(value=constant.attrs["value"], result=node.output.type)
@@ -48,7 +49,7 @@ def _broadcast(node: ir.Node, x: ir.Value, shape: ir.Shape) -> Any:
 
 
 @FORMS("floor", "ceil", "round")
-def _round(node: ir.Node, x: ir.Value, **attrs: Any) -> Any:
+def _round(node: ir.Node, x: ir.Value, **attrs: ir.Attribute) -> Rewritten:
     """XLA multiplies by the reciprocal of a constant or broadcast divisor, so floor(41 / 41) would be 0."""
     division = x.made_by("div")
     source = division.inputs[1].node if division else None
@@ -59,7 +60,7 @@ def _round(node: ir.Node, x: ir.Value, **attrs: Any) -> Any:
 
 
 @FORMS("convert")
-def _convert(node: ir.Node, x: ir.Value, dtype: DType) -> Any:
+def _convert(node: ir.Node, x: ir.Value, dtype: DType) -> Rewritten:
     if dtype is DType.BOOL:
         return ir.ne(x, 0)
     if x.dtype.is_float and dtype.is_integer and dtype.bits < 32:  # Wraps as PyTorch does; XLA would clamp.
@@ -68,7 +69,7 @@ def _convert(node: ir.Node, x: ir.Value, dtype: DType) -> Any:
 
 
 @FORMS("iota")
-def _iota(node: ir.Node, length: ir.Size, dtype: DType) -> Any:
+def _iota(node: ir.Node, length: ir.Size, dtype: DType) -> Rewritten:
     return None if dtype.bits >= 32 else ir.convert(ir.iota(length, DType.I32), dtype)
 
 
@@ -86,12 +87,14 @@ FORMS["shift_right"] = lambda node, x, by: ir.shift_right_logical(x, by) if x.dt
 
 
 @FORMS("reduce_sum", "reduce_prod", "logistic")
-def _accumulate(node: ir.Node, x: ir.Value, **_: Any) -> Any:
+def _accumulate(node: ir.Node, x: ir.Value, **_: ir.Attribute) -> Rewritten:
     return widened(node) if x.dtype.is_half else None
 
 
 @FORMS("put", "scatter")
-def _write(node: ir.Node, x: ir.Value, indices: ir.Value, updates: ir.Value, axis: int, combine: str) -> Any:
+def _write(
+    node: ir.Node, x: ir.Value, indices: ir.Value, updates: ir.Value, axis: int, combine: str
+) -> Rewritten:
     if 0 in updates.shape:
         return x
     return widened(node) if x.dtype.is_half and combine in ("add", "mul") else None
@@ -103,7 +106,7 @@ def _is_short_scan(node: ir.Node) -> bool:
 
 
 @FORMS("cumsum", when=_is_short_scan)
-def _cumsum(node: ir.Node, x: ir.Value, axis: int) -> Any:
+def _cumsum(node: ir.Node, x: ir.Value, axis: int) -> Rewritten:
     if x.dtype.is_half:
         return widened(node)
     ones, length = (1,) * x.rank, x.shape[axis]
@@ -113,7 +116,7 @@ def _cumsum(node: ir.Node, x: ir.Value, axis: int) -> Any:
 
 
 @FORMS("max_pool", "avg_pool")
-def _pool(node: ir.Node, x: ir.Value, padding: Any, **geometry: Any) -> Any:
+def _pool(node: ir.Node, x: ir.Value, padding: Padding, **geometry: ir.Attribute) -> Rewritten:
     is_max = node.is_a("max_pool")
     if not is_max and x.dtype.is_half:
         return widened(node)
@@ -131,7 +134,7 @@ def _pool(node: ir.Node, x: ir.Value, padding: Any, **geometry: Any) -> Any:
 
 
 def _convolve(
-    left: ir.Value, right: ir.Value, shape: ir.Shape, layouts: tuple[str, str], **attrs: Any
+    left: ir.Value, right: ir.Value, shape: ir.Shape, layouts: tuple[str, str], **attrs: ir.Attribute
 ) -> ir.Value:
     """The result is always [batch, features, ...]: the reference interpreter mistakes any other order."""
     wide = left.dtype.accumulator
@@ -148,7 +151,7 @@ def _finish(node: ir.Node, wide: ir.Value, *bias: ir.Value) -> ir.Value:
 
 @FORMS("conv")
 def _conv(
-    node: ir.Node, x: ir.Value, weight: ir.Value, *bias: ir.Value, groups: int, **geometry: Any
+    node: ir.Node, x: ir.Value, weight: ir.Value, *bias: ir.Value, groups: int, **geometry: ir.Attribute
 ) -> ir.Value:
     shape, layouts, dilations = node.output.shape, ("b, f", "o, i"), geometry["dilations"]
     axes = zip(x.shape[2:], weight.shape[2:], shape[2:], geometry["padding"], dilations, strict=True)
@@ -161,7 +164,7 @@ def _conv(
 
 @FORMS("conv_transpose")
 def _conv_transpose(
-    node: ir.Node, x: ir.Value, weight: ir.Value, *bias: ir.Value, groups: int, **geometry: Any
+    node: ir.Node, x: ir.Value, weight: ir.Value, *bias: ir.Value, groups: int, **geometry: ir.Attribute
 ) -> ir.Value:
     strides, crop, dilations, size = (geometry[key] for key in ("strides", "crop", "dilations", "size"))
     channels, per_group, *kernel = weight.shape
@@ -183,7 +186,9 @@ def _conv_transpose(
 
 # The gradient acts as the window, which cannot be empty.
 @FORMS("conv_weight_grad", when=lambda node: 0 not in node.inputs[1].shape[2:])
-def _conv_weight_grad(node: ir.Node, x: ir.Value, grad: ir.Value, groups: int, **geometry: Any) -> ir.Value:
+def _conv_weight_grad(
+    node: ir.Node, x: ir.Value, grad: ir.Value, groups: int, **geometry: ir.Attribute
+) -> ir.Value:
     """The gradient slides over the input, and the batch is what is summed over."""
     kernel, strides, padding, dilations = (
         geometry[key] for key in ("kernel", "strides", "padding", "dilations")

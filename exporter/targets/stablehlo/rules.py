@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
+from iree.compiler import ir as mlir
 
 from exporter import ir
 from exporter.ir import DType, Node, Shape
+from exporter.ir.ops.windows import Padding, Steps
 from exporter.targets.mlir import REDUCTIONS, RuleTable
 
 from .composites import Decomposition
@@ -39,12 +41,12 @@ _ELEMENTWISE = {name: name for name in _SAME_NAME.split()} | {
 
 
 @RULES(*_ELEMENTWISE)
-def _elementwise(e: Emitter, node: Node, *operands: Any, **_: Any) -> Any:
+def _elementwise(e: Emitter, node: Node, *operands: mlir.Value, **_: ir.Attribute) -> mlir.Value:
     return e.op(_ELEMENTWISE[node.op.name], node.output, *operands)
 
 
 @RULES("eq", "ne", "lt", "le", "gt", "ge")
-def _compare(e: Emitter, node: Node, left: Any, right: Any) -> Any:
+def _compare(e: Emitter, node: Node, left: mlir.Value, right: mlir.Value) -> mlir.Value:
     return e.compare(node.op.name.upper(), node.output, left, right)
 
 
@@ -54,19 +56,21 @@ RULES["iota"] = lambda e, node, length, dtype: e.iota((length,), 0, dtype)
 
 
 @RULES("splat")
-def _splat(e: Emitter, node: Node, value: np.ndarray, result: ir.TensorType) -> Any:
+def _splat(e: Emitter, node: Node, value: np.ndarray, result: ir.TensorType) -> mlir.Value:
     return e.op("constant", node.output, value=e.builder.dense(value, result.shape))
 
 
 @RULES("reshape")
-def _reshape(e: Emitter, node: Node, x: Any, shape: Shape) -> Any:
+def _reshape(e: Emitter, node: Node, x: mlir.Value, shape: Shape) -> mlir.Value:
     if ir.is_static(shape):
         return e.op("reshape", node.output, x)
     return e.op("dynamic_reshape", node.output, x, e.sizes(shape))
 
 
 @RULES("broadcast_in_dim")
-def _broadcast(e: Emitter, node: Node, x: Any, axes: tuple[int, ...], result: ir.TensorType) -> Any:
+def _broadcast(
+    e: Emitter, node: Node, x: mlir.Value, axes: tuple[int, ...], result: ir.TensorType
+) -> mlir.Value:
     dimensions = e.builder.integers(axes)
     if result.is_static:
         return e.op("broadcast_in_dim", node.output, x, broadcast_dimensions=dimensions)
@@ -75,21 +79,23 @@ def _broadcast(e: Emitter, node: Node, x: Any, axes: tuple[int, ...], result: ir
 
 
 @RULES("transpose")
-def _transpose(e: Emitter, node: Node, x: Any, permutation: tuple[int, ...]) -> Any:
+def _transpose(e: Emitter, node: Node, x: mlir.Value, permutation: tuple[int, ...]) -> mlir.Value:
     return e.op("transpose", node.output, x, permutation=e.builder.integers(permutation))
 
 
 @RULES("reverse")
-def _reverse(e: Emitter, node: Node, x: Any, axes: tuple[int, ...]) -> Any:
+def _reverse(e: Emitter, node: Node, x: mlir.Value, axes: tuple[int, ...]) -> mlir.Value:
     return e.op("reverse", node.output, x, dimensions=e.builder.integers(axes))
 
 
 @RULES("concat")
-def _concat(e: Emitter, node: Node, *parts: Any, axis: int) -> Any:
+def _concat(e: Emitter, node: Node, *parts: mlir.Value, axis: int) -> mlir.Value:
     return e.op("concatenate", node.output, *parts, dimension=e.builder.integer(axis))
 
 
-def _sized(e: Emitter, node: Node, names: tuple[str, str], *operands: Any, **sizes: Shape) -> Any:
+def _sized(
+    e: Emitter, node: Node, names: tuple[str, str], *operands: mlir.Value, **sizes: Shape
+) -> mlir.Value:
     """An operation that takes fixed sizes as attributes, or its twin that takes them as operands."""
     if all(map(ir.is_static, sizes.values())):
         return e.op(names[0], node.output, *operands, **{k: e.builder.integers(v) for k, v in sizes.items()})
@@ -97,36 +103,45 @@ def _sized(e: Emitter, node: Node, names: tuple[str, str], *operands: Any, **siz
 
 
 @RULES("slice")
-def _slice(e: Emitter, node: Node, x: Any, starts: Shape, limits: Shape, steps: Shape) -> Any:
+def _slice(e: Emitter, node: Node, x: mlir.Value, starts: Shape, limits: Shape, steps: Shape) -> mlir.Value:
     names = ("slice", "real_dynamic_slice")
     return _sized(e, node, names, x, start_indices=starts, limit_indices=limits, strides=steps)
 
 
 @RULES("pad")
-def _pad(e: Emitter, node: Node, x: Any, fill: Any, low: Shape, high: Shape, interior: Shape) -> Any:
+def _pad(
+    e: Emitter, node: Node, x: mlir.Value, fill: mlir.Value, low: Shape, high: Shape, interior: Shape
+) -> mlir.Value:
     amounts = {"edge_padding_low": low, "edge_padding_high": high, "interior_padding": interior}
     return _sized(e, node, ("pad", "dynamic_pad"), x, fill, **amounts)
 
 
 @RULES(*REDUCTIONS)
-def _reduce(e: Emitter, node: Node, x: Any, axes: tuple[int, ...]) -> Any:
+def _reduce(e: Emitter, node: Node, x: mlir.Value, axes: tuple[int, ...]) -> mlir.Value:
     combine = node.op.combine
     start = e.identity(combine, node.output.dtype)
     return e.combining("reduce", node, combine, x, start, dimensions=e.builder.integers(axes))
 
 
-def _unless_all(e: Emitter, default: int, **steps: Any) -> dict[str, Any]:
+def _unless_all(e: Emitter, default: int, **steps: Steps) -> dict[str, mlir.Attribute]:
     return {name: e.builder.integers(amounts) for name, amounts in steps.items() if set(amounts) != {default}}
 
 
-def _padding(e: Emitter, padding: Any) -> dict[str, Any]:
+def _padding(e: Emitter, padding: Padding) -> dict[str, mlir.Attribute]:
     return {"padding": e.builder.dense(np.array(padding, np.int64))} if any(map(any, padding)) else {}
 
 
 @RULES("reduce_window")
 def _reduce_window(
-    e: Emitter, node: Node, x: Any, combine: str, window: Any, strides: Any, dilations: Any, **rest: Any
-) -> Any:
+    e: Emitter,
+    node: Node,
+    x: mlir.Value,
+    combine: str,
+    window: Steps,
+    strides: Steps,
+    dilations: Steps,
+    **rest: ir.Attribute,
+) -> mlir.Value:
     attributes = _unless_all(e, 1, window_strides=strides, window_dilations=dilations)
     attributes.update(_padding(e, rest["padding"]), window_dimensions=e.builder.integers(window))
     return e.combining(
@@ -134,7 +149,7 @@ def _reduce_window(
     )
 
 
-def _numbers(e: Emitter, kind: str, **fields: Any) -> Any:
+def _numbers(e: Emitter, kind: str, **fields: int | Sequence[int]) -> mlir.Attribute:
     listed = (
         f"{name} = {entry if isinstance(entry, int) else list(entry)}"
         for name, entry in fields.items()
@@ -143,7 +158,7 @@ def _numbers(e: Emitter, kind: str, **fields: Any) -> Any:
     return e.builder.parse(f"#stablehlo.{kind}<{', '.join(listed)}>")
 
 
-def _precision(e: Emitter, node: Node) -> dict[str, Any]:
+def _precision(e: Emitter, node: Node) -> dict[str, mlir.Attribute]:
     """By default a TPU rounds float32 operands to bfloat16, and a GPU to TF32."""
     if node.inputs[0].dtype is not DType.F32:
         return {}
@@ -154,8 +169,14 @@ def _precision(e: Emitter, node: Node) -> dict[str, Any]:
 
 @RULES("dot_general")
 def _dot_general(
-    e: Emitter, node: Node, left: Any, right: Any, batch: Any, contracting: Any, **_: Any
-) -> Any:
+    e: Emitter,
+    node: Node,
+    left: mlir.Value,
+    right: mlir.Value,
+    batch: tuple[tuple[int, ...], tuple[int, ...]],
+    contracting: tuple[tuple[int, ...], tuple[int, ...]],
+    **_: ir.Attribute,
+) -> mlir.Value:
     numbers = _numbers(
         e,
         "dot",
@@ -169,8 +190,15 @@ def _dot_general(
 
 @RULES("convolution")
 def _convolution(
-    e: Emitter, node: Node, *operands: Any, layouts: Any, padding: Any, steps: Any, groups: Any, **_: Any
-) -> Any:
+    e: Emitter,
+    node: Node,
+    *operands: mlir.Value,
+    layouts: tuple[str, str],
+    padding: Padding,
+    steps: dict[str, Steps],
+    groups: tuple[int, int],
+    **_: ir.Attribute,
+) -> mlir.Value:
     spatial = ", ".join(map(str, range(len(padding))))
     left, right, result = (f"[{layout}, {spatial}]" for layout in (*layouts, "b, f"))
     attributes = {
@@ -187,7 +215,7 @@ def _convolution(
 
 
 @RULES("take", "gather")
-def _gather(e: Emitter, node: Node, x: Any, indices: Any, axis: int) -> Any:
+def _gather(e: Emitter, node: Node, x: mlir.Value, indices: mlir.Value, axis: int) -> mlir.Value:
     source, index = node.inputs
     others = tuple(other for other in range(source.rank) if other != axis)
     ones = tuple(ir.smin(size, 1) for size in source.shape)
@@ -211,7 +239,7 @@ def _gather(e: Emitter, node: Node, x: Any, indices: Any, axis: int) -> Any:
 
 
 @RULES("put", "scatter")
-def _scatter(e: Emitter, node: Node, *operands: Any, axis: int, combine: str) -> Any:
+def _scatter(e: Emitter, node: Node, *operands: mlir.Value, axis: int, combine: str) -> mlir.Value:
     others = tuple(other for other in range(node.output.rank) if other != axis)
     keys = ["input_batching_dims", "scatter_indices_batching_dims"]
     numbers = _numbers(
@@ -226,7 +254,7 @@ def _scatter(e: Emitter, node: Node, *operands: Any, axis: int, combine: str) ->
 
 
 @RULES("sort")
-def _sort(e: Emitter, node: Node, x: Any, axis: int, descending: bool) -> Any:
+def _sort(e: Emitter, node: Node, x: mlir.Value, axis: int, descending: bool) -> list[mlir.Value]:
     builder, dtype = e.builder, node.inputs[0].dtype
     operands = [x, e.iota(node.inputs[0].shape, axis, DType.I64)]
     attributes = {"dimension": builder.integer(axis), "is_stable": builder.attribute(True)}
@@ -245,7 +273,9 @@ def _sort(e: Emitter, node: Node, x: Any, axis: int, descending: bool) -> Any:
 
 
 @RULES("cond")
-def _cond(e: Emitter, node: Node, flag: Any, *operands: Any, then: ir.Graph, otherwise: ir.Graph) -> Any:
+def _cond(
+    e: Emitter, node: Node, flag: mlir.Value, *operands: mlir.Value, then: ir.Graph, otherwise: ir.Graph
+) -> list[mlir.Value]:
     types = [e.builder.type_of(value) for value in node.outputs]
     operation = e.builder.operation("stablehlo.if", types, [flag], regions=2)
     for region, graph in zip(operation.regions, (then, otherwise), strict=True):
@@ -255,7 +285,7 @@ def _cond(e: Emitter, node: Node, flag: Any, *operands: Any, then: ir.Graph, oth
 
 
 @RULES("while")
-def _while(e: Emitter, node: Node, *operands: Any, test: ir.Graph, body: ir.Graph) -> Any:
+def _while(e: Emitter, node: Node, *operands: mlir.Value, test: ir.Graph, body: ir.Graph) -> list[mlir.Value]:
     carried, fixed = operands[: len(node.outputs)], operands[len(node.outputs) :]
     types = [value.type for value in carried]
     operation = e.builder.operation("stablehlo.while", types, carried, regions=2)
@@ -266,7 +296,14 @@ def _while(e: Emitter, node: Node, *operands: Any, test: ir.Graph, body: ir.Grap
 
 
 @RULES("custom_call")
-def _custom_call(e: Emitter, node: Node, *operands: Any, name: str, results: Any, config: Any) -> Any:
+def _custom_call(
+    e: Emitter,
+    node: Node,
+    *operands: mlir.Value,
+    name: str,
+    results: tuple[ir.TensorType, ...],
+    config: tuple[tuple[str, object], ...],
+) -> list[mlir.Value]:
     builder = e.builder
     attributes = {
         "call_target_name": builder.string(name),
@@ -283,26 +320,34 @@ def _custom_call(e: Emitter, node: Node, *operands: Any, name: str, results: Any
 
 @RULES("composite")
 def _composite(
-    e: Emitter, node: Node, *operands: Any, name: str, config: Any, decomposition: Decomposition, **_: Any
-) -> Any:
+    e: Emitter,
+    node: Node,
+    *operands: mlir.Value,
+    name: str,
+    config: dict[str, ir.Attribute],
+    decomposition: Decomposition,
+    **_: ir.Attribute,
+) -> list[mlir.Value]:
     builder, graph = e.builder, decomposition.graph
     operands += tuple(e.size(graph.scope[symbol]) for symbol in decomposition.symbols)
     key = (decomposition, *(value.type for value in operands))
+    symbol_name = f"{name}_{len(e.functions)}"
 
-    def body(arguments: list[Any]) -> list[Any]:
+    def body(arguments: list[mlir.Value]) -> list[mlir.Value]:
         inner, count = Emitter(builder, RULES, e.functions), len(graph.inputs)
         inner.bind_sizes(graph.inputs, arguments[:count])
         for symbol, value in zip(decomposition.symbols, arguments[count:], strict=True):
             inner.bind_symbol(symbol, value)
         results = inner.graph(graph, arguments[:count])
-        e.functions[key] = function, [value.type for value in results]
+        e.functions[key] = symbol_name, [value.type for value in results]
         return results
 
     if key not in e.functions:
-        function = f"{name}_{len(e.functions)}"
         e.functions[key] = None  # Holds the number while inner composites take theirs.
-        builder.function(function, key[1:], body)
-    function, types = e.functions[key]
+        builder.function(symbol_name, key[1:], body)
+    emitted = e.functions[key]
+    assert emitted is not None
+    function, types = emitted
     attributes = {
         "name": builder.string(f"exporter.{name}"),
         "composite_attributes": builder.attribute(config),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from exporter import ir, passes
 from exporter.artifact.contents import Content
@@ -12,7 +11,7 @@ from exporter.passes import Pass
 from exporter.passes.fallbacks import in_wider_dtype, unroll_short_loops
 from exporter.passes.fallbacks.weaker import PLAIN_TANH
 from exporter.passes.limits import Limits
-from exporter.passes.rewrite import revisit
+from exporter.passes.rewrite import Rewritten, revisit
 from exporter.targets.base import Entry, Target
 from exporter.targets.mlir import ModuleBuilder
 
@@ -29,11 +28,11 @@ def _wrapping_sum(node: ir.Node) -> ir.Value | None:
     """TOSA leaves an overflow undefined. Operands of opposite signs cannot overflow."""
     if not node.is_a("add"):
         return None
-    (a, b), sign = node.inputs, DType.I32.lowest
+    (a, b), sign = node.inputs, int(DType.I32.lowest)
     return ((a & ~sign) + (b | sign)) ^ (~(a ^ b) & sign)
 
 
-def _random_bits(key: ir.Value, **attrs: Any) -> Any:
+def _random_bits(key: ir.Value, **attrs: ir.Attribute) -> Rewritten:
     mark, expand = len(ir.cursor().graph.nodes), ir.OPS["random_bits"].expand
     return expand and revisit(mark, [expand(key, **attrs)], _wrapping_sum)
 
@@ -45,7 +44,7 @@ def _tanh(x: ir.Value) -> ir.Value:
     return ir.select(square < 1 / 16, series, PLAIN_TANH(x))
 
 
-_REWRITES = ir.OpTable[Callable[..., Any]](
+_REWRITES = ir.OpTable[Callable[..., Rewritten]](
     {
         "tanh": _tanh,
         "random_bits": _random_bits,
@@ -71,7 +70,7 @@ class Tosa(Target):
     def supports(self, node: ir.Node) -> bool:
         return RULES.supports(node) and not _is_too_large(node)
 
-    def rewrite(self, node: ir.Node) -> Any:
+    def rewrite(self, node: ir.Node) -> Rewritten:
         if (not node.op.composite or node.is_a("linear")) and (wide := in_wider_dtype(node)) is not None:
             return wide
         rule = _REWRITES.get(node.op.name)

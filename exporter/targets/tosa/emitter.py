@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from iree.compiler import ir as mlir
 
 from exporter import ir
 from exporter.ir import DType
@@ -18,13 +18,13 @@ from exporter.targets.mlir import LONGEST_BOOL_CONSTANT, GraphEmitter
 class Tensor:
     """`source`, reshaped to `stored` and then repeated along the axes where `shape` is larger."""
 
-    source: Any
+    source: mlir.Value
     dtype: DType
     stored: ir.Shape
     shape: ir.Shape
 
     @staticmethod
-    def of(source: Any, dtype: DType) -> Tensor:
+    def of(source: mlir.Value, dtype: DType) -> Tensor:
         shape = tuple(source.type.shape)
         return Tensor(source, dtype, shape, shape)
 
@@ -33,7 +33,7 @@ class Tensor:
 
 
 class Emitter(GraphEmitter):
-    def graph(self, graph: ir.Graph, arguments: Sequence[Any]) -> list[Any]:
+    def graph(self, graph: ir.Graph, arguments: Sequence[Tensor | mlir.Value]) -> list[mlir.Value]:
         """From MLIR values to MLIR values. Each result is its own, since the serialised form names it."""
         given = [
             argument if isinstance(argument, Tensor) else Tensor.of(argument, value.dtype)
@@ -46,24 +46,39 @@ class Emitter(GraphEmitter):
             taken.add(value)
         return results
 
-    def _operation(self, name: str, type: Any, *operands: Any, **attributes: Any) -> Any:
+    def _operation(
+        self, name: str, type: mlir.Type, *operands: mlir.Value, **attributes: mlir.Attribute
+    ) -> mlir.Value:
         return self.builder.operation("tosa." + name, [type], operands, attributes).result
 
-    def op(self, name: str, shape: ir.Shape, dtype: DType, /, *operands: Any, **attributes: Any) -> Tensor:
+    def op(
+        self,
+        name: str,
+        shape: ir.Shape,
+        dtype: DType,
+        /,
+        *operands: Tensor | mlir.Value,
+        **attributes: mlir.Attribute,
+    ) -> Tensor:
         values = [self.value(operand) if isinstance(operand, Tensor) else operand for operand in operands]
         result = self._operation(name, self.builder.tensor(shape, dtype), *values, **attributes)
         return Tensor(result, dtype, shape, shape)
 
     def elementwise(
-        self, name: str, dtype: DType, *operands: Tensor, extra: Any = (), **attributes: Any
+        self,
+        name: str,
+        dtype: DType,
+        *operands: Tensor,
+        extra: Sequence[Tensor] = (),
+        **attributes: mlir.Attribute,
     ) -> Tensor:
         """TOSA broadcasts the operands itself."""
         small = [dataclasses.replace(operand, shape=operand.stored) for operand in operands]
         shape = ir.broadcast_shapes(*(operand.shape for operand in small))
         return self.op(name, shape, dtype, *small, *extra, **attributes).broadcast(operands[0].shape)
 
-    def value(self, x: Tensor) -> Any:
-        def made(name: str, shape: ir.Shape, operand: Any, sizes: Sequence[Any]) -> Any:
+    def value(self, x: Tensor) -> mlir.Value:
+        def made(name: str, shape: ir.Shape, operand: mlir.Value, sizes: Sequence[ir.Size]) -> mlir.Value:
             type = self.builder.tensor(shape, x.dtype)
             return self.once(
                 (name, operand, shape), lambda: self._operation(name, type, operand, self.sizes(sizes))
@@ -105,24 +120,24 @@ class Emitter(GraphEmitter):
             return self.cast(self.constant(array.astype(np.int8)), dtype)
         return self.op("const", array.shape, dtype, values=self.builder.dense(array))
 
-    def filled(self, number: Any, dtype: DType, shape: ir.Shape = (1,)) -> Tensor:
+    def filled(self, number: float, dtype: DType, shape: ir.Shape = (1,)) -> Tensor:
         """A constant that is stored at that shape, as zero points and shifts must be."""
         array = np.array(number, dtype.numpy)
         attribute = self.builder.dense(array, shape)
         return self.once(attribute, lambda: self.op("const", shape, dtype, values=attribute))
 
-    def like(self, x: Tensor, number: Any) -> Tensor:
+    def like(self, x: Tensor, number: float) -> Tensor:
         return self.filled(number, x.dtype, (1,) * len(x.shape)).broadcast(x.shape)
 
-    def sizes(self, sizes: Sequence[Any]) -> Any:
+    def sizes(self, sizes: Sequence[ir.Size]) -> mlir.Value:
         builder, count = self.builder, len(sizes)
 
-        def make() -> Any:
+        def make() -> mlir.Value:
             listed = f"[{', '.join(map(str, sizes))}]" if count else ""
             values = builder.parse(f"dense<{listed}> : tensor<{count}xindex>")
             return self._operation("const_shape", builder.parse_type(f"!tosa.shape<{count}>"), values=values)
 
         return self.once(("sizes", *sizes), make)
 
-    def axis(self, axis: int) -> Any:
+    def axis(self, axis: int) -> mlir.Attribute:
         return self.builder.integer(axis, "i32")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection
-from typing import Any
+
+from iree.compiler import ir as mlir
 
 from exporter import ir
 from exporter.ir import DType, Node
@@ -107,7 +108,7 @@ def _broadcast(e: Emitter, node: Node, x: Tensor, shape: ir.Shape) -> Tensor:
 
 
 @RULES("slice", dtypes=DTYPES, when=lambda node: set(node.attrs["steps"]) == {1})
-def _slice(e: Emitter, node: Node, x: Tensor, starts: ir.Shape, **_: Any) -> Tensor:
+def _slice(e: Emitter, node: Node, x: Tensor, starts: ir.Shape, **_: ir.Attribute) -> Tensor:
     return e.slice(x, starts, node.output.shape)
 
 
@@ -117,9 +118,13 @@ def _slice(e: Emitter, node: Node, x: Tensor, starts: ir.Shape, **_: Any) -> Ten
     dtypes=DTYPES,
     when=lambda node: not any(node.attrs["interior"]) and splat_of(node.inputs[1]) is not None,
 )
-def _pad(e: Emitter, node: Node, x: Tensor, fill: Tensor, low: ir.Shape, high: ir.Shape, **_: Any) -> Tensor:
+def _pad(
+    e: Emitter, node: Node, x: Tensor, fill: Tensor, low: ir.Shape, high: ir.Shape, **_: ir.Attribute
+) -> Tensor:
     amounts = e.sizes([amount for ends in zip(low, high, strict=True) for amount in ends])
-    return e.op("pad", node.output.shape, x.dtype, x, amounts, e.filled(splat_of(node.inputs[1]), x.dtype))
+    number = splat_of(node.inputs[1])
+    assert number is not None
+    return e.op("pad", node.output.shape, x.dtype, x, amounts, e.filled(number, x.dtype))
 
 
 @RULES("concat", dtypes=DTYPES - {DType.I16})
@@ -207,7 +212,7 @@ def _fits_a_region(node: Node) -> bool:
     return max(len(node.inputs), len(node.outputs)) <= MOST_OPERANDS
 
 
-def _region(e: Emitter, region: Any, graph: ir.Graph, passed_on: int | None = None) -> None:
+def _region(e: Emitter, region: mlir.Region, graph: ir.Graph, passed_on: int | None = None) -> None:
     """A region uses no outer value. It also yields its arguments from `passed_on` on."""
     if passed_on is not None:
         graph = dataclasses.replace(graph, outputs=[*graph.outputs, *graph.inputs[passed_on:]])
@@ -216,7 +221,7 @@ def _region(e: Emitter, region: Any, graph: ir.Graph, passed_on: int | None = No
 
 
 @RULES("cond", dtypes=DTYPES, when=_fits_a_region)
-def _cond(e: Emitter, node: Node, *operands: Tensor, then: ir.Graph, otherwise: ir.Graph) -> Any:
+def _cond(e: Emitter, node: Node, *operands: Tensor, then: ir.Graph, otherwise: ir.Graph) -> list[Tensor]:
     types = [e.builder.type_of(value) for value in node.outputs]
     operation = e.builder.operation("tosa.cond_if", types, [*map(e.value, operands)], regions=2)
     _region(e, operation.regions[0], then)
@@ -227,7 +232,7 @@ def _cond(e: Emitter, node: Node, *operands: Tensor, then: ir.Graph, otherwise: 
 
 
 @RULES("while", dtypes=DTYPES, when=_fits_a_region)
-def _while(e: Emitter, node: Node, *operands: Tensor, test: ir.Graph, body: ir.Graph) -> Any:
+def _while(e: Emitter, node: Node, *operands: Tensor, test: ir.Graph, body: ir.Graph) -> list[Tensor]:
     values = [*map(e.value, operands)]
     operation = e.builder.operation("tosa.while_loop", [value.type for value in values], values, regions=2)
     _region(e, operation.regions[0], test)

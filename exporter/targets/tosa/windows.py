@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import NoReturn
+
+from iree.compiler import ir as mlir
 
 from exporter import ir
 from exporter.ir import DType, Node, Value
+from exporter.ir.ops.windows import Padding, Steps
 from exporter.passes.folding import splat_of
 from exporter.passes.limits.layout import CHANNELS_LAST
 
@@ -42,7 +46,9 @@ def _has_conv(node: Node) -> bool:
     return has_groups and _is_short(node, weight.shape[2:]) and not _reads_only_padding(node)
 
 
-def _out_pad(sizes: ir.Shape, kernel: ir.Shape, strides: Any, crop: Any, size: Any, **_: Any) -> list[Any]:
+def _out_pad(
+    sizes: ir.Shape, kernel: ir.Shape, strides: Steps, crop: Steps, size: ir.Shape, **_: ir.Attribute
+) -> list[tuple[ir.Size, ir.Size]]:
     parts = zip(sizes, kernel, strides, crop, size, strict=True)
     return [(-start, out + start - (n - 1) * stride - k) for n, k, stride, start, out in parts]
 
@@ -66,7 +72,7 @@ def _has_pool(node: Node) -> bool:
     return len(window) <= 2 and set(attrs["dilations"]) == {1} and padded_little and _is_short(node, window)
 
 
-def _needs_channels_last(e: Emitter, node: Node, *operands: Tensor, **_: Any) -> NoReturn:
+def _needs_channels_last(e: Emitter, node: Node, *operands: Tensor, **_: ir.Attribute) -> NoReturn:
     raise ir.IRError(f"TOSA has {node.op.name} only with the channels last; set channels_last in the limits")
 
 
@@ -81,14 +87,16 @@ def _planar(e: Emitter, x: Tensor) -> Tensor:
     return e.reshape(x, (x.shape[0], 1, *x.shape[1:])) if len(x.shape) == 3 else x
 
 
-def _integers(e: Emitter, values: Any, filler: Any = 1) -> Any:
+def _integers(
+    e: Emitter, values: Sequence[ir.Size | tuple[ir.Size, ir.Size]], filler: int | tuple[int, int] = 1
+) -> mlir.Attribute:
     values = [filler, *values] if len(values) == 1 else values
     return e.builder.integers(
         [number for value in values for number in (value if isinstance(value, tuple) else [value])]
     )
 
 
-def _whole_windows(e: Emitter, node: Node, x: Tensor, kernel: ir.Shape) -> tuple[Tensor, Any]:
+def _whole_windows(e: Emitter, node: Node, x: Tensor, kernel: ir.Shape) -> tuple[Tensor, mlir.Attribute]:
     """The input and its padding, without what lies past the last window: TOSA allows nothing there."""
     attrs, sizes, padding = node.attrs, [], []
     geometry = zip(kernel, attrs["strides"], attrs["dilations"], attrs["padding"], strict=True)
@@ -102,7 +110,7 @@ def _whole_windows(e: Emitter, node: Node, x: Tensor, kernel: ir.Shape) -> tuple
     return _planar(e, x), _integers(e, padding, (0, 0))
 
 
-def _result(e: Emitter, node: Node, name: str, *operands: Tensor, **attributes: Any) -> Tensor:
+def _result(e: Emitter, node: Node, name: str, *operands: Tensor, **attributes: mlir.Attribute) -> Tensor:
     shape, dtype = node.output.shape, node.output.dtype
     if name != "max_pool2d":
         attributes["acc_type"] = e.builder.parse("f32")
@@ -118,7 +126,7 @@ def _bias_and_zero_points(e: Emitter, node: Node, bias: Tensor | None) -> list[T
 
 @RULES(CHANNELS_LAST["conv"].name)
 def _conv(
-    e: Emitter, node: Node, x: Tensor, weight: Tensor, bias: Tensor | None = None, **attrs: Any
+    e: Emitter, node: Node, x: Tensor, weight: Tensor, bias: Tensor | None = None, **attrs: ir.Attribute
 ) -> Tensor:
     x, pad = _whole_windows(e, node, x, weight.shape[1:-1])
     name, weight = "conv3d" if len(x.shape) == 5 else "conv2d", _planar(e, weight)
@@ -131,7 +139,7 @@ def _conv(
 
 @RULES(CHANNELS_LAST["conv_transpose"].name)
 def _conv_transpose(
-    e: Emitter, node: Node, x: Tensor, weight: Tensor, bias: Tensor | None = None, **attrs: Any
+    e: Emitter, node: Node, x: Tensor, weight: Tensor, bias: Tensor | None = None, **attrs: ir.Attribute
 ) -> Tensor:
     out_pad = _integers(e, _out_pad(x.shape[1:-1], weight.shape[1:-1], **attrs), (0, 0))
     operands = (
@@ -143,13 +151,13 @@ def _conv_transpose(
 
 
 @RULES(CHANNELS_LAST["avg_pool"].name)
-def _avg_pool(e: Emitter, node: Node, x: Tensor, window: ir.Shape, **_: Any) -> Tensor:
+def _avg_pool(e: Emitter, node: Node, x: Tensor, window: ir.Shape, **_: ir.Attribute) -> Tensor:
     (x, pad), zero = _whole_windows(e, node, x, window), e.filled(0, x.dtype)
     return _result(e, node, "avg_pool2d", x, zero, zero, kernel=_integers(e, window), pad=pad)
 
 
 @RULES(CHANNELS_LAST["max_pool"].name)
-def _max_pool(e: Emitter, node: Node, x: Tensor, window: ir.Shape, **_: Any) -> Tensor:
+def _max_pool(e: Emitter, node: Node, x: Tensor, window: ir.Shape, **_: ir.Attribute) -> Tensor:
     x, pad = _whole_windows(e, node, x, window)
 
     def pooled(x: Tensor) -> Tensor:
@@ -165,7 +173,9 @@ def _max_pool(e: Emitter, node: Node, x: Tensor, window: ir.Shape, **_: Any) -> 
     return e.elementwise("select", x.dtype, has_others, result, e.like(result, -math.inf))
 
 
-def other_conv(x: Value, weight: Value, bias: Value | None = None, *, groups: int, **geometry: Any) -> Any:
+def other_conv(
+    x: Value, weight: Value, bias: Value | None = None, *, groups: int, **geometry: ir.Attribute
+) -> Value | None:
     """A convolution for each group."""
     if not 1 < groups <= _MOST_GROUPS_APART or not x.dtype.is_float:
         return None
@@ -185,7 +195,9 @@ def other_conv(x: Value, weight: Value, bias: Value | None = None, *, groups: in
     )
 
 
-def weight_gradient(x: Value, grad: Value, *, kernel: Any, strides: Any, dilations: Any, **attrs: Any) -> Any:
+def weight_gradient(
+    x: Value, grad: Value, *, kernel: Steps, strides: Steps, dilations: Steps, **attrs: ir.Attribute
+) -> Value | None:
     """A convolution over the batch, whose kernel is the gradient."""
     spans = (size * stride for size, stride in zip(grad.shape[2:], strides, strict=True))
     if attrs["groups"] > 1 or not x.dtype.is_float or max(spans) > _LONGEST:
@@ -195,5 +207,5 @@ def weight_gradient(x: Value, grad: Value, *, kernel: Any, strides: Any, dilatio
     return ir.swap_axes(ir.slice_(wide, (0,) * x.rank, (*wide.shape[:2], *kernel)), 0, 1)
 
 
-def padded_average(x: Value, *, padding: Any, **geometry: Any) -> Any:
+def padded_average(x: Value, *, padding: Padding, **geometry: ir.Attribute) -> Value | None:
     return ir.avg_pool(ir.pad_spatial(x, padding), **geometry) if any(map(any, padding)) else None

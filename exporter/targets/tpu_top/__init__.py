@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from exporter import ir, passes
 from exporter.artifact.contents import Content
 from exporter.ir import DType
 from exporter.passes import Pass
 from exporter.passes.limits import Limits
+from exporter.passes.rewrite import Rewritten
 from exporter.targets.base import Entry, Target
 from exporter.targets.mlir import ModuleBuilder, RuleTable
 
@@ -42,7 +41,7 @@ class TpuTop(Target):
     def supports(self, node: ir.Node) -> bool:
         return RULES.supports(node)
 
-    def rewrite(self, node: ir.Node) -> Any:
+    def rewrite(self, node: ir.Node) -> Rewritten:
         for rule in (integers.in_floats, layers.other_form, elementwise.other_form):
             if (result := rule(node)) is not None:
                 return result
@@ -51,7 +50,7 @@ class TpuTop(Target):
     def notices(self, graph: ir.Graph) -> list[str]:
         if not integers.to_watch(graph):
             return []
-        return ["tpu-top holds integers as float32, exact below 2^24; its runtimes refuse a larger one"]
+        return ["tpu-top holds integers as float32, exact below 2^24; its runtimes refuse larger integers"]
 
     def emit(self, entry: Entry) -> dict[str, Content]:
         with ModuleBuilder(unregistered_dialects=True) as builder:

@@ -7,7 +7,6 @@ compares bits, so it tells -0.0 from 0.0. "Greater than a number" is right on bo
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from .emitter import Emitter, Tensor
 
@@ -68,7 +67,7 @@ def compare(e: Emitter, name: str, a: Tensor, b: Tensor | float, whole: bool = F
 
 def where(e: Emitter, test: Tensor, chosen: Tensor | float, otherwise: Tensor | float) -> Tensor:
     operands: list[Tensor | None] = []
-    attributes: dict[str, Any] = {}
+    attributes: dict[str, object] = {}
     for side, branch in (("x", chosen), ("y", otherwise)):
         number = branch.number if isinstance(branch, Tensor) else branch
         operands.append(branch if isinstance(branch, Tensor) and number is None else None)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from exporter import ir
 from exporter.passes.folding import splat_of
+from exporter.passes.rewrite import Rewritten
 from exporter.targets.mlir import RuleTable
 
 from .comparisons import broadcasting, compare, is_number, negation, where
@@ -20,7 +20,7 @@ _UNARY = {
 }  # fmt: skip
 
 
-def other_form(node: ir.Node) -> Any:
+def other_form(node: ir.Node) -> Rewritten:
     """Small whole powers, which the general form would take through a logarithm."""
     exponent = splat_of(node.inputs[1]) if node.is_a("pow") else None
     if exponent not in (2, 3, 4):

@@ -9,9 +9,9 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from iree.compiler import ir as mlir
 
 from exporter import ir
 from exporter.artifact.npz import write_npz
@@ -28,8 +28,8 @@ _LONGEST_NAME = 100
 class Tensor:
     """A value that is emitted when first needed, so that a broadcast or a number can stay implicit."""
 
-    shape: tuple[Any, ...]
-    make: Callable[[], tuple[Any, str]]
+    shape: ir.Shape
+    make: Callable[[], tuple[mlir.Value, str]]
     # The tensor of the same rank that this one repeats.
     source: Tensor | None = None
     # Its elements, if they are known.
@@ -38,11 +38,11 @@ class Tensor:
     label: str = "constant"
 
     @functools.cached_property
-    def _made(self) -> tuple[Any, str]:
+    def _made(self) -> tuple[mlir.Value, str]:
         return self.make()
 
     @property
-    def value(self) -> Any:
+    def value(self) -> mlir.Value:
         return self._made[0]
 
     @property
@@ -60,7 +60,7 @@ class Tensor:
         return float(array.item()) if array is not None and array.size == 1 else None
 
 
-def _emitted(shape: Any, made: tuple[Any, str]) -> Tensor:
+def _emitted(shape: Sequence[ir.Size], made: tuple[mlir.Value, str]) -> Tensor:
     return Tensor(tuple(shape), lambda: made)
 
 
@@ -80,14 +80,14 @@ class Emitter(GraphEmitter):
         self._tensors: dict[ir.Value, Tensor] = {}
         # The names of the values that depend on an argument.
         self._varying: set[str] = set()
-        self._none: Any = None
+        self._none: mlir.Value | None = None
 
     def main(self, entry: Entry) -> None:
         builder, graph = self.builder, entry.graph
         passed = [value for value in graph.inputs if value.name not in entry.embedded]
         names: dict[str, list[str]] = {}
 
-        def body(arguments: list[Any]) -> list[Any]:
+        def body(arguments: list[mlir.Value]) -> list[mlir.Value]:
             self._none = builder.value("top.None", builder.parse_type("none"))
             for value, argument in zip(passed, arguments, strict=True):
                 made = self._create(value.shape, "Input", [argument], {}, value.name)
@@ -136,7 +136,7 @@ class Emitter(GraphEmitter):
         return distinct
 
     def _zero(self, arguments: list[Tensor], like: Tensor) -> Tensor:
-        """One that the compiler cannot fold: a bmodel gives zeros for a result that is a constant."""
+        """A zero that the compiler cannot fold: a bmodel gives zeros for a result that is a constant."""
         x = min(arguments, key=lambda argument: math.prod(argument.shape))
         ones, shape = (1,) * len(x.shape), (1,) * len(like.shape)
         if x.shape != ones:
@@ -144,28 +144,32 @@ class Emitter(GraphEmitter):
         x = x if shape == ones else self.op("Reshape", shape, x, shape=shape)
         return self.op("CompareConst", shape, x, mode="Greater", const_val=math.inf, inversed=False)
 
-    def adopt(self, value: ir.Value, result: Any) -> Any:
+    def adopt(self, value: ir.Value, result: Tensor) -> Tensor:
         self._tensors[value] = result
         return result
 
     def constant(self, array: np.ndarray, name: str = "constant") -> Tensor:
         stored = array.astype(np.float32, copy=False).reshape(array.shape or (1,))
 
-        def make() -> tuple[Any, str]:
+        def make() -> tuple[mlir.Value, str]:
             value, key = self._create(stored.shape, "Weight", [], {}, name)
             self.weights[key] = stored
             return value, key
 
         return Tensor(stored.shape, make, array=stored, label=name)
 
-    def op(self, kind: str, shape: Any, /, *operands: Tensor | None, **attributes: Any) -> Tensor:
+    def op(
+        self, kind: str, shape: Sequence[ir.Size], /, *operands: Tensor | None, **attributes: object
+    ) -> Tensor:
         """A `top` operation. None stands for an absent operand."""
         return self._now(shape, kind, operands, attributes, kind.lower())
 
-    def later(self, shape: Any, build: Callable[[], Tensor], source: Tensor | None = None) -> Tensor:
+    def later(
+        self, shape: Sequence[ir.Size], build: Callable[[], Tensor], source: Tensor | None = None
+    ) -> Tensor:
         location = self.builder.location
 
-        def make() -> tuple[Any, str]:
+        def make() -> tuple[mlir.Value, str]:
             current, self.builder.location = self.builder.location, location
             built = build()
             self.builder.location = current
@@ -173,11 +177,16 @@ class Emitter(GraphEmitter):
 
         return Tensor(tuple(shape), make, source)
 
-    def axis(self, axis: int) -> Any:
+    def axis(self, axis: int) -> mlir.Attribute:
         return self.builder.integer(axis, "si32")
 
     def _now(
-        self, shape: Any, kind: str, operands: Sequence[Tensor | None], attributes: dict[str, Any], name: str
+        self,
+        shape: Sequence[ir.Size],
+        kind: str,
+        operands: Sequence[Tensor | None],
+        attributes: dict[str, object],
+        name: str,
     ) -> Tensor:
         values = [self._none if operand is None else operand.value for operand in operands]
         # The compiler aborts on a location that is more than a name.
@@ -188,8 +197,13 @@ class Emitter(GraphEmitter):
         return _emitted(shape, made)
 
     def _create(
-        self, shape: Any, kind: str, values: list[Any], attributes: dict[str, Any], name: str
-    ) -> tuple[Any, str]:
+        self,
+        shape: ir.Shape,
+        kind: str,
+        values: list[mlir.Value],
+        attributes: dict[str, object],
+        name: str,
+    ) -> tuple[mlir.Value, str]:
         builder, name = self.builder, self._unique(name)
         origin, builder.location = builder.location, builder.named(name)
         typed = {key: builder.attribute(data) for key, data in attributes.items()}
@@ -198,7 +212,7 @@ class Emitter(GraphEmitter):
         return value, name
 
     def _unique(self, wanted: str) -> str:
-        """The toolchain makes file names of these, and more names by adding an underscore and a word."""
+        """The toolchain uses a value's name as a file name, and derives others by appending `_word`."""
         stem = re.sub(r"[^\w.]", "_", wanted[:_LONGEST_NAME], flags=re.ASCII)
         self._uses[stem] += 1
         return f"{stem}.{self._uses[stem] - 1}"

@@ -6,16 +6,15 @@ tensors, so that a runtime can refuse a call in which one is not.
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from exporter import ir
 from exporter.ir import DType, Trait, Value
 from exporter.passes.folding import splat_of
+from exporter.passes.rewrite import Rewritten
 
 EXACT_BITS = 24
-# They stand for "no bound" in a maximum or a minimum, and are beyond every exact integer however they round.
+# These constants mean "no bound" in a maximum or a minimum, so their rounding does not matter.
 _EXTREMES = [end for dtype in (DType.I32, DType.I64) for end in (dtype.lowest, dtype.highest)]
 _ARITHMETIC = ir.op_names("add", "sub", "mul", "neg", "abs", "reduce_sum")
 _BITWISE = ir.op_names("and", "or", "xor")
@@ -43,7 +42,7 @@ def _is_argument(x: Value) -> bool:
 
 
 def _has_one_sign(x: Value) -> bool:
-    """Then no partial sum is larger than the total."""
+    """Whether all elements have the same sign, so that no partial sum is larger than the total."""
     if (node := x.node) is None:
         return False
     operands = node.inputs
@@ -76,7 +75,7 @@ def is_exact_conversion(node: ir.Node) -> bool:
     return not _is_small(dtype) or np.can_cast(source.dtype.numpy, dtype.numpy)
 
 
-def explicit_truncation(node: ir.Node) -> Any:
+def explicit_truncation(node: ir.Node) -> Rewritten:
     if node.is_a("convert") and node.inputs[0].dtype.is_float and node.output.dtype.is_integer:
         return _as_integer(ir.trunc(node.inputs[0]), node.output.dtype)
     return None
@@ -123,15 +122,17 @@ def _power_of_two(amount: Value, sign: int) -> Value:
     return ir.take(table, ir.clamp(ir.convert(amount, DType.I32), 0, 63))
 
 
-def in_floats(node: ir.Node) -> Any:
+def in_floats(node: ir.Node) -> Rewritten:
     """A rewrite rule for the integer operations that have no float32 rule."""
     name, dtype = node.op.name, node.outputs[0].dtype
     if node.is_a("random_bits"):
-        raise ir.Inexpressible("tpu-top holds integers as float32, which cannot make random bits")
+        raise ir.Inexpressible("tpu-top holds integers as float32, so it cannot generate random bits")
     if not dtype.is_integer:
         return None
     if node.is_a("constant") and (far := _too_large(node.attrs["value"])).size:
-        raise ir.Inexpressible(f"tpu-top holds integers as float32, exact up to 2^24, and {far[0]} is beyond")
+        raise ir.Inexpressible(
+            f"tpu-top holds integers as float32, exact up to 2^24, and {far[0]} exceeds that"
+        )
     if node.is_a("convert"):
         x = node.inputs[0]
         return _as_integer(ir.trunc(x) if x.dtype.is_float else _floats(x), dtype)

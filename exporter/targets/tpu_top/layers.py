@@ -5,9 +5,10 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
 
 from exporter import ir
+from exporter.ir.ops.windows import Padding, Steps
+from exporter.passes.rewrite import Rewritten
 from exporter.targets.mlir import RuleTable
 
 from .comparisons import compare, is_number, negation, where
@@ -26,7 +27,7 @@ def _is_plain_pool(node: ir.Node) -> bool:
     return is_dense_image and all(max(padding) < size for size, padding in sides)
 
 
-def other_form(node: ir.Node) -> Any:
+def other_form(node: ir.Node) -> Rewritten:
     """A window over one axis is a window over an image of one row."""
     if node.op.name not in _WINDOWS or node.output.rank != 3:
         return None
@@ -88,18 +89,18 @@ def _biased(
     if bias is None or (weight.array is not None and bias.array is not None):
         return product(bias)
     result = product(None)
-    shape = [1] * len(result.shape)
+    shape: list[ir.Size] = [1] * len(result.shape)
     shape[axis] = bias.shape[0]
     return e.op("Add", result.shape, result, reshape(e, bias, shape))
 
 
-def _pads(padding: Any) -> list[int]:
+def _pads(padding: Padding) -> list[ir.Size]:
     return [pair[side] for side in (0, 1) for pair in padding]
 
 
 @RULES("conv", dtypes=NOT_INTEGERS, when=lambda node: node.output.rank == 4)
 def _conv(
-    e: Emitter, node: ir.Node, x: Tensor, weight: Tensor, bias: Tensor | None = None, **attrs: Any
+    e: Emitter, node: ir.Node, x: Tensor, weight: Tensor, bias: Tensor | None = None, **attrs: ir.Attribute
 ) -> Tensor:
     geometry = {
         "kernel_shape": weight.shape[2:],
@@ -115,8 +116,10 @@ def _conv(
 
 
 @RULES("max_pool", "avg_pool", when=_is_plain_pool)
-def _pool(e: Emitter, node: ir.Node, x: Tensor, window: Any, strides: Any, padding: Any, **_: Any) -> Tensor:
-    def pool(kind: str, image: Tensor, **more: Any) -> Tensor:
+def _pool(
+    e: Emitter, node: ir.Node, x: Tensor, window: Steps, strides: Steps, padding: Padding, **_: ir.Attribute
+) -> Tensor:
+    def pool(kind: str, image: Tensor, **more: object) -> Tensor:
         geometry = {"kernel_shape": window, "strides": strides, "pads": _pads(padding)}
         return e.op(kind, node.output.shape, image, **geometry, **more)
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from exporter import ir
+from exporter.ir.ops.windows import Steps
 from exporter.passes.folding import splat_of
 from exporter.targets.mlir import RuleTable
 
@@ -16,7 +17,7 @@ from .integers import is_exact_constant
 RULES = RuleTable()
 
 
-def reshape(e: Emitter, x: Tensor, shape: Any) -> Tensor:
+def reshape(e: Emitter, x: Tensor, shape: Sequence[ir.Size]) -> Tensor:
     shape = tuple(shape) or (1,)
     if shape == x.shape:
         return x
@@ -42,7 +43,7 @@ def _broadcast(e: Emitter, node: ir.Node, x: Tensor, shape: ir.Shape) -> Tensor:
     return broadcast(e, x, shape)
 
 
-def broadcast(e: Emitter, x: Tensor, shape: Any) -> Tensor:
+def broadcast(e: Emitter, x: Tensor, shape: Sequence[ir.Size]) -> Tensor:
     source = reshape(e, x.compact, (1,) * (len(shape) - len(x.shape)) + x.compact.shape)
     if source.shape == shape:
         return source
@@ -70,12 +71,14 @@ def transpose(e: Emitter, x: Tensor, order: tuple[int, ...]) -> Tensor:
 
 
 @RULES("slice")
-def _slice(e: Emitter, node: ir.Node, x: Tensor, starts: Any, limits: Any, steps: Any) -> Tensor:
+def _slice(e: Emitter, node: ir.Node, x: Tensor, starts: ir.Shape, limits: ir.Shape, steps: Steps) -> Tensor:
     return e.op("Slice", node.output.shape, x, None, None, None, offset=starts, ends=limits, steps=steps)
 
 
 @RULES("pad", when=lambda node: not any(node.attrs["interior"]) and splat_of(node.inputs[1]) is not None)
-def _pad(e: Emitter, node: ir.Node, x: Tensor, fill: Tensor, low: Any, high: Any, interior: Any) -> Tensor:
+def _pad(
+    e: Emitter, node: ir.Node, x: Tensor, fill: Tensor, low: ir.Shape, high: ir.Shape, interior: Steps
+) -> Tensor:
     return e.op("Pad", node.output.shape, x, paddings=(*low, *high), val=fill.number, mode="constant")
 
 

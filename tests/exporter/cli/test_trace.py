@@ -128,5 +128,5 @@ def test_precision_computes_as_eager_does_in_that_type(precision, dtype, target)
 
 
 def test_keep_f32_must_name_something():
-    with pytest.raises(exporter.UsageError, match="'haed', which is no module"):
+    with pytest.raises(exporter.UsageError, match="'haed', but the model runs no module"):
         exporter.export(torch.nn.ReLU(), (torch.ones(1),), precision="f16", keep_f32=["haed"])

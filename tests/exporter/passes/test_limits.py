@@ -147,7 +147,7 @@ def test_an_optimizers_bias_correction_stays_accurate():
         (lambda x: x * 100_000 * 100_000, I64, "a product reaches 1e\\+10"),
         (lambda x: ir.shift_left(x, 31), I64, "a product reaches"),
         (lambda x: x * 1e300, F64, "the constant 1e\\+300 does not fit"),
-        (lambda x: ir.bitcast(x, I64), F64, "a bitcast depends on the width"),
+        (lambda x: ir.bitcast(x, I64), F64, "the result of bitcast depends on the dtype's width"),
     ],
 )
 def test_what_does_not_fit_is_refused(function, dtype, message):

@@ -68,7 +68,7 @@ def test_weights_go_to_the_npz_whatever_their_names():
 @pytest.mark.parametrize(
     ("function", "x", "reason"),
     [
-        (lambda x: x + (2**24 + 1), torch.ones(2, dtype=torch.long), "16777217 is beyond"),
+        (lambda x: x + (2**24 + 1), torch.ones(2, dtype=torch.long), "16777217 exceeds that"),
         (lambda x: torch.nn.functional.dropout(x), torch.ones(2), "random bits"),
         (lambda x: x * 2, torch.ones(2).half(), "has no float16"),
     ],
