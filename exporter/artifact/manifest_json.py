@@ -27,6 +27,8 @@ def to_json(manifest: Manifest) -> dict[str, Any]:
     data = {field.name: getattr(manifest, field.name) for field in dataclasses.fields(manifest)}
     for key in ("inputs", "outputs", "symbols"):
         data[key] = [_without_defaults(spec) for spec in data[key]]
+    if manifest.text_file is None:
+        del data["text_file"]
     return {"format_version": manifest.format_version, **data}
 
 
