@@ -130,7 +130,7 @@ class Node:
 
     @property
     def regions(self) -> list[Graph]:
-        return [attr for attr in self.attrs.values() if isinstance(attr, Graph)]
+        return [attr for attr in self.attrs.values() if isinstance(attr, Graph)] if self.attrs else []
 
     def is_a(self, *names: str) -> bool:
         """Whether the operation has one of these names. A name that no operation has is an error."""

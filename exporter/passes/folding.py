@@ -11,6 +11,7 @@ from .rewrite import Rewritten
 
 # A folded result may be larger than its operands only up to this many elements.
 LARGEST_GROWN_CONSTANT = 256
+_NEVER_FOLDED = ir.op_names("constant", "broadcast")
 
 
 def constant_of(value: ir.Value) -> np.ndarray | None:
@@ -39,7 +40,7 @@ def _stored_size(value: ir.Value) -> int:
 
 def fold(node: ir.Node) -> Rewritten:
     """A rewrite rule: the node's results as constants, or None."""
-    if node.is_a("constant", "broadcast") or node.has(Trait.HAS_EFFECTS):
+    if node.op.name in _NEVER_FOLDED or Trait.HAS_EFFECTS in node.op.traits:
         return None
     if all(0 in value.shape and value.type.is_static for value in node.outputs):
         return [

@@ -23,7 +23,8 @@ def same_shape(left: Sequence[Size], right: Sequence[Size]) -> None:
 
 def same_dtype(first: TensorType, *others: TensorType) -> None:
     for other in others:
-        require(other.dtype is first.dtype, f"dtypes {first.dtype} and {other.dtype} differ")
+        if other.dtype is not first.dtype:  # `require` would format the message for every node.
+            raise IRError(f"dtypes {first.dtype} and {other.dtype} differ")
 
 
 def same_type(first: TensorType, *others: TensorType) -> TensorType:
