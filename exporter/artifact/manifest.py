@@ -215,9 +215,7 @@ class Manifest:
     ] = ()
     text_file: Annotated[
         str | None,
-        _doc(
-            "The file with the module as text. By default model.onnxtxt for ONNX, and else the module."
-        ),
+        _doc("The file with the module as text. By default model.onnxtxt for ONNX, and else the module."),
     ] = None
     format_version: Annotated[
         int, Meta(ge=1, le=FORMAT_VERSION), _doc("A reader must refuse a version that it does not know.")

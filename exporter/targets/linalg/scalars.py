@@ -69,12 +69,12 @@ def _math(name: str, e: Emitter, dtype: DType, *operands: mlir.Value, **_: ir.At
     return convert(e, dtype.accumulator, e.builder.value(f"math.{name}", wide[0].type, *wide), dtype)
 
 
-_MATH_DTYPES = {
+_MATH_DTYPES = ir.OpTable(
     # IREE takes these from the C library only for float64.
-    **dict.fromkeys(("atan2", "tan"), frozenset({DType.F64})),
+    dict.fromkeys(("atan2", "tan"), frozenset({DType.F64})),
     # For float64, IREE lacks erf, and the other two are inexact near zero.
-    **dict.fromkeys(("erf", "expm1", "log1p"), frozenset(DType) - {DType.F64}),
-}
+    dict.fromkeys(("erf", "expm1", "log1p"), frozenset(DType) - {DType.F64}),
+)
 
 for _name, _operations in _ARITH.items():
     SCALARS[_name] = functools.partial(_arith, _operations)

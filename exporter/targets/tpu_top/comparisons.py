@@ -8,13 +8,16 @@ from __future__ import annotations
 
 import math
 
+from exporter import ir
+
 from .emitter import Emitter, Tensor
 
-_MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
-_MODES = {
+_EQUALITIES, _LESS = ir.op_names("eq", "ne"), ir.op_names("lt", "le")
+_MIRRORED = ir.OpTable({"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"})
+_MODES = ir.OpTable({
     "eq": "Equal", "ne": "NotEqual", "lt": "Less", "le": "LessOrEqual",
     "gt": "Greater", "ge": "GreaterOrEqual",
-}  # fmt: skip
+})  # fmt: skip
 
 
 def broadcasting(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
@@ -37,9 +40,9 @@ def is_number(e: Emitter, x: Tensor) -> Tensor:
 
 
 def _with_number(e: Emitter, name: str, x: Tensor, number: float, whole: bool) -> Tensor:
-    if name in ("eq", "ne") and number == 0:
+    if name in _EQUALITIES and number == 0:
         return _plain(e, name, e.op("Abs", x.shape, x), 0.0)
-    if name in ("lt", "le") and not whole:
+    if name in _LESS and not whole:
         return _plain(e, _MIRRORED[name], e.op("MulConst", x.shape, x, const_val=-1.0), -number)
     return _plain(e, name, x, number)
 
@@ -50,9 +53,9 @@ def compare(e: Emitter, name: str, a: Tensor, b: Tensor | float, whole: bool = F
         return _with_number(e, name, a, b, whole)
     if b.number is not None:
         return _with_number(e, name, a, b.number, whole)
-    if a.number is not None or (name in ("lt", "le") and not whole):
+    if a.number is not None or (name in _LESS and not whole):
         return compare(e, _MIRRORED[name], b, a, whole)
-    if whole and name not in ("eq", "ne"):
+    if whole and name not in _EQUALITIES:
         return _plain(e, name, a, b)
     if name == "ge":
         return e.op("Mul", a.shape, _plain(e, "ge", a, b), _plain(e, "le", b, a))
