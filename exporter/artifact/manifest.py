@@ -172,6 +172,13 @@ class Signature:
         unknown = {symbol.name for symbol in self.symbols if symbol.data_dependent}
         return tuple(guard for guard in self.guards if unknown.isdisjoint(symbols_in(guard)))
 
+    @cached_property
+    def can_refuse_results(self) -> bool:
+        """Whether a call can prove invalid after it has run, as it does when a size fails a guard."""
+        plain = (Role.OUTPUT, Role.GRADIENT, Role.UPDATE)
+        has_verdicts = any(spec.role not in plain for spec in self.outputs)
+        return has_verdicts or any(symbol.data_dependent for symbol in self.symbols)
+
     def sizes_from(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
         """Each symbol's value, from the first axis of a named argument whose size is that symbol alone."""
         sizes: dict[str, int] = {}

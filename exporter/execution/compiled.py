@@ -10,7 +10,6 @@ import numpy as np
 from exporter.artifact import trees
 from exporter.artifact.contents import Artifact
 from exporter.artifact.manifest import Role
-from exporter.artifact.trees import Leaf
 from exporter.errors import UsageError
 from exporter.runtimes.base import Executable
 from exporter.runtimes.session import Call, Session, prepare_call
@@ -18,6 +17,7 @@ from exporter.runtimes.session import Call, Session, prepare_call
 from . import libraries
 from .libraries import Tensor
 from .state import State
+from .written_inputs import WrittenInputs
 
 AnyTensor = TypeVar("AnyTensor", bound=Tensor)
 
@@ -28,6 +28,9 @@ class CompiledProgram:
     Call it as the model was called at export. Each tensor may be a torch tensor or a NumPy array of the
     model's dtype. The results are NumPy arrays if all the inputs are, and otherwise torch tensors. Updated
     buffers carry over to the next call, and an input that the model writes to is written back.
+
+    A call that is refused, fails or is interrupted changes all of these or none. Threads may share a program:
+    where calls change anything, they take turns.
 
     Attributes:
         manifest: The program's manifest.
@@ -67,41 +70,20 @@ class CompiledProgram:
     ) -> dict[str, Tensor]:
         tree, types = self.manifest.arguments, libraries.tensor_types()
         named = trees.name_arguments(tree, args, kwargs)
-        leaves = [
-            leaf for key, child in tree["items"] for leaf in trees.leaves(child, named[key], key, types)
-        ]
-        given = {**{leaf.name: leaf.tensor for leaf in leaves}, **cotangents}
-        call = self._prepare(given)
-        written = [leaf for leaf in leaves if leaf.name in self._signature.updates]
-        for leaf in written:
-            self._require_writable(leaf, leaves)
-        arrays = self._session.run(call)
-        for leaf in written:
-            self._write_back(leaf, arrays)
+        with self._session.call_lock:
+            leaves = [
+                leaf for key, child in tree["items"] for leaf in trees.leaves(child, named[key], key, types)
+            ]
+            given = {**{leaf.name: leaf.tensor for leaf in leaves}, **cotangents}
+            call = self._prepare(given)
+            written = WrittenInputs(self._signature, leaves)
+            arrays = self._session.run(call, write_inputs=written.write if written else None)
         return self._as_tensors(arrays, given)
 
     def _prepare(self, given: Mapping[str, Tensor]) -> Call:
         specs = (spec for spec in self._signature.caller_inputs if spec.name in given)
         arrays = {spec.name: libraries.to_session(spec, given[spec.name]) for spec in specs}
         return prepare_call(self._signature, arrays)
-
-    def _require_writable(self, leaf: Leaf, leaves: Sequence[Leaf]) -> None:
-        rebinds = self._signature.updates[leaf.name].rebinds
-        if not (rebinds and leaf.replace) and not libraries.library_of(leaf.tensor).is_writable(leaf.tensor):
-            raise UsageError(f"the model writes to {leaf.name}, so it must be a writable array")
-        for other in () if rebinds else leaves:
-            if other.name != leaf.name and libraries.share_memory(leaf.tensor, other.tensor):
-                raise UsageError(
-                    f"the model writes to {leaf.name}, so it must not share memory with {other.name}"
-                )
-
-    def _write_back(self, leaf: Leaf, arrays: Mapping[str, np.ndarray]) -> None:
-        update, library = self._signature.updates[leaf.name], libraries.library_of(leaf.tensor)
-        value = library.from_session(update, arrays[update.name])
-        if update.rebinds and leaf.replace:
-            leaf.replace(value)
-        else:
-            library.copy_into(leaf.tensor, value)
 
     def _as_tensors(self, arrays: Mapping[str, np.ndarray], given: Mapping[str, Tensor]) -> dict[str, Any]:
         library = self.state._follow_call(libraries.common_library(given.values()))

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
 
+from exporter._support.overlap import Region
 from exporter.artifact import storage
 from exporter.artifact.manifest import TensorSpec
 from exporter.artifact.npz import in_native_order
@@ -32,10 +33,7 @@ class Library(Protocol):
     def from_session(self, spec: TensorSpec, array: np.ndarray) -> Tensor:
         """A tensor of the model's dtype, which may share the array's memory."""
 
-    def memory_of(self, tensor: Any) -> np.ndarray:
-        """The tensor's own memory, to compare with another library's tensor."""
-
-    def share_memory(self, one: Any, other: Any) -> bool: ...
+    def region_of(self, tensor: Any) -> Region: ...
 
     def is_writable(self, tensor: Any) -> bool: ...
 
@@ -52,11 +50,9 @@ class _NumPy:
     def from_session(self, spec: TensorSpec, array: np.ndarray) -> np.ndarray:
         return storage.to_numpy(spec, array)
 
-    def memory_of(self, tensor: np.ndarray) -> np.ndarray:
-        return tensor
-
-    def share_memory(self, one: np.ndarray, other: np.ndarray) -> bool:
-        return np.shares_memory(one, other)
+    def region_of(self, tensor: np.ndarray) -> Region:
+        # A NumPy scalar has no memory that an array could share.
+        return Region.of(tensor if isinstance(tensor, np.ndarray) else np.empty(0))
 
     def is_writable(self, tensor: np.ndarray) -> bool:
         return isinstance(tensor, np.ndarray) and tensor.flags.writeable
@@ -104,10 +100,3 @@ def to_session(spec: TensorSpec, tensor: Tensor) -> np.ndarray:
     if not is_tensor(tensor):
         raise UsageError(f"{spec.name} must be a tensor, not {type(tensor).__name__}")
     return library_of(tensor).to_session(spec, tensor)
-
-
-def share_memory(one: Tensor, other: Tensor) -> bool:
-    first, second = library_of(one), library_of(other)
-    if first is second:
-        return first.share_memory(one, other)
-    return np.shares_memory(first.memory_of(one), second.memory_of(other))

@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 import torch
 
+from exporter._support.overlap import Region
 from exporter.artifact.manifest import TensorSpec
 from exporter.errors import UsageError
-from exporter.frontend.tensors import dtype_name, share_memory, to_array, to_tensor
+from exporter.frontend.tensors import dtype_name, region_of, to_array, to_tensor
 
 
 class Torch:
@@ -22,14 +23,11 @@ class Torch:
     def from_session(self, spec: TensorSpec, array: np.ndarray) -> torch.Tensor:
         return to_tensor(array, spec.logical_dtype)
 
-    def memory_of(self, tensor: torch.Tensor) -> np.ndarray:
-        return to_array(tensor)
-
-    def share_memory(self, one: torch.Tensor, other: torch.Tensor) -> bool:
-        return share_memory(one, other)
+    def region_of(self, tensor: torch.Tensor) -> Region:
+        return region_of(tensor)
 
     def is_writable(self, tensor: torch.Tensor) -> bool:
-        return True
+        return not tensor.is_inference() or torch.is_inference_mode_enabled()
 
     def copy_into(self, destination: torch.Tensor, source: torch.Tensor) -> None:
         with torch.no_grad():

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from exporter._support.interrupts import deferred_interrupts
 from exporter.artifact import folder as folders
 from exporter.artifact import trees
 from exporter.artifact.contents import Artifact
@@ -35,14 +36,16 @@ class TrainStep(CompiledProgram):
 
     def __call__(self, *args: object, **kwargs: object) -> Tensor:
         """Take one step on the model's arguments, followed by the labels, and return the loss."""
-        results = self._call(args, kwargs, {})
-        unpacked = trees.unflatten(self.manifest.results, results)
-        self.outputs, self.gradients = unpacked["output"], self._gradients_in(results)
+        with self._session.call_lock:
+            results = self._call(args, kwargs, {})
+            unpacked = trees.unflatten(self.manifest.results, results)
+            self.outputs, self.gradients = unpacked["output"], self._gradients_in(results)
         return unpacked["loss"]
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the artifact with the state as it is now. Loading and compiling it resumes the training."""
-        folders.write(Artifact(self.manifest, self._files, self.state.arrays()), Path(folder))
+        with self._session.lock:
+            folders.write(Artifact(self.manifest, self._files, self.state.arrays()), Path(folder))
 
     def write_back(
         self, model: Callable[..., object], optimizer: torch.optim.Optimizer | None = None
@@ -50,4 +53,7 @@ class TrainStep(CompiledProgram):
         """Copy the state into the model and the optimizer, so that eager PyTorch can go on from here."""
         from .write_back import write_state  # It imports torch, which taking steps does not need.
 
-        write_state({name: self.state._read(name, torch_library()) for name in self.state}, model, optimizer)
+        with self._session.lock:
+            state = {name: self.state._read(name, torch_library()) for name in self.state}
+        with deferred_interrupts():
+            write_state(state, model, optimizer)

@@ -8,6 +8,8 @@ import ml_dtypes
 import numpy as np
 import torch
 
+from exporter._support.overlap import Region
+
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -43,14 +45,10 @@ def to_tensor(array: np.ndarray, logical_dtype: str | None = None) -> torch.Tens
         return torch.complex(tensor[..., 0], tensor[..., 1]).to(dtype)
 
 
-def storage_key(tensor: torch.Tensor | None) -> tuple[torch.device, int] | None:
-    """Tensors with different keys share no memory. An empty or meta tensor has the key None."""
-    if tensor is None or tensor.is_meta or not tensor.numel():
-        return None
-    return tensor.device, tensor.untyped_storage().data_ptr()
-
-
-def share_memory(one: torch.Tensor | None, other: torch.Tensor | None) -> bool:
-    if one is None or other is None or storage_key(one) is None or storage_key(one) != storage_key(other):
-        return False
-    return one.device.type != "cpu" or np.shares_memory(to_array(one), to_array(other))
+def region_of(tensor: torch.Tensor) -> Region:
+    """Where the tensor's elements lie. A meta tensor has none."""
+    width = tensor.element_size()
+    if tensor.is_meta:
+        return Region(0, (0,), (width,), width)
+    strides = [stride * width for stride in tensor.stride()]
+    return Region(tensor.data_ptr(), tensor.shape, strides, width, str(tensor.device))

@@ -19,14 +19,18 @@ class Executable(abc.ABC):
     """A compiled entry function.
 
     Values that outlive a call, such as weights, stay in the runtime's own form: `put` makes such a handle,
-    `run` takes and gives handles, and `get` reads one. `run` may consume the handle of a weight that one
-    of its results updates. It never writes to an array that was given to `put`.
+    `run` takes and gives handles, and `get` reads one. `run` leaves its arguments as they were, unless
+    `consumes_weights`. It never writes to an array that was given to `put`.
     """
 
     # What the user should know about this compilation, one line each.
     notes: tuple[str, ...] = ()
     # The narrower dtype that float32 is computed in, where the user's options ask for that.
     precision: str | None = None
+    # Whether a `run` that succeeds may use up the handles of the weights that its results update.
+    consumes_weights = False
+    # Whether several threads may be in `run` at once.
+    thread_safe = False
 
     def put(self, array: np.ndarray) -> Handle:
         return array

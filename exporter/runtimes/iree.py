@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +16,7 @@ from exporter.errors import RuntimeCrash, RuntimeFailure, RuntimeUnavailable, Us
 from .base import Executable, Runtime
 from .isolated import is_isolated
 from .options import Option, parse_options
-from .refinement import Module, PerShape, summary
+from .refinement import Module, PerShape, summary, without_aliasing
 
 _ONE_THREAD = Option("threads", False, lambda text: text == "1")
 _INPUT_TYPES = {"stablehlo": "stablehlo", "tosa": "tosa"}
@@ -31,8 +30,6 @@ _DEFAULT_FLAGS = {
     "iree-llvmcpu-skip-intermediate-roundings": "false",
     "iree-llvmcpu-enable-ukernels": "none",  # Only data tiling uses them, and linking is slow.
 }
-# IREE would write an update over its argument while others still read the old value.
-_ALIASING = re.compile(rb", tf\.aliasing_output = \d+ : i32(?=\})")
 
 
 def _compile_here(text: bytes, flags: Sequence[str]) -> bytes | None:
@@ -108,7 +105,8 @@ class _IreeExecutable(Executable):
         text = source if isinstance(source, bytes) else source.operation.get_asm(binary=True)
         if b"stablehlo.custom_call" in text:
             raise RuntimeUnavailable("IREE has no kernels for custom calls")
-        text, flags = _ALIASING.sub(b"", text), self._flags
+        # IREE would write an update over its argument while others still read the old value.
+        text, flags = without_aliasing(text), self._flags
         if b"f64" in text:  # float64 functions come from the C library, which needs the system's linker.
             flags = {"iree-llvmcpu-link-embedded": "false", **flags}
         binary = _compile(

@@ -37,6 +37,8 @@ _ALL_CORES = 0
 
 
 class _OrtExecutable(Executable):
+    thread_safe = True
+
     def __init__(self, session: ort.InferenceSession, artifact: Artifact) -> None:
         self._session = session
         self._artifact = artifact  # Its folder may be a temporary one, which the session maps.

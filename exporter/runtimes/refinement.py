@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar
 
@@ -19,6 +20,7 @@ Compiled = TypeVar("Compiled")
 Shapes = tuple[tuple[int, ...], ...]
 
 _KEPT_COMPILATIONS = 32
+_ALIASING = re.compile(rb", tf\.aliasing_output = \d+ : i32(?=\})")
 _REFINE = (
     "func.func(stablehlo-legalize-composite-to-call),inline{{default-pipeline=}},symbol-dce,"
     "stablehlo-refine-arguments{{types='{types}'}},stablehlo-refine-shapes,"
@@ -51,6 +53,11 @@ def _dialects() -> Any:
     _jax_mlir_ext.register_dialects(registry)
     stablehlo.register_stablehlo_passes()
     return registry
+
+
+def without_aliasing(text: bytes) -> bytes:
+    """The module without the marks that let a runtime write an update over its argument."""
+    return _ALIASING.sub(b"", text)
 
 
 def summary(error: object) -> str:
@@ -114,12 +121,16 @@ def bytecode(module: Module) -> bytes:
 class PerShape(Generic[Compiled]):
     """Compiles a static module at once, and a dynamic one for each call's shapes, keeping the latest.
 
-    `compile` gets the artifact's own text, or a refined module.
+    `compile` gets the artifact's text, or a refined module.
     """
 
-    def __init__(self, artifact: Artifact, compile: Callable[[bytes | Module], Compiled]) -> None:
+    def __init__(
+        self, artifact: Artifact, compile: Callable[[bytes | Module], Compiled], *, aliasing: bool = True
+    ) -> None:
         manifest = artifact.manifest
         text = artifact.read(manifest.module)
+        if not aliasing:
+            text = without_aliasing(text)
         self._static: Compiled | None = None
         if all(spec.is_static for spec in manifest.inputs):
             self._static = compile(text)

@@ -6,11 +6,15 @@ model's dtype or the stored one. A result has the stored dtype.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+import threading
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
+from exporter._support.interrupts import deferred_interrupts
 from exporter.artifact import padding, storage
 from exporter.artifact.contents import Artifact
 from exporter.artifact.manifest import Role, Signature, TensorSpec
@@ -18,6 +22,8 @@ from exporter.artifact.sizes import describe_shape
 from exporter.errors import RuntimeFailure, UsageError
 
 from .base import Executable, Handle
+
+Results: TypeAlias = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -43,31 +49,58 @@ def prepare_call(signature: Signature, given: Mapping[str, np.ndarray]) -> Call:
 
 
 class Session:
-    """A compiled entry function with its weights, which stay in the runtime from call to call."""
+    """A compiled entry function with its weights, which stay in the runtime from call to call.
+
+    A call is a transaction: however it ends, the weights are wholly those before it or wholly those after.
+
+    Attributes:
+        lock: While a thread holds it, no other changes the weights.
+        call_lock: What a call holds: `lock`, or nothing where calls cannot disturb one another.
+        advanced: Whether a weight that calls update has been given a new value.
+    """
 
     def __init__(self, artifact: Artifact, executable: Executable) -> None:
-        self.signature = artifact.manifest.signature
+        self.signature = signature = artifact.manifest.signature
         self._executable = executable
-        self._weights = {
-            spec.name: executable.put(artifact.weights[spec.name]) for spec in self.signature.weights
-        }
+        self._weights = {spec.name: executable.put(artifact.weights[spec.name]) for spec in signature.weights}
+        self._updates = {name: spec for name, spec in signature.updates.items() if name in self._weights}
+        self.lock = threading.RLock()
+        concurrent = executable.thread_safe and not signature.updates
+        self.call_lock = contextlib.nullcontext() if concurrent else self.lock
+        self.advanced = False
 
-    def run(self, call: Call, *, with_state: bool = False) -> dict[str, np.ndarray]:
+    def run(
+        self, call: Call, *, with_state: bool = False, write_inputs: Callable[[Results], None] | None = None
+    ) -> Results:
         """The results, in order and in memory of their own.
 
         An update of a weight becomes that weight's value, and is among the results only if `with_state`.
+        `write_inputs` gets the accepted results, to change the caller's tensors together with the weights.
         """
-        handles = self._execute(call)
-        updates = {name: spec for name, spec in self.signature.updates.items() if name in self._weights}
-        self._weights |= {name: handles.pop(spec.name) for name, spec in updates.items()}
-        results = self._fetch(handles, call)
-        if with_state:
-            results |= {spec.name: self._copy(spec, self._weights[name]) for name, spec in updates.items()}
+        # Between a run that consumes the weights and the commit, only the results hold the state.
+        consumes = self._executable.consumes_weights
+        with self.call_lock, deferred_interrupts() if consumes else contextlib.nullcontext():
+            handles = self._execute(call)
+            state = {name: handles.pop(spec.name) for name, spec in self._updates.items()}
+            try:
+                results = self._accept(handles, call)
+                for name, spec in self._updates.items() if with_state else ():
+                    results[spec.name] = self._copy(spec, state[name])
+            except MemoryError:
+                if consumes:
+                    self._commit(state)
+                raise
+            if state or write_inputs:
+                with contextlib.nullcontext() if consumes else deferred_interrupts():
+                    if write_inputs:
+                        write_inputs(results)
+                    self._commit(state)
         return {spec.name: results[spec.name] for spec in self.signature.outputs if spec.name in results}
 
     def read(self, weight: TensorSpec) -> np.ndarray:
         """A copy of the weight's present value."""
-        return self._copy(weight, self._weights[weight.name])
+        with self.lock:
+            return self._copy(weight, self._weights[weight.name])
 
     def write(self, weight: TensorSpec, array: np.ndarray) -> None:
         """Give the weight a copy of the array as its value."""
@@ -78,11 +111,17 @@ class Session:
             raise UsageError(
                 f"{weight.name} has shape {list(weight.shape)}, and cannot be set to {list(array.shape)}"
             )
-        self._weights[weight.name] = self._executable.put(np.array(array, order="C"))
+        with self.lock:
+            self._commit({weight.name: self._executable.put(np.array(array, order="C"))})
 
     def stored_weights(self) -> dict[str, np.ndarray]:
         """The weights as an artifact stores them. The arrays are valid until the next call."""
-        return {name: self._executable.get(handle) for name, handle in self._weights.items()}
+        with self.lock:
+            return {name: self._executable.get(handle) for name, handle in self._weights.items()}
+
+    def _commit(self, values: Mapping[str, Handle]) -> None:
+        self.advanced |= not self._updates.keys().isdisjoint(values)
+        self._weights |= values
 
     def _execute(self, call: Call) -> dict[str, Handle]:
         arguments = [
@@ -94,8 +133,11 @@ class Session:
         names = (spec.name for spec in self.signature.outputs)
         return dict(zip(names, self._executable.run(arguments), strict=True))
 
-    def _fetch(self, handles: Mapping[str, Handle], call: Call) -> dict[str, np.ndarray]:
-        """Reads results out of the runtime, checks them, and cuts off their padding."""
+    def _accept(self, handles: Mapping[str, Handle], call: Call) -> Results:
+        """Reads results out of the runtime, checks them, and cuts off their padding.
+
+        Every verdict on a call's results belongs here: an error refuses the call, and no state changes.
+        """
         arrays = {
             spec.name: _checked_copy(spec, self._executable.get(handles[spec.name]), call.sizes)
             for spec in self.signature.outputs

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -48,7 +49,43 @@ def _flag(text: str) -> bool | int | str:
     return {"true": True, "false": False}.get(text.lower(), int(text) if text.lstrip("-").isdigit() else text)
 
 
+def _may_update_in_place(artifact: Artifact) -> bool:
+    """Whether nothing can undo a call once XLA has begun to write the updates over the old weights."""
+    signature = artifact.manifest.signature
+    return (
+        bool(signature.updates)
+        and not signature.can_refuse_results
+        and not any(spec.name in signature.updates for spec in signature.caller_inputs)
+        and b"custom_call" not in artifact.read(artifact.manifest.module)  # A kernel can report an error.
+    )
+
+
+@dataclass
+class _Compilation:
+    executable: Any
+    # What a run allocates, in bytes. None until one has succeeded.
+    working_memory: int | None = None
+
+    def will_succeed(self) -> bool:
+        """A module that has run before can fail only for want of memory."""
+        if self.working_memory is None:
+            return False
+        try:
+            np.empty(self.working_memory, np.uint8)  # No page is touched, so this takes microseconds.
+        except MemoryError:
+            return False
+        return True
+
+    def note_success(self) -> None:
+        if self.working_memory is None:
+            sizes = self.executable.get_compiled_memory_stats()
+            new_outputs = max(sizes.output_size_in_bytes - sizes.alias_size_in_bytes, 0)
+            self.working_memory = sizes.temp_size_in_bytes + new_outputs
+
+
 class _XlaExecutable(Executable):
+    thread_safe = True
+
     def __init__(
         self, artifact: Artifact, threads: int | None, flags: Mapping[str, bool | int | str]
     ) -> None:
@@ -61,12 +98,15 @@ class _XlaExecutable(Executable):
         self._sharding = jax.sharding.SingleDeviceSharding(self._devices[0])
         self._options = xla_client.CompileOptions()
         self._options.env_option_overrides = list({**_DEFAULT_FLAGS, **flags}.items())
-        self._compiled = PerShape(artifact, self._compile)
+        signature = artifact.manifest.signature
+        self._updated = [at for at, spec in enumerate(signature.inputs) if spec.name in signature.updates]
+        self.consumes_weights = _may_update_in_place(artifact)
+        self._compiled = PerShape(artifact, self._compile, aliasing=self.consumes_weights)
 
-    def _compile(self, module: bytes | Module) -> Any:
+    def _compile(self, module: bytes | Module) -> _Compilation:
         code = module if isinstance(module, bytes) else bytecode(module)
         try:
-            return self._client.compile_and_load(code, self._devices, self._options)
+            return _Compilation(self._client.compile_and_load(code, self._devices, self._options))
         except self._jax.errors.JaxRuntimeError as error:
             if "No FFI handler registered" in str(error):
                 raise RuntimeUnavailable(f"XLA has no kernel for a custom call: {summary(error)}") from None
@@ -80,10 +120,17 @@ class _XlaExecutable(Executable):
 
     def run(self, arguments: Sequence[Handle]) -> list[Handle]:
         compiled = self._compiled(arguments)
+        in_place = self.consumes_weights and compiled.will_succeed()
+        # XLA copies a donated buffer, and does not consume it, while NumPy has a view of it.
+        views = [] if in_place else [np.asarray(arguments[at]) for at in self._updated]
         try:
-            return [result.block_until_ready() for result in compiled.execute(arguments)]
+            results = [result.block_until_ready() for result in compiled.executable.execute(arguments)]
         except self._jax.errors.JaxRuntimeError as error:
             raise RuntimeFailure(f"XLA could not run the module: {summary(error)}") from None
+        del views
+        if self.consumes_weights:
+            compiled.note_success()
+        return results
 
 
 class XlaRuntime(Runtime):

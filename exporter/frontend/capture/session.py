@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch import fx
 
+from exporter._support.overlap import find_overlap
 from exporter.artifact import trees
 from exporter.artifact.manifest import INPUT_ROLES, Role
 from exporter.artifact.seed import SEED_NAME
 from exporter.errors import UsageError
 from exporter.frontend import structure, torch_private
 from exporter.frontend.extensions import user_composites
-from exporter.frontend.tensors import share_memory, storage_key
+from exporter.frontend.tensors import region_of
 from exporter.ir import Inexpressible
 
 from .captured import Captured, Slot
@@ -212,10 +213,7 @@ class Session:
         rebound = self.rebound | self._rebound_state() | self._rebound_arguments()
         if SEED_NAME in self.inputs:
             rebound[SEED_NAME] = next_seed(self.traced[SEED_NAME])
-        by_storage: dict[Any, list[Slot]] = {}
-        with torch_private.outside_the_trace():
-            for slot in self.inputs.values():
-                by_storage.setdefault(storage_key(slot.value), []).append(slot)
+        updated = set()
         for name, slot in list(self.inputs.items()):
             final = rebound.get(name, self.traced[name])
             if self.node_of(final) is slot.node or (slot.role is Role.CONSTANT and not slot.node.users):
@@ -228,9 +226,10 @@ class Session:
                 raise Inexpressible(
                     f"{name} changes from {old} to {new}, so it cannot carry over to the next call"
                 )
-            self._refuse_shared_memory(slot, by_storage)
+            updated.add(name)
             slot.role = Role.BUFFER if slot.role is Role.CONSTANT else slot.role
             self.add_output(f"{name}.updated", Role.UPDATE, final, of=name, rebinds=rebinds)
+        self._refuse_shared_memory(updated)
 
     def _rebound_state(self) -> dict[str, torch.Tensor]:
         finals: dict[str, torch.Tensor] = {}
@@ -262,13 +261,17 @@ class Session:
             rebound.update({name: tensor for name, tensor, _ in found if tensor is not self.traced[name]})
         return rebound
 
-    def _refuse_shared_memory(self, updated: Slot, by_storage: Mapping[Any, list[Slot]]) -> None:
+    def _refuse_shared_memory(self, updated: set[str]) -> None:
         """The caller's own inputs are checked at each call instead."""
         with torch_private.outside_the_trace():
-            for other in by_storage.get(storage_key(updated.value), ()):
-                ours = other is not updated and Role.INPUT not in (other.role, updated.role)
-                if ours and other.node.users and share_memory(updated.value, other.value):
-                    raise Inexpressible(f"{updated.name} is updated, and shares its memory with {other.name}")
+            regions = {
+                name: region_of(slot.value)
+                for name, slot in (self.inputs.items() if updated else ())
+                if slot.role is not Role.INPUT and slot.value is not None
+                if slot.node.users or name in updated
+            }
+        if pair := find_overlap(regions, updated):
+            raise Inexpressible(f"{pair[0]} is updated, and shares its memory with {pair[1]}")
 
     def finish(self, kind: str, results: structure.Tree) -> Captured:
         outputs = list(self.outputs.values())
