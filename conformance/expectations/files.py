@@ -81,7 +81,7 @@ def _as_tuple(words: str | tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _check_condition(condition: object, place: str) -> None:
-    """Conditions nest to any depth, and msgspec cannot declare a list that holds its own type."""
+    """Conditions nest, and msgspec cannot declare a list that holds its own type."""
     if isinstance(condition, dict):
         convert(condition, _Tests, place)
         condition = list(condition.values())

@@ -14,6 +14,7 @@ import msgspec
 
 from conformance._support.plain import to_plain
 from conformance.results import Result
+from exporter._support.nesting import parse_json
 from exporter._support.stored import check_version
 from exporter.errors import UsageError
 
@@ -45,7 +46,7 @@ def earlier_run(folder: Path) -> tuple[dict[str, Any], bool] | None:
     path = folder / JOURNAL_FILE
     try:
         with path.open("rb") as file:
-            header = json.loads(file.readline())
+            header = parse_json(file.readline())
             file.seek(max(0, file.seek(0, os.SEEK_END) - len(_END)))
             finished = file.read() == _END
     except (OSError, ValueError):
@@ -85,7 +86,7 @@ class Journal:
             if line == _END or not line.endswith(b"\n"):
                 break
             try:
-                record = msgspec.convert(json.loads(line), Record)
+                record = msgspec.convert(parse_json(line), Record)
             except (ValueError, msgspec.ValidationError) as error:
                 raise UsageError(
                     f"{self.path}, line {number}, is damaged ({error}); pass --restart to start again"

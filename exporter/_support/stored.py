@@ -8,11 +8,9 @@ from __future__ import annotations
 
 import contextlib
 import difflib
-import json
 import os
 import re
 import secrets
-import tomllib
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -22,6 +20,7 @@ from msgspec import inspect as schema
 
 from exporter.errors import UsageError
 
+from .nesting import parse_json, parse_toml
 from .text import decode_text
 
 Declared = TypeVar("Declared")
@@ -41,10 +40,10 @@ def read_document(
     """The file's top-level table, with nothing checked but its version."""
     try:
         text = decode_text(path.read_bytes())
-        document = tomllib.loads(text) if language == "TOML" else json.loads(text)
+        document = parse_toml(text) if language == "TOML" else parse_json(text)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise UsageError(f"{path} is not valid {language}: {error}") from error
     if needs_version or not isinstance(document, dict) or "version" in document:
         check_version(document, newest, path)

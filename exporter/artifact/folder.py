@@ -14,12 +14,13 @@ from typing import TypeAlias
 
 import numpy as np
 
+from exporter._support.nesting import parse_json
 from exporter._support.text import as_utf8
 from exporter.errors import ArtifactError
 
 from .contents import Artifact, Content
 from .manifest import FileListing, Manifest
-from .manifest_json import Damage, convert, from_json, require_known_version, to_json
+from .manifest_json import DEEPEST_MANIFEST, Damage, convert, from_json, require_known_version, to_json
 from .staging import STAGING_PREFIX, locked, staging_in, swap
 from .weights import map_file, read_weights, row_major_chunks, write_weights
 
@@ -204,7 +205,7 @@ def _blaming(path: Path) -> Iterator[None]:
 
 
 def _manifest_data(folder: Path) -> dict[str, object]:
-    data = json.loads((folder / MANIFEST_FILE).read_bytes())
+    data = parse_json((folder / MANIFEST_FILE).read_bytes(), DEEPEST_MANIFEST)
     require_known_version(data, str(folder))
     return data
 

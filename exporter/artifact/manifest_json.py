@@ -17,6 +17,8 @@ from .sizes import Expression, is_expression, symbols_in
 from .trees import Tree
 
 Declared = TypeVar("Declared")
+# Arguments and results nest up to 64 deep, and each level of their trees is three levels of JSON.
+DEEPEST_MANIFEST = 210
 
 
 class Damage(Exception):

@@ -7,6 +7,7 @@ from typing import Annotated, Any, NamedTuple, TypedDict
 
 from msgspec import Meta
 
+from exporter._support.nesting import is_too_deep
 from exporter.errors import UsageError
 
 from .constants import Constant, decode, find_definition, is_constant, is_same, stand_in
@@ -76,7 +77,7 @@ def leaves(tree: Tree, value: object, path: str, tensor_types: tuple[type, ...])
         if not is_same(tree["value"], value):
             fixed = decode(tree["value"])
             fixed = stand_in(tree["value"]) if fixed is None else fixed
-            given = "a tensor" if is_tensor and not is_constant(value) else repr(value)
+            given = "a tensor" if is_tensor and not is_constant(value) else _shown(value)
             raise UsageError(f"{path} was fixed to {fixed!r} at export, but is {given}")
     else:
         is_leaf = is_tensor or is_constant(value)
@@ -88,6 +89,10 @@ def leaves(tree: Tree, value: object, path: str, tensor_types: tuple[type, ...])
         for key, item in items:
             for name, tensor, replace in leaves(expected[key], item, child_path(path, key), tensor_types):
                 yield Leaf(name, tensor, replace or _setter(value, kind, key))
+
+
+def _shown(value: object) -> str:
+    return f"a deeply nested {type(value).__name__}" if is_too_deep(value) else repr(value)
 
 
 def _setter(container: Any, kind: str, key: Any) -> Callable[[object], None]:

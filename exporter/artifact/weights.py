@@ -13,6 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
+from exporter._support.nesting import parse_json
+
 from .dtypes import STORED_DTYPES, dtype_named
 
 _NUMPY_NAMES = {code: name for name, code in STORED_DTYPES.items()}
@@ -66,7 +68,7 @@ def read_weights(path: Path) -> dict[str, np.ndarray]:
         raise ValueError(f"it is truncated or not a safetensors file ({error})") from None
     data = map_file(path)
     start = _HEADER_LENGTH.size + _HEADER_LENGTH.unpack_from(data)[0]
-    entries = json.loads(data[_HEADER_LENGTH.size : start])
+    entries = parse_json(data[_HEADER_LENGTH.size : start])
     entries.pop("__metadata__", None)
     weights = {}
     for name, entry in entries.items():

@@ -74,6 +74,8 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except (OSError, ValueError, LookupError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise CannotReplay(f"cannot read {path}: {type(error).__name__}: {error}") from None
+    except RecursionError:
+        raise CannotReplay(f"cannot read {path}: it is nested too deep") from None
 
 
 def inside(folder: Path, relative: str) -> Path:

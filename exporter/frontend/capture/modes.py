@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from exporter._support.nesting import DEEPEST, is_too_deep
 from exporter._support.progress import announce
 from exporter.artifact.manifest import Role
 from exporter.errors import UsageError
@@ -40,6 +41,8 @@ def make_call(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_s
         raise UsageError("a TorchScript module cannot be exported; pass the module that it was made from")
     if hasattr(dynamic_shapes, "dynamic_shapes"):  # A ShapesCollection or AdditionalInputs.
         dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
+    if is_too_deep(dynamic_shapes):
+        raise UsageError(f"dynamic_shapes is nested more than {DEEPEST} deep, or contains itself")
     return Call(model, args, dict(kwargs or {}), dynamic_shapes)
 
 

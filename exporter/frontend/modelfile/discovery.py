@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import reprlib
 import types
 from collections.abc import Mapping
 from typing import Any
@@ -121,7 +122,9 @@ def _instantiate(cls: type, module: types.ModuleType, file: str) -> Any:
             with users_code(f"creating {cls.__name__}"):
                 return cls(*args, **kwargs)
     if given is not None:
-        raise UsageError(f"get_init_inputs() gives {given!r:.200}, which {_signature(cls)} does not take")
+        raise UsageError(
+            f"get_init_inputs() gives {reprlib.repr(given)}, which {_signature(cls)} does not take"
+        )
     raise UsageError(
         f"{_signature(cls)} needs arguments. "
         f"In {file}, define `model = {cls.__name__}(...)` or get_init_inputs()"
