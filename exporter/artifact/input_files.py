@@ -5,26 +5,43 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from exporter.errors import UsageError
 
 from .manifest import CALLER_ROLES, Role, Signature, TensorSpec
-from .npz import read_npy, read_npz, typed
+from .npz import in_native_order, read_npy, read_npz, typed
 from .sizes import describe_shape
 from .storage import converted, in_model_shape
 from .weights import read_weights
 
+Uint16Meaning = Literal["bits", "numbers"]
+# The bits of about 1e-19. Data with nothing larger is far likelier to be pixels or counts than bfloat16.
+_LEAST_LIKELY_BITS = 0x2000
 
-def inputs_from_files(signature: Signature, files: Sequence[str]) -> tuple[dict[str, np.ndarray], list[str]]:
+
+class _Given(NamedTuple):
+    array: np.ndarray
+    # "arguments" is an .npz file as a vendor's command gets it: all the entry's arguments, by position.
+    form: Literal["arguments", "npz", "other"]
+
+
+def inputs_from_files(
+    signature: Signature, files: Sequence[str], uint16: Uint16Meaning | None = None
+) -> tuple[dict[str, np.ndarray], list[str]]:
     """The arrays by manifest name, in the stored dtypes, and a notice for each that had to be converted.
 
     Each of `files` is `[NAME=]FILE`. Arrays without a name are taken in the manifest's order.
+    `uint16` says whether uint16 arrays hold numbers or the bits of bfloat16 numbers.
     """
     found, notices = _by_name(signature, files), list[str]()
     specs = [spec for spec in signature.inputs if spec.name in found]
-    given = {spec.name: _converted(spec, found[spec.name], notices) for spec in specs}
+    given = {
+        spec.name: _converted(spec, _numbers(spec, found[spec.name], uint16, notices), notices)
+        for spec in specs
+    }
     if missing := [spec.name for spec in signature.with_role(Role.INPUT) if spec.name not in given]:
         problem = f"no value for {', '.join(missing)}" if files else "--inputs is needed"
         raise UsageError(f"{problem}; {_expected(signature)}")
@@ -37,13 +54,13 @@ def _expected(signature: Signature) -> str:
     return f"the program takes {listing or 'no inputs'}"
 
 
-def _by_name(signature: Signature, files: Sequence[str]) -> dict[str, np.ndarray]:
+def _by_name(signature: Signature, files: Sequence[str]) -> dict[str, _Given]:
     names = [spec.name for spec in signature.inputs]
-    named: dict[str, np.ndarray] = {}
-    unnamed: list[np.ndarray] = []
+    named: dict[str, _Given] = {}
+    unnamed: list[_Given] = []
     for file in files:
         name, path = ("", file) if os.path.exists(file) or "=" not in file else file.split("=", 1)
-        arrays = _read(Path(path).expanduser())
+        arrays = _read(Path(path).expanduser(), len(names))
         if name:
             if len(arrays) != 1:
                 raise UsageError(f"{path} holds {len(arrays)} arrays, but the input {name} takes one")
@@ -70,17 +87,19 @@ def _by_name(signature: Signature, files: Sequence[str]) -> dict[str, np.ndarray
     return named | dict(zip(free, unnamed, strict=False))
 
 
-def _read(path: Path) -> dict[str, np.ndarray]:
+def _read(path: Path, argument_count: int) -> dict[str, _Given]:
     """The content decides the format. The array of an .npy file has the empty name."""
     try:
         with path.open("rb") as file:
             start = file.read(9)
         if start.startswith(np.lib.format.MAGIC_PREFIX):
-            return {"": read_npy(path)}
+            return {"": _Given(read_npy(path), "other")}
         if start.startswith(b"PK"):
-            return read_npz(path)
+            arrays = read_npz(path)
+            is_whole = arrays.keys() == {f"arr_{position}" for position in range(argument_count)}
+            return {key: _Given(array, "arguments" if is_whole else "npz") for key, array in arrays.items()}
         if start[8:] == b"{":
-            return read_weights(path)
+            return {key: _Given(array, "other") for key, array in read_weights(path).items()}
         raise ValueError("it is not an .npz, .npy or .safetensors file" if start else "it is empty")
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror or error}") from None
@@ -89,9 +108,27 @@ def _read(path: Path) -> dict[str, np.ndarray]:
         raise UsageError(f"cannot read {path}: {error}. {advice}") from None
 
 
+def _numbers(spec: TensorSpec, given: _Given, uint16: Uint16Meaning | None, notices: list[str]) -> np.ndarray:
+    """The array, as bfloat16 if it holds bits. Only in an .npz file can uint16 stand for bfloat16 unasked."""
+    array, takes_bfloat16 = in_native_order(given.array), "bfloat16" in (spec.dtype, spec.model_dtype)
+    if array.dtype != np.uint16:
+        return typed(array, "bfloat16") if takes_bfloat16 else array
+    if uint16 is None and takes_bfloat16 and given.form != "other" and array.any():
+        if given.form == "npz" or spec.dtype != "bfloat16" or array.max() < _LEAST_LIKELY_BITS:
+            raise UsageError(
+                f"{spec.name} is uint16, which in an .npz file may be numbers or bfloat16 bits. "
+                "Say which, with --uint16 numbers or --uint16 bits"
+            )
+        notices.append(
+            f"{spec.name} is uint16 in a file of all the entry's arguments, so it was read as bfloat16 bits. "
+            "If it holds numbers, pass --uint16 numbers"
+        )
+        uint16 = "bits"
+    return typed(array, "bfloat16") if uint16 == "bits" and "float" in spec.dtype else array
+
+
 def _converted(spec: TensorSpec, array: np.ndarray, notices: list[str]) -> np.ndarray:
     """NumPy's defaults are 64 bits wide, so floats may be rounded. Any other change of a value is refused."""
-    array = typed(array, spec.dtype)
     array = in_model_shape(spec, array) if array.shape == spec.shape else array
     if array.dtype.kind == "c" and spec.is_complex:
         array = np.stack([array.real, array.imag], axis=-1)

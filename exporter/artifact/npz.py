@@ -1,4 +1,8 @@
-""".npz files of tensors. bfloat16 travels as its uint16 bits, typed by the manifest. Nothing is unpickled."""
+""".npz files of tensors. Nothing is unpickled.
+
+The format has no bfloat16, so that travels as its uint16 bits. A comment on the zip member, which NumPy
+ignores, tells those bits from uint16 numbers.
+"""
 
 from __future__ import annotations
 
@@ -15,26 +19,31 @@ import numpy as np
 from .dtypes import dtype_named
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, tokenize.TokenError, MemoryError)
+_BITS_COMMENT = b"bfloat16"
 
 
 def write_npz(path: str | os.PathLike[str] | IO[bytes], arrays: Mapping[str, np.ndarray]) -> None:
     # np.savez takes names as keywords, so it cannot store a tensor called "file".
     with zipfile.ZipFile(path, "w") as archive:
         for name, array in arrays.items():
-            stored = array.view(np.uint16) if array.dtype.name == "bfloat16" else array
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+            entry, stored = zipfile.ZipInfo(f"{name}.npy"), array
+            if array.dtype.name == "bfloat16":
+                entry.comment, stored = _BITS_COMMENT, array.view(np.uint16)
+            with archive.open(entry, "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, np.asarray(stored, order="C"), allow_pickle=False)
 
 
 def read_npz(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
-    """The arrays as stored; see `typed`. Raises OSError, or ValueError with the reason."""
+    """Bits without the comment stay uint16; see `typed`. Raises OSError, or ValueError with the reason."""
     arrays = {}
     with _damage_as_value_error(), zipfile.ZipFile(path) as archive:
         for name in archive.namelist():
             if not name.endswith(".npy"):
                 raise ValueError(f"its member {name!r} is not a NumPy array")
             with archive.open(name) as member:
-                arrays[name.removesuffix(".npy")] = np.lib.format.read_array(member, allow_pickle=False)
+                array = np.lib.format.read_array(member, allow_pickle=False)
+            is_bits = archive.getinfo(name).comment == _BITS_COMMENT
+            arrays[name.removesuffix(".npy")] = typed(array, "bfloat16") if is_bits else array
     return arrays
 
 

@@ -19,6 +19,7 @@ from .terminal import Terminal
 if TYPE_CHECKING:
     import numpy as np
 
+    from exporter.artifact.input_files import Uint16Meaning
     from exporter.artifact.manifest import TensorSpec
 
 _SHOWN_ROWS, _SHOWN_VALUES = 24, 4
@@ -32,11 +33,20 @@ LARGEST_IN_JSON = 4096  # Elements.
     help="An .npz or .safetensors file of inputs by name, or an .npy file of one input. Repeatable.",
 )  # fmt: skip
 @click.option(
+    "--uint16", type=click.Choice(["numbers", "bits"]),
+    help="Whether uint16 arrays for float inputs hold numbers, or the bits of bfloat16 numbers.",
+)  # fmt: skip
+@click.option(
     "-o", "--outputs", "--output", metavar="FILE", help="Write the results to an .npz file, by name."
 )
 @runtime_options
 def command(
-    terminal: Terminal, folder: str, inputs: tuple[str, ...], outputs: str | None, choice: RuntimeChoice
+    terminal: Terminal,
+    folder: str,
+    inputs: tuple[str, ...],
+    uint16: Uint16Meaning | None,
+    outputs: str | None,
+    choice: RuntimeChoice,
 ) -> int:
     """Run the artifact in DIR once. A cotangent that is left out is all ones."""
     from exporter.artifact.folder import read
@@ -49,7 +59,7 @@ def command(
     artifact.require_weights()
     manifest = artifact.manifest
     destination = None if outputs is None else _destination(outputs, inputs)
-    given, notices = inputs_from_files(manifest.signature, inputs)
+    given, notices = inputs_from_files(manifest.signature, inputs, uint16)
     call = prepare_call(manifest.signature, given)
     terminal.notices(notices)
     runtime = choice.resolve(manifest.target)
