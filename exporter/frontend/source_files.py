@@ -32,7 +32,7 @@ def is_model_code(file: str) -> bool:
 
 
 def is_installed(file: str) -> bool:
-    return "site-packages" in file
+    return any(folder in _INSTALL_FOLDERS for folder in file.split(os.sep))
 
 
 def is_project_code(file: str) -> bool:

@@ -12,7 +12,6 @@ import os
 import random
 import re
 import sys
-import tokenize
 import types
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,6 +21,7 @@ import torch
 
 from exporter._support.text import as_utf8
 from exporter.errors import ExportError, ModelError, UsageError
+from exporter.frontend.source_files import is_installed
 
 # The package of a file that is in none, so that `from .layers import Block` works there too.
 _IMPLICIT_PACKAGE = "__model_file__"
@@ -111,7 +111,7 @@ class FileScope:
             yield
         finally:
             added = [entry for entry in sys.path if entry not in path]
-            of_libraries = [entry for entry in added if _is_installed(entry) and entry not in self._roots]
+            of_libraries = [entry for entry in added if is_installed(entry) and entry not in self._roots]
             self._roots += [
                 entry for entry in dict.fromkeys(added) if entry not in (*self._roots, *of_libraries)
             ]
@@ -162,10 +162,6 @@ class FileScope:
         return True
 
 
-def _is_installed(entry: str) -> bool:
-    return "site-packages" in Path(entry).parts
-
-
 def _homes(module: types.ModuleType) -> set[str]:
     """The entries of the import path in which a top-level module was found."""
     attributes = getattr(module, "__dict__", {})
@@ -183,21 +179,14 @@ def _compile_file(path: Path) -> types.CodeType:
         source = as_utf8(data)
         if b"\0" in source:
             raise not_text
-        # A byte order mark overrules a `coding:` line, which Python ignores in a str.
-        is_marked = source != data
-        encoding = "utf-8" if is_marked else _declared_encoding(source)
         # Tracebacks and errors quote the text that ran. Without a time, the entry is never read again.
-        lines = io.StringIO(source.decode(encoding, "replace"), newline=None).readlines()
+        lines = io.StringIO(source.decode(errors="replace"), newline=None).readlines()
         linecache.cache[str(path)] = (len(data), None, lines, str(path))
-        return compile(source.decode() if is_marked else source, str(path), "exec", dont_inherit=True)
+        # Python follows a `coding:` line in bytes and ignores it in a str. A byte order mark overrules it.
+        return compile(source if source == data else source.decode(), str(path), "exec", dont_inherit=True)
     except UnicodeError:
         raise not_text from None
     except SyntaxError as error:
         if "'utf-8' codec" in error.msg:  # Python's parser found undecodable bytes outside a comment.
             raise not_text from None
         raise
-
-
-def _declared_encoding(source: bytes) -> str:
-    lines = (line.decode("ascii", "ignore").encode() for line in source.splitlines())
-    return tokenize.detect_encoding(lines.__next__)[0]

@@ -92,15 +92,19 @@ def test_however_it_was_saved(load, source):
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
-    ("first_line", "encoding"),
-    [("# é", "utf-8-sig"), ("# coding: latin-1", "latin-1"), ("# coding: latin-1", "utf-16")],
+    ("first_line", "encoding", "shown"),
+    [
+        ("# é", "utf-8-sig", "é"),
+        ("# coding: latin-1", "latin-1", "\ufffd"),
+        ("# coding: latin-1", "utf-16", "é"),
+    ],
 )
-def test_a_traceback_quotes_the_line_that_ran(load, first_line, encoding, line_end):
+def test_a_traceback_quotes_the_line_that_ran(load, first_line, encoding, shown, line_end):
     source = line_end.join([first_line, "x = 1  # \f", "raise KeyError('é')", ""])
     with pytest.raises(ModelError, match="KeyError: 'é'") as raised:
         load(source.encode(encoding))
     frame = traceback.extract_tb(raised.value.__cause__.__traceback__)[-1]
-    assert (frame.lineno, frame.line) == (3, "raise KeyError('é')")
+    assert (frame.lineno, frame.line) == (3, "raise KeyError('é')".replace("é", shown))
 
 
 @pytest.mark.parametrize(
