@@ -108,7 +108,10 @@ source_options = _group(
         "--dynamic", multiple=True, metavar="INPUT:AXIS=NAME",
         help="Make an input's axis dynamic, as in x:0=batch or x:0=batch:1..64,1=length. Repeatable.",
     ),
-    click.option("--weights", metavar="FILE", help="Load a safetensors file or a state dict into the model."),
+    click.option(
+        "--weights", metavar="PATH[:KEY]",
+        help="Load a checkpoint, a shard index or a save_pretrained folder. KEY picks a state dict in it.",
+    ),
     click.option("--eval", "eval_mode", is_flag=True, help="Call model.eval() before the export."),
     click.option(
         "--seed", type=click.IntRange(0, 2**31), default=0, metavar="N",

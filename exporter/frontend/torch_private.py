@@ -12,6 +12,7 @@ import torch
 import torch._decomp
 import torch._higher_order_ops.utils
 import torch._refs
+import torch._weights_only_unpickler
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._export.utils import _compiling_state_context
@@ -40,6 +41,12 @@ DATA_DEPENDENT_ERRORS = (
 NEWEST_TESTED = (2, 14)
 MOST_CACHED_CALLS = 10_000  # About 25 MB.
 MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
+
+
+def weights_only_names() -> set[str]:
+    """The classes and functions that `torch.load` accepts with `weights_only`, with those the user added."""
+    unpickler = torch._weights_only_unpickler
+    return {*unpickler._get_allowed_globals(), *unpickler._get_user_allowed_globals()}
 
 
 def version_notice(version: str = torch.__version__) -> str | None:

@@ -112,7 +112,7 @@ def load_model_file(
         file.other_inputs = [] if given else _other_inputs(file)
         file.dynamic_shapes = made(module, "dynamic_shapes")
         if weights is not None:
-            file.notices += load_weights(model, Path(weights))
+            file.notices += load_weights(model, weights)
         if eval_mode:
             _switch_to_eval(model)
         if dynamic:
