@@ -18,14 +18,14 @@ from .storage import converted, in_model_shape
 from .weights import read_weights
 
 Uint16Meaning = Literal["bits", "numbers"]
-# The bits of about 1e-19. Data with nothing larger is far likelier to be pixels or counts than bfloat16.
-_LEAST_LIKELY_BITS = 0x2000
+# Pixels or counts that are read as bfloat16 bits nearly always give magnitudes outside this range.
+_USUAL_MAGNITUDES = (1e-8, 1e8)
 
 
 class _Given(NamedTuple):
     array: np.ndarray
-    # "arguments" is an .npz file as a vendor's command gets it: all the entry's arguments, by position.
-    form: Literal["arguments", "npz", "other"]
+    # "positional" is an .npz file of arr_0, arr_1, ..., as a vendor's command gets and a corpus stores.
+    form: Literal["positional", "npz", "other"]
 
 
 def inputs_from_files(
@@ -60,7 +60,7 @@ def _by_name(signature: Signature, files: Sequence[str]) -> dict[str, _Given]:
     unnamed: list[_Given] = []
     for file in files:
         name, path = ("", file) if os.path.exists(file) or "=" not in file else file.split("=", 1)
-        arrays = _read(Path(path).expanduser(), len(names))
+        arrays = _read(Path(path).expanduser())
         if name:
             if len(arrays) != 1:
                 raise UsageError(f"{path} holds {len(arrays)} arrays, but the input {name} takes one")
@@ -87,7 +87,7 @@ def _by_name(signature: Signature, files: Sequence[str]) -> dict[str, _Given]:
     return named | dict(zip(free, unnamed, strict=False))
 
 
-def _read(path: Path, argument_count: int) -> dict[str, _Given]:
+def _read(path: Path) -> dict[str, _Given]:
     """The content decides the format. The array of an .npy file has the empty name."""
     try:
         with path.open("rb") as file:
@@ -96,8 +96,8 @@ def _read(path: Path, argument_count: int) -> dict[str, _Given]:
             return {"": _Given(read_npy(path), "other")}
         if start.startswith(b"PK"):
             arrays = read_npz(path)
-            is_whole = arrays.keys() == {f"arr_{position}" for position in range(argument_count)}
-            return {key: _Given(array, "arguments" if is_whole else "npz") for key, array in arrays.items()}
+            is_plain = arrays.keys() == {f"arr_{position}" for position in range(len(arrays))}
+            return {key: _Given(array, "positional" if is_plain else "npz") for key, array in arrays.items()}
         if start[8:] == b"{":
             return {key: _Given(array, "other") for key, array in read_weights(path).items()}
         raise ValueError("it is not an .npz, .npy or .safetensors file" if start else "it is empty")
@@ -114,17 +114,23 @@ def _numbers(spec: TensorSpec, given: _Given, uint16: Uint16Meaning | None, noti
     if array.dtype != np.uint16:
         return typed(array, "bfloat16") if takes_bfloat16 else array
     if uint16 is None and takes_bfloat16 and given.form != "other" and array.any():
-        if given.form == "npz" or spec.dtype != "bfloat16" or array.max() < _LEAST_LIKELY_BITS:
+        if given.form == "npz" or spec.dtype != "bfloat16" or not _are_usual_bits(array):
             raise UsageError(
                 f"{spec.name} is uint16, which in an .npz file may be numbers or bfloat16 bits. "
                 "Say which, with --uint16 numbers or --uint16 bits"
             )
         notices.append(
-            f"{spec.name} is uint16 in a file of all the entry's arguments, so it was read as bfloat16 bits. "
+            f"{spec.name} is uint16 in a file of arr_0, arr_1, ..., so it was read as bfloat16 bits. "
             "If it holds numbers, pass --uint16 numbers"
         )
         uint16 = "bits"
     return typed(array, "bfloat16") if uint16 == "bits" and "float" in spec.dtype else array
+
+
+def _are_usual_bits(array: np.ndarray) -> bool:
+    magnitudes = np.abs(typed(array, "bfloat16").astype(np.float32))
+    low, high = _USUAL_MAGNITUDES
+    return bool(((magnitudes == 0) | ((low <= magnitudes) & (magnitudes <= high))).all())
 
 
 def _converted(spec: TensorSpec, array: np.ndarray, notices: list[str]) -> np.ndarray:

@@ -59,6 +59,8 @@ def test_uint16_is_read_as_what_it_holds(read, save, uint16, dtype):
         lambda file: np.savez(file, x=NUMBERS),
         lambda file: np.savez(file, x=BITS),
         lambda file: np.savez(file, NUMBERS),
+        lambda file: np.savez(file, NUMBERS * 30),
+        lambda file: np.savez(file, np.array([0, 65535], np.uint16)),
     ],
 )
 def test_uint16_that_could_be_either_is_refused(read, save):
