@@ -24,6 +24,13 @@ class DoesNotFit(UsageError):
     """An input or a weight holds a value that does not fit the narrower dtype that the target stores."""
 
 
+class InvalidValue(UsageError):
+    """A call has values for which the model raises an error, such as an index out of range.
+
+    The call gives no result and changes no state.
+    """
+
+
 class ModelError(ExportError):
     """The user's model file or model raised an exception, which is this error's `__cause__`."""
 

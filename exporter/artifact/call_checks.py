@@ -6,10 +6,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from exporter.errors import UsageError
+from exporter.errors import InvalidValue, RuntimeFailure, UsageError
 
-from .manifest import Signature, TensorSpec
+from .manifest import Role, Signature, TensorSpec, ValueCheck
 from .sizes import Expression, describe, describe_shape, evaluate, holds, symbols_in
+from .storage import in_model_shape
 
 
 def check_call(signature: Signature, arrays: Mapping[str, np.ndarray], values: bool = True) -> dict[str, int]:
@@ -32,7 +33,7 @@ def check_call(signature: Signature, arrays: Mapping[str, np.ndarray], values: b
     for spec in specs:
         _check_sizes(spec, arrays[spec.name], sizes)
         if values:
-            _check_indices(spec, arrays[spec.name], sizes)
+            check_values(spec, arrays[spec.name], sizes)
     return sizes
 
 
@@ -61,9 +62,33 @@ def _check_sizes(spec: TensorSpec, array: np.ndarray, sizes: Mapping[str, int]) 
             raise _wrong_shape(spec, array, detail)
 
 
-def _check_indices(spec: TensorSpec, array: np.ndarray, sizes: Mapping[str, int]) -> None:
-    if spec.value_range is not None and array.size:
-        low, high = (evaluate(bound, sizes) for bound in spec.value_range)
-        if not low <= array.min() <= array.max() <= high:
-            value = array.min() if array.min() < low else array.max()
-            raise UsageError(f"{spec.name} holds {value}, but it is used as an index from {low} to {high}")
+def check_values(spec: TensorSpec, array: np.ndarray, sizes: Mapping[str, int]) -> None:
+    """Raises unless the stored array's elements are valid indices. A weight's checks need no sizes."""
+    checks = spec.value_checks or ([ValueCheck(*spec.value_range, place="")] if spec.value_range else [])
+    for check in checks:
+        low, high = evaluate(check.low, sizes), evaluate(check.high, sizes)
+        part = tuple(slice(*(evaluate(end, sizes) for end in axis)) for axis in check.part or ())
+        elements = np.asarray(in_model_shape(spec, array)[part])
+        if not elements.size or low <= elements.min() <= elements.max() <= high:
+            continue
+        outside = np.setdiff1d(elements[~((elements >= low) & (elements <= high))], check.also)
+        if outside.size:
+            value = outside[0] if outside[0] < low else outside[-1]
+            value = int(value) if np.isfinite(value) else value  # A target may hold integers as floats.
+            others = "".join(f", or {number}" for number in check.also)
+            place = f", at {check.place}" if check.place else ""
+            raise InvalidValue(
+                f"{spec.name} holds {value}, but it is used as an index from {low} to {high}{others}{place}"
+            )
+
+
+def check_status(signature: Signature, results: Mapping[str, np.ndarray]) -> None:
+    """Raises if the entry function's result with the role `check` reports a failure."""
+    spec = signature.outputs[-1] if signature.outputs else None
+    if spec is None or spec.role != Role.CHECK or spec.name not in results:
+        return
+    if (number := results[spec.name].item()) not in range(len(spec.failures) + 1):
+        raise RuntimeFailure(f"the runtime gave {number} for {spec.name}, which is not the number of a check")
+    if number:
+        failure = spec.failures[int(number) - 1]
+        raise InvalidValue(f"{failure.message}, at {failure.place}")

@@ -49,11 +49,34 @@ class Role(enum.StrEnum):
     GRADIENT = "gradient"
     UPDATE = "update"
     SIZE = "size"
+    CHECK = "check"
 
 
 CALLER_ROLES = (Role.INPUT, Role.COTANGENT)
 INPUT_ROLES = (*CALLER_ROLES, Role.PARAMETER, Role.BUFFER, Role.CONSTANT, Role.STATE)
-OUTPUT_ROLES = (Role.OUTPUT, Role.GRADIENT, Role.UPDATE, Role.SIZE)
+OUTPUT_ROLES = (Role.OUTPUT, Role.GRADIENT, Role.UPDATE, Role.SIZE, Role.CHECK)
+
+
+@dataclass(frozen=True)
+class FailureSpec:
+    """A check that a call can fail, where PyTorch would raise an error."""
+
+    message: Annotated[str, _doc("What is wrong with the values.")]
+    place: Annotated[str, _doc("The model's line that needs the check.")]
+
+
+@dataclass(frozen=True)
+class ValueCheck:
+    """A range for the elements of an integer argument. The caller checks it, and the module does not."""
+
+    low: Annotated[Expression, _doc("The lowest valid value.")]
+    high: Annotated[Expression, _doc("The highest valid value.")]
+    place: Annotated[str, _doc("The model's line that uses the elements as indices.")]
+    also: Annotated[tuple[int, ...], _doc("Valid values outside the range, such as an ignored label.")] = ()
+    part: Annotated[
+        tuple[tuple[Expression, Expression, Annotated[int, Meta(ge=1)]], ...] | None,
+        _doc("The start, stop and step on each of the model's axes, if only those elements are checked."),
+    ] = None
 
 
 @dataclass(frozen=True)
@@ -84,6 +107,16 @@ class TensorSpec:
         tuple[Expression, Expression] | None,
         _doc("For an integer input that is used as an index: the lowest and the highest valid value."),
     ] = None
+    value_checks: Annotated[
+        tuple[ValueCheck, ...],
+        _doc(
+            "All the checks on an input's or a weight's elements, also those that value_range cannot state."
+        ),
+    ] = ()
+    failures: Annotated[
+        tuple[FailureSpec, ...],
+        _doc("For a check: 0 means that the call is valid, and n that it failed the nth of these, from 1."),
+    ] = ()
     rebinds: Annotated[
         bool, _doc("For an update of a caller's input: the result replaces the tensor in its container.")
     ] = False

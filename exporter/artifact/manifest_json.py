@@ -36,7 +36,7 @@ def to_json(manifest: Manifest) -> dict[str, Any]:
 
 def _without_defaults(spec: TensorSpec | SymbolSpec) -> dict[str, object]:
     values = ((field, getattr(spec, field.name)) for field in dataclasses.fields(spec))
-    return {field.name: value for field, value in values if value != field.default}
+    return {field.name: msgspec.to_builtins(value) for field, value in values if value != field.default}
 
 
 def require_known_version(data: object, name: str) -> None:
@@ -69,6 +69,8 @@ def from_json(data: object) -> Manifest:
         for spec in specs:
             _check_role(spec, roles, inputs, symbols)
             _check_shapes(spec, symbols)
+    if any(spec.role == Role.CHECK for spec in manifest.outputs[:-1]):
+        raise Damage("a result with the role check must be the last result")
     _check_expressions(manifest.guards, symbols, "a guard")
     _check_tree(manifest.arguments, inputs, "arguments")
     _check_tree(manifest.results, outputs, "results")
@@ -92,11 +94,19 @@ def _check_role(spec: TensorSpec, roles: Sequence[Role], inputs: set[str], symbo
         raise Damage(f"{spec.name!r} updates {spec.of!r}, which is not an input")
     if spec.role == Role.SIZE and (spec.of not in symbols or spec.shape not in ((), (1,))):
         raise Damage(f"the size {spec.name!r} must be a scalar whose key `of` names a symbol")
+    if spec.role == Role.CHECK and (not spec.failures or spec.shape not in ((), (1,))):
+        raise Damage(f"the check {spec.name!r} must be a scalar with a list of `failures`")
 
 
 def _check_shapes(spec: TensorSpec, symbols: set[str]) -> None:
     for key in ("shape", "logical_shape", "value_range"):
         _check_expressions(getattr(spec, key) or (), symbols, f"the {key} of {spec.name!r}")
+    for check in spec.value_checks:
+        ends = [check.low, check.high, *(end for axis in check.part or () for end in axis)]
+        _check_expressions(ends, symbols, f"a value check of {spec.name!r}")
+        rank = len(spec.shape if spec.reshaped_from is None else spec.reshaped_from)
+        if check.part is not None and len(check.part) != rank:
+            raise Damage(f"a value check of {spec.name!r} has a part of another rank")
     if spec.logical_shape is not None and len(spec.logical_shape) != len(spec.shape):
         raise Damage(f"the logical_shape and the shape of {spec.name!r} differ in rank")
     if spec.reshaped_from is not None:

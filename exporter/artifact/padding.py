@@ -8,7 +8,7 @@ import numpy as np
 
 from exporter.errors import RuntimeFailure, UsageError
 
-from .call_checks import check_call, check_guard
+from .call_checks import check_call, check_guard, check_status
 from .manifest import Role, Signature, TensorSpec
 from .sizes import evaluate
 from .storage import in_model_shape, to_stored
@@ -58,7 +58,8 @@ def cut_results(
     sizes: Mapping[str, int],
     given: Mapping[str, np.ndarray],
 ) -> dict[str, np.ndarray]:
-    """The results at their real shapes. Raises unless the guards hold for the data-dependent sizes."""
+    """The results at their real shapes. Raises if a check, or a guard on a data-dependent size, fails."""
+    check_status(signature, results)
     specs = [spec for spec in signature.outputs if spec.name in results]
     cut = {spec.name: in_model_shape(spec, results[spec.name]) for spec in specs}
     found = {spec.of or "": int(cut[spec.name]) for spec in specs if spec.role == Role.SIZE}

@@ -267,7 +267,9 @@ class Calls:
             results = compiled.run_named(self.program_inputs(index))
             # Eager has no name for a tensor in a closure. Its update shows in the outputs of later calls.
             named = [
-                spec for spec in manifest.outputs if spec.role is not Role.SIZE and not _is_stray_update(spec)
+                spec
+                for spec in manifest.outputs
+                if spec.role not in (Role.SIZE, Role.CHECK) and not _is_stray_update(spec)
             ]
             yield {Key(index, spec.role, spec.of or spec.name): results[spec.name] for spec in named}
 

@@ -7,13 +7,14 @@ import importlib.metadata
 from collections.abc import Sequence
 
 from exporter import ir
-from exporter.artifact.manifest import Role, SymbolSpec, TensorSpec
+from exporter.artifact.manifest import FailureSpec, Role, SymbolSpec, TensorSpec
 from exporter.errors import UnsupportedError
 from exporter.frontend.capture import Slot
 from exporter.frontend.structure import unique_name
 from exporter.frontend.tensors import dtype_name
 from exporter.ir import Trait
 from exporter.ir.sizes import Guard, Term, to_json
+from exporter.passes.checks import Failure
 from exporter.passes.folding import splat_of
 from exporter.targets.base import Target
 
@@ -103,6 +104,16 @@ def size_specs(
             reshaped_from=() if value.shape else None,
         )
         for name, value in zip(names, values, strict=True)
+    )
+
+
+def check_spec(value: ir.Value, failures: Sequence[Failure], others: Sequence[TensorSpec]) -> TensorSpec:
+    return TensorSpec(
+        unique_name("check", {spec.name for spec in others}),
+        Role.CHECK,
+        value.dtype.value,
+        tuple(map(to_json, value.shape)),
+        failures=tuple(FailureSpec(*failure) for failure in failures),
     )
 
 

@@ -21,7 +21,8 @@ from exporter.errors import ExportError
 from exporter.frontend import lowering
 from exporter.frontend.capture import Captured, Slot
 from exporter.frontend.tensors import SYMBOLIC, to_array
-from exporter.ir.sizes import Guard, substitute
+from exporter.ir.sizes import Guard, Symbol, substitute
+from exporter.passes.checks import drop_checks
 
 # With more dynamic sizes than this, they are tried one at a time and all together, not in every combination.
 _MOST_COMBINED = 3
@@ -50,7 +51,13 @@ def admit_small_sizes(captured: Captured, graph: ir.Graph) -> tuple[list[SymbolS
         for axis in axes
     }
     symbols = [
-        SymbolSpec(axis.name, lowest[axis.name], axis.high, note=notes.get(axis.name)) for axis in axes
+        SymbolSpec(
+            axis.name,
+            lowest[axis.name],
+            _highest(axis.high, graph.scope.symbols[axis.name]),
+            note=notes.get(axis.name),
+        )
+        for axis in axes
     ]
     open_names = [name for name, low in lowest.items() if low < 2]
     combinations = np.prod([3 - lowest[name] for name in open_names]) - 1
@@ -65,6 +72,11 @@ def admit_small_sizes(captured: Captured, graph: ir.Graph) -> tuple[list[SymbolS
         ]
 
     return symbols, [["or", region({}, []), *itertools.starmap(region, admitted)]]
+
+
+def _highest(declared: int | None, symbol: Symbol) -> int | None:
+    """The user's limit, or the lower one that a proved check left in the graph's scope."""
+    return min((limit for limit in (declared, symbol.high) if isinstance(limit, int)), default=None)
 
 
 class _Differs(Exception):
@@ -153,8 +165,8 @@ def _compare_results(
         for slot, value in zip(captured.inputs, graph.inputs, strict=True)
     }
     try:
-        ours, theirs = (
-            ir.interpret(version, [arguments[x.name] for x in version.inputs], sizes)
+        ours, theirs = (  # The example, once cut, need not pass the model's checks.
+            ir.interpret(drop_checks(version), [arguments[x.name] for x in version.inputs], sizes)
             for version in (graph, other_graph)
         )
     except (ir.IRError, ir.Inexpressible, LookupError, ValueError, ArithmeticError) as error:

@@ -23,7 +23,7 @@ from exporter.errors import UsageError
 from exporter.frontend import lowering
 from exporter.frontend.capture import Captured
 from exporter.ir.sizes import Guard
-from exporter.passes import Pass, PassRun, run_passes
+from exporter.passes import Pass, PassRun, checks, run_passes
 from exporter.targets import TargetSpec
 from exporter.targets.base import Entry
 from exporter.targets.translate import legalization
@@ -53,6 +53,8 @@ class Stages:
         self.precision = Precision.of(options)
         # The passes that have run so far, in order.
         self.pass_log: list[PassRun] = []
+        # What each value of the check result means. Legalisation fills this in.
+        self._failures: list[checks.Failure] = []
 
     def for_target(self, target: TargetSpec) -> Stages:
         """The same model for another target, sharing the stages that do not depend on one."""
@@ -72,16 +74,17 @@ class Stages:
 
     def _optimizations(self) -> list[Pass]:
         if (precision := self.precision) is None:
-            return [*passes.OPTIMIZATIONS]
+            return [*passes.OPTIMIZATIONS, passes.PROVE_CHECKS]
         return [
             Pass("half-precision", lambda graph: precision.apply(graph, self.captured)),
             *passes.OPTIMIZATIONS,
+            passes.PROVE_CHECKS,
         ]
 
     def _legalization(self) -> list[Pass]:
         return [
             Pass("report-sizes", lambda graph: passes.report_sizes(graph, self.reported_sizes)),
-            *legalization(self.target, self.options.keep, self.options.expand),
+            *legalization(self.target, self.options.keep, self.options.expand, self._failures),
         ]
 
     def _late_passes(self) -> list[Pass]:
@@ -117,8 +120,9 @@ class Stages:
 
     @cached_property
     def size_ranges(self) -> tuple[list[SymbolSpec], list[Guard]]:
+        optimized = self.optimized  # Proving checks may lower the limits of sizes.
         return admit_small_sizes(
-            self.captured, passes.optimize(self.lowered) if self.precision else self.optimized
+            self.captured, passes.optimize(self.lowered) if self.precision else optimized
         )
 
     @cached_property
@@ -156,9 +160,10 @@ class Stages:
             captured.outputs, graph.outputs[: len(real.outputs)], real.outputs, {}
         )
         if graph is not real and graph is not self.lowered:
-            outputs += describe.size_specs(
-                self.reported_sizes, graph.outputs[len(real.outputs) :], inputs + outputs
-            )
+            sizes = graph.outputs[len(real.outputs) :][: len(self.reported_sizes)]
+            outputs += describe.size_specs(self.reported_sizes, sizes, inputs + outputs)
+            if self._failures:
+                outputs += (describe.check_spec(graph.outputs[-1], self._failures, inputs + outputs),)
             guards = [*guards, *describe.assumptions(graph.scope, self.reported_sizes)]
         notes = [
             f"{symbol.name} must be {symbol.min} or more: {symbol.note}" for symbol in symbols if symbol.note

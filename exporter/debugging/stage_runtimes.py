@@ -10,10 +10,10 @@ from exporter import ir, passes
 from exporter.artifact import padding
 from exporter.artifact.call_checks import check_call
 from exporter.artifact.contents import Artifact
-from exporter.artifact.manifest import CALLER_ROLES
+from exporter.artifact.manifest import CALLER_ROLES, Role
 from exporter.artifact.storage import from_stored, to_stored
 from exporter.compiler.stages import Stages
-from exporter.errors import RuntimeFailure
+from exporter.errors import InvalidValue, RuntimeFailure
 from exporter.frontend.capture.replay import replay
 from exporter.frontend.tensors import to_array, to_tensor
 from exporter.runtimes.base import Executable, Runtime
@@ -53,8 +53,15 @@ class _Stage(Runtime, Executable):
                     results += self._interpret("lowered", arrays, sizes)[len(results) :]
             else:
                 results = self._interpret(self.name, arrays, sizes)
+        except ir.CheckFailure as failure:
+            raise InvalidValue(f"{failure}, at {failure.place}") from failure
         except (ir.IRError, ir.Inexpressible, LookupError, ValueError, RuntimeError) as error:
             raise RuntimeFailure(f"the {self.name} graph does not run: {error}") from error
+        if self.name != "legal":  # The earlier stages raise where a check fails.
+            results += [
+                np.zeros(spec.static_shape, spec.numpy_dtype)
+                for spec in manifest.signature.with_role(Role.CHECK)
+            ]
         pairs = zip(manifest.outputs, results, strict=True)
         return [
             padding.pad(spec, result if self.name == "legal" else to_stored(spec, result), sizes)

@@ -1,7 +1,7 @@
 """A small typed SSA IR. Import it as a namespace: `from exporter import ir`."""
 
 from . import sizes
-from .errors import Inexpressible, IRError
+from .errors import CheckFailure, Inexpressible, IRError
 from .graph import OPS, Attribute, Graph, Node, Op, Operand, Origin, Value, as_values, build, building, cursor
 from .interpreter import evaluate, interpret
 from .ops.approximations import approximate, polynomial
@@ -91,6 +91,7 @@ from .ops.reductions import (
     top_k,
 )
 from .ops.resize import linear_taps, read_taps, resize
+from .ops.runtime_checks import in_range, require
 from .ops.shape import (
     along,
     as_value,
@@ -142,6 +143,7 @@ from .verifier import verify
 __all__ = [
     "OPS",
     "Attribute",
+    "CheckFailure",
     "DType",
     "Graph",
     "IRError",
@@ -213,6 +215,7 @@ __all__ = [
     "ge",
     "gelu",
     "gt",
+    "in_range",
     "inline",
     "interpret",
     "iota",
@@ -268,6 +271,7 @@ __all__ = [
     "reduce_windows",
     "rem",
     "replaced",
+    "require",
     "reshape",
     "resize",
     "resize_axis",

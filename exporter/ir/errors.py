@@ -1,4 +1,4 @@
-"""What building IR can raise."""
+"""What building or interpreting IR can raise."""
 
 
 class IRError(Exception):
@@ -7,3 +7,9 @@ class IRError(Exception):
 
 class Inexpressible(Exception):
     """A valid computation cannot be expressed in the IR or for a target. The message tells the user why."""
+
+
+class CheckFailure(ValueError):
+    """The interpreter met values that fail a check of the graph. `place` is the model's line."""
+
+    place = ""

@@ -141,6 +141,13 @@ class Node:
     def has(self, trait: Trait) -> bool:
         return trait in self.op.traits
 
+    @property
+    def can_fail(self) -> bool:
+        """Whether the node is a check, or has one in a region."""
+        return Trait.CHECKS in self.op.traits or any(
+            node.can_fail for region in self.regions for node in region.nodes
+        )
+
     def symbolic_sizes(self) -> list[SymSize]:
         """The symbolic sizes in the node's types and attributes."""
         found: list[SymSize] = []

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .errors import Inexpressible, IRError
+from .errors import CheckFailure, Inexpressible, IRError
 from .graph import Attribute, Graph, Node, Value, build
 from .sizes import SymSize, map_sizes, substitute, to_json
 from .types import DType, TensorType
@@ -68,7 +68,11 @@ def evaluate(node: Node, operands: Sequence[np.ndarray], sizes: dict[str, int]) 
     attrs = node.attrs
     if sizes:
         attrs = {name: map_sizes(attr, lambda size: substitute(size, sizes)) for name, attr in attrs.items()}
-    raw = _compute(node, operands, attrs, sizes)
+    try:
+        raw = _compute(node, operands, attrs, sizes)
+    except CheckFailure as failure:
+        failure.place = failure.place or str(node.origin)
+        raise
     results = [
         np.asarray(result).astype(value.dtype.numpy, copy=False)
         for value, result in zip(node.outputs, raw if isinstance(raw, (tuple, list)) else [raw], strict=True)

@@ -238,6 +238,41 @@ def bounds(size: Size) -> tuple[float, float]:
     return _bounds(size.expr, size.scope) if isinstance(size, SymSize) else (size, size)
 
 
+def has_extremes(size: Size) -> bool:
+    """Whether the size's expression holds a minimum or a maximum."""
+    return isinstance(size, SymSize) and bool(size.expr.has(_MIN, _MAX))
+
+
+def at_most(left: Size, right: Size) -> bool:
+    """Whether `left <= right` follows from the symbols' ranges. This never records a guard."""
+    gap = left - right
+    if isinstance(gap, int):
+        return gap <= 0
+    low, high = bounds(gap)
+    if high <= 0 or low > 0:
+        return high <= 0
+    for term in sympy.Add.make_args(gap.expr):
+        factor, extreme = term.as_coeff_Mul()
+        if extreme.func in (_MIN, _MAX):
+            cases = (_wrap(gap.expr - term + factor * operand, gap.scope) for operand in extreme.args)
+            return (any if (extreme.func == _MIN) == (factor > 0) else all)(
+                at_most(case, 0) for case in cases
+            )
+    return False
+
+
+def restrict(excess: Size) -> None:
+    """Admit only the calls in which `excess <= 0`: by a symbol's upper limit if that says it, or a guard."""
+    if isinstance(excess, int) or at_most(excess, 0):
+        return
+    offset, term = excess.expr.as_coeff_Add()
+    factor, rest = term.as_coeff_Mul()
+    if rest.is_Symbol and factor > 0:
+        excess.scope.symbols[rest.name].high = int(-offset) // int(factor)
+    else:
+        excess.scope.guard(["le", _to_json(term), int(-offset)])
+
+
 def to_json(size: Size) -> Term:
     """The operators are add, mul, floordiv, min and max."""
     return _to_json(size.expr) if isinstance(size, SymSize) else size

@@ -22,5 +22,6 @@ class Trait(enum.StrEnum):
     ROW_WISE = "Treats each index of its first operand's first axis independently, if the rank is 2 or more."
     INT64_RESULT = "Gives positions or a size as int64, whatever the operands' dtypes are."
     HAS_EFFECTS = "Two equal nodes may give different results, so none is merged or folded."
+    CHECKS = "Has the effect of failing the call on some values, so it stays even if its result is unused."
     NARROWED = "A variant that gives 32 bits where the original operation gives 64."
     CHANNELS_LAST = "A variant of a windowed operation, over [batch, *spatial, channels]."

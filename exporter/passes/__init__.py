@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from exporter import ir
 
+from .checks import prove_checks
 from .common_subexpressions import merge_common_subexpressions
 from .dead_code import remove_dead_code
 from .folding import fold
@@ -21,6 +22,7 @@ from .simplify import simplify
 __all__ = [
     "FUSE",
     "OPTIMIZATIONS",
+    "PROVE_CHECKS",
     "UNSHARE_PREFIXES",
     "Pass",
     "PassRun",
@@ -60,5 +62,6 @@ OPTIMIZATIONS = (
     Pass("merge-subexpressions", merge_common_subexpressions),
     Pass("remove-dead-code", remove_dead_code),
 )
+PROVE_CHECKS = Pass("prove-checks", prove_checks)
 FUSE = Pass("fuse", fuse)
 UNSHARE_PREFIXES = Pass("unshare-prefixes", unshare_prefixes)

@@ -1,4 +1,4 @@
-"""Removes nodes whose results nothing uses."""
+"""Removes nodes whose results nothing uses. Checks stay."""
 
 from __future__ import annotations
 
@@ -12,7 +12,11 @@ def remove_dead_code(graph: ir.Graph) -> ir.Graph:
     tracks_sizes = bool(graph.scope.unknown_symbols())
     sizes = graph.scope.assumed_symbols()
     for node in reversed(graph.nodes):
-        if not needed.isdisjoint(node.outputs) or (tracks_sizes and _defines_any(node, sizes)):
+        if (
+            not needed.isdisjoint(node.outputs)
+            or node.can_fail
+            or (tracks_sizes and _defines_any(node, sizes))
+        ):
             needed.update(node.inputs)
             kept.append(node)
             for region in node.regions:

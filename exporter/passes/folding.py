@@ -42,11 +42,15 @@ def fold(node: ir.Node) -> Rewritten:
     """A rewrite rule: the node's results as constants, or None."""
     if node.op.name in _NEVER_FOLDED or Trait.HAS_EFFECTS in node.op.traits:
         return None
+    if node.regions and node.can_fail:
+        return None
     if all(0 in value.shape and value.type.is_static for value in node.outputs):
         return [
             ir.constant(np.zeros([int(size) for size in value.shape], value.dtype.numpy))
             for value in node.outputs
         ]
+    if node.is_a("in_range") and node.symbolic_sizes():  # Comparing with a size would record a guard.
+        return None
     if node.is_a("size") or node.regions or not all(value.type.is_static for value in node.outputs):
         return None
     operands = []
@@ -60,8 +64,8 @@ def fold(node: ir.Node) -> Rewritten:
     try:
         with np.errstate(all="ignore"):
             results = ir.evaluate(node, operands, {})
-    except (IndexError, ir.Inexpressible):  # An index out of range, or a dynamic size among the attributes.
-        return None
+    except (IndexError, ir.CheckFailure, ir.Inexpressible):
+        return None  # The operands are invalid, or there is a dynamic size among the attributes.
     return [_compact(result) for result in results]
 
 

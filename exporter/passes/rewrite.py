@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from exporter import ir
@@ -27,6 +27,24 @@ def rewrite(graph: ir.Graph, rule: Rule, *, again: bool = False) -> ir.Graph:
         _replay(graph.nodes, new, rule, again)
     result.outputs = [new[value] for value in graph.outputs]
     return result
+
+
+def rewrite_nodes(
+    graph: ir.Graph, chosen: Collection[ir.Node], rule: Callable[[ir.Node, ir.Node], Rewritten]
+) -> ir.Graph:
+    """`rewrite` for nodes that an analysis chose. The rule gets the original node, and then its copy."""
+    if not chosen:
+        return graph
+    originals = _regions_first(graph)
+    return rewrite(graph, lambda node: rule(old, node) if (old := next(originals)) in chosen else None)
+
+
+def _regions_first(graph: ir.Graph) -> Iterator[ir.Node]:
+    """The nodes in the order in which `rewrite` shows them to its rule."""
+    for node in graph.nodes:
+        for region in node.regions:
+            yield from _regions_first(region)
+        yield node
 
 
 def replace(graph: ir.Graph, replacements: Mapping[ir.Node, Replacement]) -> ir.Graph:

@@ -9,15 +9,24 @@ from dataclasses import dataclass
 from exporter import ir, passes
 from exporter.errors import Refusal
 from exporter.ir import Trait
-from exporter.passes import Pass, fallbacks, limits
+from exporter.passes import Pass, checks, fallbacks, limits
 from exporter.passes.legalize import refusal_of, refuse
 from exporter.passes.rewrite import Rewritten, Rule
 
 from .base import Target
 
 
-def legalization(target: Target, keep: Collection[str] = (), expand: Collection[str] = ()) -> list[Pass]:
-    """`keep` and `expand` name composites that the user wants whole, or never whole."""
+def legalization(
+    target: Target,
+    keep: Collection[str] = (),
+    expand: Collection[str] = (),
+    failures: list[checks.Failure] | None = None,
+) -> list[Pass]:
+    """`keep` and `expand` name composites that the user wants whole, or never whole.
+
+    If checks remain, the graph gains a last result, and `failures` is filled with what its values mean.
+    """
+    found = [] if failures is None else failures
     steps, allowed, narrowed = _Legalizer(target, keep, expand), target.limits, target.limits.narrowed
     floats = {wide: narrow for wide, narrow in narrowed.items() if wide.is_float}
 
@@ -28,6 +37,7 @@ def legalization(target: Target, keep: Collection[str] = (), expand: Collection[
         *when(not allowed.dynamic_sizes, "refuse-dynamic-sizes", steps.refuse_dynamic_sizes),
         *when(not target.has_data_dependent_sizes, "pad-to-bounds", _pad_to_bounds),
         *target.early_passes(),
+        Pass("make-safe", lambda graph: checks.make_safe(graph, allowed)),
         Pass("adapt-entry", lambda graph: limits.adapt_entry(graph, allowed)),
         *when(allowed.dtypes != frozenset(ir.DType), "refuse-missing-dtypes", steps.refuse_missing_dtypes),
         *when(
@@ -38,6 +48,8 @@ def legalization(target: Target, keep: Collection[str] = (), expand: Collection[
         # Floats are narrowed first, so that expansions aim for the precision that the target has.
         *when(floats, "narrow-floats", lambda graph: limits.narrow(graph, floats)),
         Pass("sharpen-quotients", steps.sharpen),
+        # Any pass up to here may add checks. Their result is legalised like the rest of the graph.
+        Pass("gather-checks", lambda graph: checks.gather_checks(graph, allowed, found)),
         Pass("legalize", lambda graph: steps.legalize(graph, steps.supports, steps.alternative)),
         Pass("optimize-legal", lambda graph: passes.optimize(graph, steps.supports)),
         *when(allowed.channels_last, "channels-last", steps.to_channels_last),

@@ -89,6 +89,8 @@ def _files(case: oracle.Case, outcome: oracle.Outcome, recorder: _Recorder) -> d
             key = Key(call, spec.role, spec.of or spec.name)
             if spec.role == Role.SIZE:  # The check has compared this size with the shapes of eager's results.
                 expected.append(Expectation(np.array(result)))
+            elif spec.role == Role.CHECK:
+                expected.append(Expectation(np.zeros_like(result)))
             elif key in expectations:
                 expected.append(_as_stored(spec, expectations[key]))
             else:  # An update of a tensor in a closure, for which eager has no name.

@@ -13,6 +13,7 @@ from conformance.harness.work import Context
 from conformance.jobs import Job
 from conformance.results import Reproducer
 from conformance.suites.case_files import artifact_files, positional_npz
+from exporter.artifact.manifest import Role
 from exporter.artifact.padding import check_and_pad
 from exporter.artifact.storage import to_stored
 from exporter.checking.baseline import Baseline
@@ -82,8 +83,10 @@ def _values(
         files["inputs.npz"] = positional_npz(arguments[spec.name] for spec in manifest.inputs)
         if actual is not None:
             files["actual.npz"] = positional_npz(map(to_stored, manifest.outputs, actual))
-        keys = [Key(call, spec.role, spec.of or spec.name) for spec in manifest.outputs]
+        checks = manifest.signature.with_role(Role.CHECK)
+        keys = [Key(call, spec.role, spec.of or spec.name) for spec in manifest.outputs if spec not in checks]
         if all(key in baseline.evidence for key in keys):
-            expected = (baseline.evidence[key].eager for key in keys)
+            expected = [baseline.evidence[key].eager for key in keys]
+            expected += [np.zeros(spec.static_shape, spec.numpy_dtype) for spec in checks]
             files["expected.npz"] = positional_npz(map(to_stored, manifest.outputs, expected))
     return files

@@ -1,8 +1,9 @@
 """Reading and writing at computed positions.
 
-Indices are int32 or int64, and lie in [0, size). An index out of range has an unspecified effect, as it is
-an error in PyTorch; the interpreter raises IndexError. Writes combine by set, add, mul, max or min, and
-NaN wins max and min. Which of several `set`s of one element wins is unspecified.
+Indices are int32 or int64, and lie in [0, size). A rule checks the model's indices with `in_range`, and the
+pass "make-safe" clamps any that are not proved to fit; the interpreter raises IndexError. Writes combine by
+set, add, mul, max or min, and NaN wins max and min.
+Which of several `set`s of one element wins is unspecified.
 """
 
 from __future__ import annotations

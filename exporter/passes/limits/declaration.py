@@ -38,6 +38,13 @@ class Limits:
         }
 
     @property
+    def integer_bits(self) -> int:
+        """The width, with the sign, up to which the target's integer arithmetic is exact."""
+        if (held := self.passed_as.get(DType.I64)) and held.is_float:
+            return int(held.finfo.nmant) + 2
+        return self.narrowed.get(DType.I64, DType.I64).bits
+
+    @property
     def limits_ranks(self) -> bool:
         return self.max_rank is not None or not self.scalars
 

@@ -90,6 +90,11 @@ def _nonzero(lengths: Lengths, node: Node, mask: Value, defines: Size) -> Value:
     return ir.packed_positions(mask)
 
 
+@_RULES("require")
+def _require(lengths: Lengths, node: Node, condition: Value, message: str) -> Value:
+    return node.op(lengths.mask(condition, node.inputs[0].shape, True), message=message)
+
+
 @_RULES("div", "rem")
 def _divide(lengths: Lengths, node: Node, a: Value, b: Value) -> Value:
     """Some runtimes stop at an integer division by zero."""
