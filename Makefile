@@ -32,7 +32,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# docs/nightly.md describes the variables.
+# docs/how-to/nightly.md describes the variables.
 OUT ?= out/nightly
 REPORT_FLAGS = --out $(OUT) $(addprefix --baseline ,$(BASELINE))
 

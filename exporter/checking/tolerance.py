@@ -1,4 +1,4 @@
-"""Turns what is known about eager's own error in a tensor into an expectation. See docs/checking.md."""
+"""Turns eager's own error in a tensor into an expectation. See docs/reference/checking.md."""
 
 from __future__ import annotations
 

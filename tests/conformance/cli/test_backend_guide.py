@@ -1,4 +1,4 @@
-"""The commands of docs/backend.md, and the corpus that they freeze."""
+"""The commands of docs/how-to/backend.md, and the corpus that they freeze."""
 
 import ast
 import json
@@ -29,7 +29,7 @@ from tests.paths import ROOT
 DOCS = ROOT / "docs"
 FIND, STEER, FREEZE, REPLAY = [
     shlex.split(line)[1:]
-    for block in re.findall(r"```sh\n(.*?)```", (DOCS / "backend.md").read_text(), re.S)
+    for block in re.findall(r"```sh\n(.*?)```", (DOCS / "how-to/backend.md").read_text(), re.S)
     for line in block.splitlines()
 ]
 
@@ -224,7 +224,7 @@ def test_an_items_files_follow_it_to_a_machine_that_lacks_them():
 
 def test_the_nightly_matrix_and_the_documented_one_are_valid(tmp_path):
     (tmp_path / "matrix.toml").write_text(
-        re.search(r"```toml\n(.*?)```", (DOCS / "nightly.md").read_text(), re.S)[1]
+        re.search(r"```toml\n(.*?)```", (DOCS / "how-to/nightly.md").read_text(), re.S)[1]
     )
     assert len(read_matrix(tmp_path / "matrix.toml").jobs) == 7
     workflow = (DOCS.parent / ".github/workflows/nightly.yml").read_text()

@@ -1,4 +1,4 @@
-"""A saved artifact needs nothing of this package: the code in docs/targets.md runs it."""
+"""A saved artifact needs nothing of this package: the code in docs/reference/targets.md runs it."""
 
 import re
 
@@ -9,7 +9,7 @@ import torch
 import exporter
 from tests.paths import ROOT
 
-GUIDE = ROOT / "docs" / "targets.md"
+GUIDE = ROOT / "docs" / "reference" / "targets.md"
 
 
 @pytest.mark.parametrize("dynamic_shapes", [None, {"input": {0: "batch"}}])
