@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4
 
-.PHONY: demo test toolchains test-toolchains test-old-cpu lint nightly nightly-matrix nightly-torch nightly-merge constraints
+.PHONY: demo test toolchains test-toolchains test-old-cpu lint docs nightly nightly-matrix nightly-torch nightly-merge constraints
 
 demo: $(VENV)/.installed
 	$(BIN)/export-mlir docs/examples/mlp.py -o -
@@ -31,6 +31,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.installed
+	$(BIN)/python -m tools.reference_pages
 
 # docs/how-to/nightly.md describes the variables.
 OUT ?= out/nightly

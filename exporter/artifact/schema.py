@@ -1,6 +1,6 @@
 """The JSON Schema of manifest.json, generated from its declaration.
 
-`python -m exporter.artifact.schema > docs/manifest.schema.json` writes the published copy.
+`make docs` writes the published copy.
 """
 
 from __future__ import annotations
@@ -58,7 +58,3 @@ def _operation_schema() -> dict[str, Any]:
             for count, names in by_count.items()
         ],
     }
-
-
-if __name__ == "__main__":
-    print(schema_text(), end="")

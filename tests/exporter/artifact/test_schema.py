@@ -1,5 +1,6 @@
 import json
 
+import jsonschema
 import pytest
 import torch
 from torch import nn
@@ -13,14 +14,14 @@ RELEASED = ROOT / "tests" / "exporter" / "artifact" / "released"
 
 @pytest.fixture(scope="module")
 def validator():
-    checker = pytest.importorskip("jsonschema").Draft202012Validator
+    checker = jsonschema.Draft202012Validator
     checker.check_schema(manifest_schema())
     return checker(manifest_schema())
 
 
 def test_the_published_schema_is_current():
     published = (ROOT / "docs" / "manifest.schema.json").read_text()
-    assert published == schema_text(), "run: python -m exporter.artifact.schema > docs/manifest.schema.json"
+    assert published == schema_text(), "run `make docs`"
 
 
 def test_every_key_has_a_description():
