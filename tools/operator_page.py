@@ -24,10 +24,10 @@ _MAIN = "float32"
 _INTRODUCTION = """\
 # Supported operators
 
-`make nightly`, then `python -m tools.operator_page out/nightly`, writes this page. An entry is one of
-PyTorch's OpInfo tests, and it passes only when all the samples that were run do. [checking.md](checking.md)
-says how samples are judged. An unsupported entry has at least one sample that is refused; its other uses may
-work.
+`make nightly-matrix`, then `python -m tools.operator_page out/nightly`, writes this page. An entry is one
+of PyTorch's OpInfo tests, and passes only if every sample that was run passes. [The runs](#the-runs) gives
+the number of samples, and [Checking](checking.md) says how they are judged. An unsupported entry has at least
+one sample that is refused; other uses of that operator may work.
 """
 
 
