@@ -25,7 +25,7 @@ def page() -> str:
 def _blocks() -> Iterator[str]:
     public = {f"exporter.{name}": getattr(exporter, name) for name in exporter.__all__}
     classes = {name: value for name, value in public.items() if inspect.isclass(value)}
-    errors = {name: value for name, value in classes.items() if issubclass(value, Exception)}
+    errors = {name: value for name, value in classes.items() if issubclass(value, exporter.ExportError)}
 
     yield "[The tour](../getting-started/tour.md#from-python) shows the main calls together."
     yield "## Functions"
