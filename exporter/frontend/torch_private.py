@@ -179,6 +179,11 @@ def is_functional(tensor: torch.Tensor) -> bool:
     return torch._is_functional_tensor(tensor)
 
 
+def share_storage(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Also for traced tensors, whose storages have no address."""
+    return torch._C._is_alias_of(one, other)
+
+
 def last_value(tensor: torch.Tensor) -> torch.Tensor:
     """A functional tensor's value, without the updates through its views that are still pending."""
     return torch._from_functional_tensor(tensor)

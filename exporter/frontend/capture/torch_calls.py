@@ -13,6 +13,7 @@ from exporter.ir import Inexpressible, Origin
 
 from .any_size import ANY_SIZE_FUNCTIONS
 from .branchless import FUNCTIONS
+from .rehearsal import Rehearsal
 from .scalar_reads import SCALAR_READS
 
 _STAND_INS = OperatorTable("stand-in", FUNCTIONS, SCALAR_READS, ANY_SIZE_FUNCTIONS)
@@ -36,6 +37,7 @@ class TorchCalls(torch.overrides.TorchFunctionMode):
     ) -> None:
         super().__init__()
         self.log: list[tuple[Origin, Any]] = []
+        self.rehearsal = Rehearsal()
         self._stand_in = stand_in
         self._origin = origin
         self._numbers: dict[int, tuple[int, torch.Tensor]] = {}
@@ -61,7 +63,7 @@ class TorchCalls(torch.overrides.TorchFunctionMode):
         elif func == _SET_DATA:
             return _assign_data(*operands)
         else:
-            result = _STAND_INS.get(func, func)(*operands, **keywords)
+            result = self.rehearsal.watch(func, _STAND_INS.get(func, func), operands, keywords)
         if func is torch.Tensor.__setitem__ or (_makes_tensors(result) and func not in _UNLOGGED):
             self.note(getattr(func, "__name__", ""), operands, keywords, result)
         # `self.count += 1` stores what the call returns, which must stay the user's own tensor.

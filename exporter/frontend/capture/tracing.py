@@ -16,11 +16,13 @@ from exporter.errors import ExportError, ModelError, Refusal, UnsupportedError, 
 from exporter.frontend import torch_private
 from exporter.frontend.sandbox import sandbox
 from exporter.frontend.structure import Tree
+from exporter.frontend.tensors import storage_key
 from exporter.ir import Inexpressible, Origin
 
 from . import python_state
 from .captured import Captured
 from .origins import locate
+from .rehearsal import OVERLAP, gist
 from .session import Call, Session
 
 # Runs the model in a session, adds the outputs, and returns the tree of the result.
@@ -60,6 +62,7 @@ def _trace(
 ) -> tuple[Captured, python_state.Changes]:
     loggers = {logger: logger.disabled for logger in map(logging.getLogger, _NOISY_LOGGERS)}
     paths: Mapping[int, str] = {}
+    session = None
     try:
         for logger in loggers:
             logger.disabled = True
@@ -71,10 +74,14 @@ def _trace(
                 results = body(session)
                 session.add_updates()
                 changes = python_state.python_changes(session)
+        if not pinned:
+            _refuse_invalid_calls(session, traced=True)
         return session.finish(kind, results), changes
     except ExportError:
         raise
     except Exception as error:
+        if session and not pinned:
+            _refuse_invalid_calls(session, traced=False)
         _explain(error, call, locate(reversed(list(traceback.walk_tb(error.__traceback__))), paths))
     finally:
         for logger, disabled in loggers.items():
@@ -100,7 +107,7 @@ def _explain(error: Exception, call: Call, origin: Origin) -> NoReturn:
     if isinstance(error, Inexpressible):
         _refuse("capture", f"the model cannot be exported: {error}", origin, "", error)
     summary = f"{type(error).__name__}: {str(error).strip() or 'no message'}"
-    if not _runs_in_eager(call):
+    if _eager_error(call):
         raise ModelError(f"the model fails on the example inputs: {summary}") from error
     what = str(getattr(error, "func", "capture"))
     advice = (
@@ -110,16 +117,30 @@ def _explain(error: Exception, call: Call, origin: Origin) -> NoReturn:
     _refuse(what, f"PyTorch cannot trace the model ({summary.splitlines()[0]})", origin, advice, error)
 
 
-def _runs_in_eager(call: Call) -> bool:
+def _refuse_invalid_calls(session: Session, traced: bool) -> None:
+    """The model itself is run only to confirm that a kernel objects to one of its calls."""
+    objections = session.calls.rehearsal.objections()
+    if not traced and _inputs_share_storage(session):  # Their stand-ins do not, so no rehearsal shows that.
+        objections.add(OVERLAP)
+    if objections and (error := _eager_error(session.call)) and gist(error).startswith(tuple(objections)):
+        raise ModelError(f"the model fails on the example inputs: {type(error).__name__}: {error}") from error
+
+
+def _inputs_share_storage(session: Session) -> bool:
+    keys = [key for slot in session.inputs.values() if (key := storage_key(slot.value))]
+    return len(set(keys)) < len(keys)
+
+
+def _eager_error(call: Call) -> Exception | None:
     """Tells the user's own mistake from a limit of tracing. The run works on copies."""
     try:
         with sandbox(call.model, call.args, call.kwargs, call.loss_fn, call.labels):
             result = call.model(*call.args, **call.kwargs)
             if call.loss_fn is not None:
                 call.loss_fn(result, *call.labels)
-    except Exception:
-        return False
-    return True
+    except Exception as error:
+        return error
+    return None
 
 
 def _refuse_fixed_sizes(captured: Captured) -> None:
