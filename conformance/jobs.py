@@ -15,7 +15,8 @@ from exporter.runtimes.command import CommandRuntime
 from exporter.targets import format_of
 
 GENERATING_SUITES = ("fuzz", "ops", "models")  # Those that export models, and so need PyTorch.
-MODES = ("forward", "gradients", "train")
+ERRORS = "errors"  # The mode in which the ops suite runs the calls that PyTorch expects to raise.
+MODES = ("forward", "gradients", "train", ERRORS)
 DEFAULT_TIMEOUT = 60.0
 DEFAULT_MEMORY_LIMIT = 4 << 30
 

@@ -68,7 +68,7 @@ class Result:
     runtime: str
     operators: tuple[str, ...] = ()
     dtype: str = ""
-    mode: str = ""  # "forward", "gradients" or "train"
+    mode: str = ""  # "forward", "gradients", "train" or "errors"
     detail: str = ""
     # What an expectation's condition can match: a row for each use of an operator, such as
     # {"operator": "sum", "dtype": "int8", "rank": 0, "empty": False, "keepdim": True}.

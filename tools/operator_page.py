@@ -15,6 +15,7 @@ from pathlib import Path
 
 import click
 
+from conformance.jobs import ERRORS
 from conformance.reports.report import Ending, Report, read_report
 from conformance.results import Result, Verdict
 from conformance.suites.ops.exclusions import EXCLUDED
@@ -96,6 +97,18 @@ def _entries(results: list[Result], backends: list[str]) -> str:
     return _table(["entry", "has gradients", *backends, "reason for a refusal"], rows)
 
 
+def _errors(results: list[Result], backends: list[str]) -> str:
+    """The entries with error inputs: how many raise as eager does, and which do not."""
+    rows = []
+    for backend in backends:
+        judged = [
+            each for each in results if _backend(each) == backend and each.verdict is not Verdict.SKIPPED
+        ]
+        others = [f"`{each.case}` ({each.verdict})" for each in judged if each.verdict is not Verdict.PASS]
+        rows += [[backend, _share(judged), ", ".join(sorted(others))]] * bool(judged)
+    return _table(["back end", "entries that raise wherever eager does", "the others"], rows)
+
+
 def _runs(reports: Sequence[Report]) -> str:
     rows = []
     for report in reports:
@@ -126,8 +139,11 @@ def page(reports: Sequence[Report]) -> str:
     if not results:
         raise click.UsageError("the reports hold no result of `mlir-conformance ops`")
     backends = sorted({_backend(result) for result in results})
+    errors = [result for result in results if result.mode == ERRORS]
+    results = [result for result in results if result.mode != ERRORS]
     sections = {
         "Entries that pass": _totals(results, backends),
+        **({"Invalid calls": _errors(errors, backends)} if errors else {}),
         "The runs": _runs(reports),
         "Left out": _exclusions(),
         "Each entry": _entries(results, backends),

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import textwrap
+from pathlib import Path
 from typing import Any
 
 import click
 
 from conformance.suites.fuzz import DEFAULT_EXAMPLES
-from conformance.suites.fuzz.replay import earlier_failures
+from conformance.suites.fuzz.replay import earlier_failures, read_recipes
 from exporter.targets import get_target
 
 from .shared import also_option, comma_separated, run_suite, suite_options
@@ -52,7 +53,8 @@ def _list_operators() -> None:
     metavar="A,B",
     multiple=True,
     callback=comma_separated,
-    help="The kinds of input data: plain, ties (repeated exact values) or nonfinite (NaN and infinities).",
+    help="The kinds of input data: plain, ties (repeated exact values) or nonfinite (NaN and infinities). "
+    "Only on request: invalid (indices, labels, divisors and lengths for which the call must raise).",
 )
 @click.option(
     "--max-operators",
@@ -77,9 +79,17 @@ def _list_operators() -> None:
 @click.option(
     "--replay/--no-replay", default=True, help="First run the models that failed in the earlier run in --out."
 )
+@click.option(
+    "--recipe",
+    metavar="FILE",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Run only the model of a failure's recipe.json.",
+)
 @click.option("--list-ops", is_flag=True, help="List the operators by family, and exit.")
 @suite_options
-def command(examples: int | None, train: bool, replay: bool, list_ops: bool, **given: Any) -> None:
+def command(
+    examples: int | None, train: bool, replay: bool, recipe: Path | None, list_ops: bool, **given: Any
+) -> None:
     """Generate models, and check their outputs and gradients against eager PyTorch.
 
     Each kind of failure is shrunk, blamed on a stage, and written to a folder under --out.
@@ -94,5 +104,8 @@ def command(examples: int | None, train: bool, replay: bool, list_ops: bool, **g
         get_target(target)
     options = {name: given.pop(name) for name in names}
     options["examples"] = DEFAULT_EXAMPLES if examples is None and given["time"] is None else examples
-    options["replay"] = earlier_failures(given["out"], bool(given.get("resume"))) if replay else {}
+    if recipe:
+        options |= {"examples": 0, "replay": read_recipes([recipe])}
+    else:
+        options["replay"] = earlier_failures(given["out"], bool(given.get("resume"))) if replay else {}
     run_suite("fuzz", options, given)

@@ -75,6 +75,8 @@ def command(
 ) -> None:
     """Run PyTorch's own operator tests (the OpInfo database), forward and gradients.
 
+    The mode `errors` runs the calls that PyTorch expects to raise: the export or the call must raise too.
+
     NAMES are entries or patterns, such as conv2d, sort or 'linalg.*'. Without them, all entries run.
     """
     if excluded:
@@ -86,5 +88,7 @@ def command(
     options |= {"first_failure": first_failure, "also": list(also)}
     if rerun:
         options["only"] = _not_passed(rerun)
-        shared["dtypes"] = shared["dtypes"] or tuple(sorted({dtype for _, dtype, _ in options["only"]}))
+        shared["dtypes"] = shared["dtypes"] or tuple(
+            sorted({dtype for _, dtype, _ in options["only"] if dtype})
+        )
     run_suite("ops", options, shared)

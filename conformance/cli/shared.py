@@ -196,7 +196,7 @@ case_options = options(
         metavar="A,B",
         multiple=True,
         callback=comma_separated,
-        help=f"What to check: any of {', '.join(MODES)}. By default, forward and gradients.",
+        help=f"What to check: any of {', '.join(MODES)}. By default, all that the suite has but train.",
     ),
     click.option(
         "--seed",

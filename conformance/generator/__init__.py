@@ -3,11 +3,13 @@
 from .builder import Avoid, rebuild
 from .case import Case
 from .operators import OPERATORS
-from .parts import DTYPES, MODES, PROFILES, SYMBOLS, Leaf, Move, Recipe, Step
+from .parts import ALL_PROFILES, DTYPES, INVALID, MODES, PROFILES, SYMBOLS, Leaf, Move, Recipe, Step
 from .plan import Space, numbered_case
 
 __all__ = [
+    "ALL_PROFILES",
     "DTYPES",
+    "INVALID",
     "MODES",
     "OPERATORS",
     "PROFILES",

@@ -12,9 +12,10 @@ from .case import Case
 from .choices import Below, replaying
 from .declare import Operator
 from .draft import NAMESPACE, Draft, format_arguments, usable
+from .invalid import InvalidDraft
 from .margins import Trial, Unfit
 from .operators import OPERATORS
-from .parts import Leaf, Move, Recipe, Step
+from .parts import INVALID, Leaf, Move, Recipe, Step
 from .render import PLACEHOLDER
 from .training import draw_training
 from .values import Value
@@ -57,7 +58,8 @@ class Builder:
             move = dataclasses.replace(move, operand=None)
         else:
             move = dataclasses.replace(move, dtype=x.dtype, shape=x.shape)
-        draft = Draft(below, move, operator, self.recipe, self.pool)
+        drafting = InvalidDraft if self.recipe.profile == INVALID else Draft
+        draft = drafting(below, move, operator, self.recipe, self.pool)
         fill = draft.below(12)
         if x is None:
             role = "parameter" if self.recipe.mode == "train" and fill % 5 < 3 else "input"
@@ -87,6 +89,7 @@ class Builder:
             tuple(
                 (name, setting) for name, setting in draft.keywords.items() if not isinstance(setting, Value)
             ),
+            draft.overrun,
         )
         leaves = [leaf for leaf in draft.leaves if leaf.name in mentioned]
         if self.avoid and self.avoid(**step.facts | self.recipe.facts):
@@ -141,9 +144,7 @@ class Builder:
         training = None
         if recipe.mode == "train":
             coarse = any(value.dtype.endswith("float16") for value in self.pool)
-            training = draw_training(
-                recipe.training, [values[name] for name in outputs], self.parameters, coarse
-            )
+            training = draw_training(recipe, [values[name] for name in outputs], self.parameters, coarse)
         return Case(recipe, tuple(self.leaves), tuple(self.steps), tuple(outputs), training)
 
 

@@ -37,7 +37,10 @@ class Case(ModelParts):
         return render(self)
 
     def load(self) -> dict[str, Any]:
-        """The model file's names: `model`, `example_inputs`, and perhaps `dynamic_shapes`, `other_inputs`."""
+        """The model file's names: `model` and `example_inputs`.
+
+        Some cases also have `dynamic_shapes`, `other_inputs` or `invalid_inputs`.
+        """
         return execute(self.source)
 
     def __repr__(self) -> str:

@@ -38,4 +38,11 @@ def seeded(layer: nn.Module, seed: int) -> nn.Module:
     return layer
 
 
-HELPERS = (normal, uniform, integers, among, distinct, seeded)
+def spoiled(inputs: tuple, which: int, place: int | slice, value: float) -> tuple:
+    """The inputs, with `value` at a place in the flattened elements of one of them."""
+    tensor = inputs[which].clone()
+    tensor.view(-1)[place] = value
+    return (*inputs[:which], tensor, *inputs[which + 1 :])
+
+
+HELPERS = (normal, uniform, integers, among, distinct, seeded, spoiled)

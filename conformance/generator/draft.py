@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -66,6 +67,7 @@ class Draft(Chooser):
         self.mutated: set[str] = set()
         self.lines: list[str] = []
         self.keywords: dict[str, Any] = {}
+        self.overrun = 0
         self._names = 0
 
     def new_name(self) -> str:
@@ -146,10 +148,26 @@ class Draft(Chooser):
 
     def index(self, shape: Sequence[int], below: int, low: int = 0) -> Value:
         """Indices, which may repeat."""
+        below, low = self.at_every_size(below, low)
+        return self._leaf("integers", shape, (low, below - 1), "int64", self.pick("input", "input", "buffer"))
+
+    def at_every_size(self, below: int, low: int) -> tuple[int, int]:
+        """The bounds of indices into an axis, narrowed to its smallest size if the axis is dynamic."""
         if self.recipe.other_sizes and below in SYMBOLS:
             below = min(below, *(sizes[list(SYMBOLS).index(below)] for sizes in self.recipe.other_sizes))
             low = max(low, -below)
-        return self._leaf("integers", shape, (low, below - 1), "int64", self.pick("input", "input", "buffer"))
+        return below, low
+
+    def spoil(self, value: Value, *elements: float, everywhere: bool = False) -> Value:
+        """Give a new input an invalid call for each of the elements. No later step uses that input."""
+        self.constants.add(value.name)
+        place = "slice(None)" if everywhere else self.pick("0", "-1")
+        spoils = tuple((place, element) for element in elements if value.numel)
+        self.leaves = [
+            dataclasses.replace(leaf, spoils=spoils) if leaf.name == value.name else leaf
+            for leaf in self.leaves
+        ]
+        return value
 
     def distinct_index(self, shape: Sequence[int], axis: int, below: int) -> Value:
         return self._leaf("distinct", shape, (axis % len(shape), below), "int64", "input")

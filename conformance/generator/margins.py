@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from .parts import Recipe
+from .parts import INVALID, Recipe
 from .traits import Traits
 from .values import Shadowed, Value
 
@@ -76,7 +76,7 @@ class Trial:
                 *(_error_of(tensor) for tensor in (*results, *(operand[0] for operand in operands))),
             )
         # Rounding inside an operator is like rounding of its operands. Data made for exact ties stays exact.
-        if self.traits.untied or (not self.traits.exact and self.recipe.profile == "plain"):
+        if self.traits.untied or (not self.traits.exact and self.recipe.profile in ("plain", INVALID)):
             operands = [
                 operand if value.is_label else self._disturb(operand, zeros_too=self.traits.untied)
                 for operand, value in zip(operands, self.operands, strict=True)

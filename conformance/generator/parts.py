@@ -19,6 +19,9 @@ MODES = ("forward", "gradients", "train")
 # "plain" keeps clear of ties and domain edges, "ties" draws from a few exact values, and "nonfinite" adds
 # NaN, infinities and signed zeros.
 PROFILES = ("plain", "ties", "nonfinite")
+# This profile is drawn only when it is asked for. Its data is plain, and it adds calls that should raise.
+INVALID = "invalid"
+ALL_PROFILES = (*PROFILES, INVALID)
 
 # In a dynamic case, an input's axis of one of these sizes is symbolic. No other size is drawn equal to them.
 SYMBOLS = {7: "n", 11: "m"}
@@ -71,6 +74,7 @@ class Leaf:
     role: str
     source: str  # An expression. An input's may use the symbols.
     symbols: tuple[tuple[int, str], ...] = ()  # (axis, symbol)
+    spoils: tuple[tuple[str, float], ...] = ()  # For each invalid call, a flat subscript and its value.
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,7 @@ class Step:
     shapes: tuple[Shape, ...]
     note: str  # The types of the results.
     keywords: tuple[tuple[str, Any], ...] = ()  # Of the call or the layer, apart from tensors.
+    overrun: int = 0  # Dynamic sizes that are this much past the largest valid ones should raise. 0: none do.
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -107,6 +112,7 @@ class Training:
     source: str  # Defines loss_fn, example_labels and optimizer.
     settings: tuple[tuple[str, float], ...]  # Keywords of export_train_step.
     keywords: tuple[tuple[str, Any], ...]  # The optimizer's.
+    invalid_labels: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -118,3 +124,11 @@ class ModelParts:
     steps: tuple[Step, ...]
     outputs: tuple[str, ...]
     training: Training | None = None
+
+    @property
+    def has_invalid_calls(self) -> bool:
+        return self.recipe.profile == INVALID and (
+            any(leaf.spoils for leaf in self.leaves)
+            or any(step.overrun for step in self.steps)
+            or bool(self.training and self.training.invalid_labels)
+        )

@@ -17,15 +17,16 @@ from .case import Case
 from .choices import Below, Chooser
 from .declare import Operator
 from .margins import Unfit
-from .operators import BLOCKS, OPERATORS
-from .parts import DTYPES, MODES, PROFILES, SYMBOLS, Move, Recipe, Shape, kind_of
+from .operators import BLOCKS, FALLIBLE, OPERATORS
+from .parts import ALL_PROFILES, DTYPES, INVALID, MODES, PROFILES, SYMBOLS, Move, Recipe, Shape, kind_of
 from .training import CHOICE_BOUND, TRAINING_CHOICES
 from .values import Value
 
 _WEIGHTS = {"float32": 22, "float64": 2, "float16": 2, "bfloat16": 2, "int64": 4, "int32": 2}
 _ATTEMPTS = 3
 _SHARP_REPEATS = 6
-_SHARES = {"plain": 16, "ties": 3, "nonfinite": 1, "gradients": 6, "forward": 1, "train": 2}
+_LENGTH_REPEATS = 8
+_SHARES = {"plain": 16, "ties": 3, "nonfinite": 1, INVALID: 4, "gradients": 6, "forward": 1, "train": 2}
 DEFAULT_MODES = ("gradients", "forward")
 
 
@@ -41,7 +42,7 @@ class Space:
     dynamic: bool | None = None  # None leaves it to the draw: few cases are dynamic.
 
     def __post_init__(self) -> None:
-        for what, known in (("dtype", DTYPES), ("profile", PROFILES), ("mode", MODES)):
+        for what, known in (("dtype", DTYPES), ("profile", ALL_PROFILES), ("mode", MODES)):
             given = getattr(self, f"{what}s")
             if unknown := [name for name in given if name not in known] or ([] if given else [""]):
                 raise UsageError(f"unknown {what} {unknown[0]!r}; the {what}s are {', '.join(known)}")
@@ -71,12 +72,14 @@ def _matching(patterns: Iterable[str]) -> list[Operator]:
 
 @functools.cache
 def _operators(patterns: tuple[str, ...], dtypes: tuple[str, ...], profile: str) -> list[Operator]:
-    return [
+    operators = [
         operator
         for operator in _matching(patterns or "*")
         if any(takes(operator, dtype, kind_of(dtype)) for dtype in dtypes)
         and (operator.traits.nonfinite or profile != "nonfinite")
+        and (operator.traits.family != INVALID or profile == INVALID)
     ]
+    return operators if profile != INVALID or any(each.key in FALLIBLE for each in operators) else []
 
 
 def _favoured(space: Space, profile: str) -> list[Operator]:
@@ -84,7 +87,7 @@ def _favoured(space: Space, profile: str) -> list[Operator]:
     operators = space.operators(profile)
     return (
         operators
-        + [operator for operator in operators if operator.traits.sharp and profile != "plain"]
+        + [operator for operator in operators if operator.traits.sharp and profile in ("ties", "nonfinite")]
         * _SHARP_REPEATS
     )
 
@@ -104,10 +107,10 @@ class Plan:
         mode = draw.pick(*(name for name in space.modes for _ in range(_SHARES[name])))
         if profile == "nonfinite" and "forward" in space.modes:
             mode = "forward"
-        elif profile == "nonfinite" or mode == "train":
+        elif profile == "nonfinite" or (mode == "train" and profile != INVALID):
             profile = profiles[0]
         training = tuple(draw.below(CHOICE_BOUND) for _ in range(TRAINING_CHOICES * (mode == "train")))
-        dynamic = draw.one_in(16)
+        dynamic = draw.one_in(3 if profile == INVALID else 16)
         dynamic = dynamic if space.dynamic is None else space.dynamic
         sizes = ((draw.pick(3, 2, 4, 1), draw.pick(5, 2, 13)), (draw.pick(8, 10, 13), draw.pick(4, 6, 16)))
         recipe = Recipe(mode, profile, space.dtypes, sizes * dynamic, training=training)
@@ -115,6 +118,13 @@ class Plan:
         floats = [dtype for dtype in space.dtypes if kind_of(dtype) == "f"]
         self.main_dtype = draw.pick(*_weighted(floats or space.dtypes))
         self.operators = self._subset(_favoured(space, profile), draw.below(4), draw.below(2**16))
+        self.fallible = [
+            each for each in space.operators(profile) if profile == INVALID and each.key in FALLIBLE
+        ]
+        if recipe.other_sizes:  # Only a dynamic case can have a call that is too long.
+            self.fallible += [
+                each for each in self.fallible if each.key.endswith(":positions")
+            ] * _LENGTH_REPEATS
         allowed = {operator.key for operator in space.operators(profile)}
         blocks = [[[key for key in stage if key in allowed] for stage in block] for block in BLOCKS]
         self.blocks = [block for block in blocks if all(block)]
@@ -135,6 +145,9 @@ class Plan:
     def extend(self, below: Below) -> None:
         """Add one operator, or one block of them."""
         draw = Chooser(below)
+        if self.fallible and draw.one_in(3):
+            self._add(draw, draw.pick(*self.fallible), None)
+            return
         way = draw.below(24)
         if way == 23 and self.blocks:
             x = None
@@ -149,8 +162,10 @@ class Plan:
         self._add(draw, draw.pick(*fitting or self.operators), x if fitting else None)
 
     def finish(self) -> Case | None:
-        """None if there is no step, or if the modes ask for a gradient and nothing has one."""
+        """None if there is no step, or no gradient or invalid call where the mode or profile asks for one."""
         case = self.builder.finish() if self.builder.steps else None
+        if case and case.recipe.profile == INVALID and not case.has_invalid_calls:
+            return None
         return case if case and case.recipe.mode in self.space.modes else None
 
     def _operand(self, draw: Chooser, values: list[Value]) -> Value | None:

@@ -25,6 +25,7 @@ def render(case: ModelParts) -> str:
     body = "\n\n\n".join(
         [_model_class(case), _inputs(case), *([case.training.source] if case.training else [])]
     )
+    body += f"\n{_invalid_inputs(case)}" if case.has_invalid_calls else ""
     prefixes = {leaf.name: _PREFIXES[leaf.role] for leaf in case.leaves}
     counts: Counter[str] = Counter()
     names = {}
@@ -68,18 +69,22 @@ def _model_class(case: ModelParts) -> str:
     return "\n".join([*lines, f"        return {', '.join(case.outputs)}"])
 
 
+def _symbols(case: ModelParts) -> set[str]:
+    return {symbol for leaf in case.leaves for _, symbol in leaf.symbols}
+
+
+def _inputs_at(case: ModelParts, sizes: Iterable[int]) -> str:
+    pairs = zip(SYMBOLS.values(), sizes, strict=True)
+    return f"inputs({', '.join(f'{name}={size}' for name, size in pairs if name in _symbols(case))})"
+
+
 def _inputs(case: ModelParts) -> str:
     inputs = [leaf for leaf in case.leaves if leaf.role == "input"]
-    used = {symbol for leaf in inputs for _, symbol in leaf.symbols}
-    if not used:
+    if not (used := _symbols(case)):
         return "\n".join(
             ["model = Model()", "example_inputs = (", *(f"    {leaf.source}," for leaf in inputs), ")"]
         )
-
-    def call(sizes: Iterable[int]) -> str:
-        given = [f"{name}={size}" for name, size in zip(SYMBOLS.values(), sizes, strict=True) if name in used]
-        return f"inputs({', '.join(given)})"
-
+    call = functools.partial(_inputs_at, case)
     axes = ", ".join(f'"{leaf.name}": {dict(leaf.symbols) or None}'.replace("'", '"') for leaf in inputs)
     return "\n".join(
         [
@@ -93,6 +98,21 @@ def _inputs(case: ModelParts) -> str:
             f"dynamic_shapes = {{{axes}}}",
         ]
     )
+
+
+def _invalid_inputs(case: ModelParts) -> str:
+    """Each call has one thing wrong. In a training step, the labels follow the inputs."""
+    inputs = [leaf for leaf in case.leaves if leaf.role == "input"]
+    labelled = "(*{}, example_labels)" if case.training else "{}"
+    spoils = [(which, *spoil) for which, leaf in enumerate(inputs) for spoil in leaf.spoils]
+    spoils += [(len(inputs), "0", label) for label in (case.training.invalid_labels if case.training else ())]
+    example = labelled.format("example_inputs")
+    calls = [f"spoiled({example}, {which}, {place}, {value})" for which, place, value in spoils]
+    largest = [max(sizes) for sizes in zip(SYMBOLS, *case.recipe.other_sizes, strict=True)]
+    for overrun in sorted({step.overrun for step in case.steps} - {0}):
+        calls.append(labelled.format(_inputs_at(case, (size + overrun for size in largest))))
+    comment = "# Where eager raises for one of these, the program must raise too, and keep its state."
+    return "\n".join([comment, "invalid_inputs = [", *(f"    {call}," for call in calls), "]"])
 
 
 def execute(source: str) -> dict[str, Any]:

@@ -51,7 +51,8 @@ def cases(
 ) -> st.SearchStrategy[Case]:
     """Valid models whose results do not hang on rounding.
 
-    `ops` holds operator names, families or patterns with *. `modes` may also hold "train".
+    `ops` holds operator names, families or patterns with *. `modes` may also hold "train", and `profiles`
+    "invalid", which adds calls that should raise.
     `avoid(operator, dtype, rank, **other_facts)` says which steps to leave out.
     """
     ops, dtypes, profiles, modes = (

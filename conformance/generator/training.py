@@ -7,7 +7,7 @@ from typing import Any
 
 from .choices import Chooser, replaying
 from .draft import Code, format_arguments
-from .parts import Training
+from .parts import INVALID, Recipe, Training
 from .values import Value
 
 # How many numbers a recipe holds for this, and their bound, which every count of options divides.
@@ -26,15 +26,13 @@ _OPTIMIZERS: list[tuple[str, dict[str, Any], Mapping[str, Sequence[Any]]]] = [
 ]
 
 
-def draw_training(
-    choices: Sequence[int], outputs: Sequence[Value], parameters: int, coarse: bool
-) -> Training:
+def draw_training(recipe: Recipe, outputs: Sequence[Value], parameters: int, coarse: bool) -> Training:
     """`parameters` counts the model's parameter tensors. `coarse` says that some are of half precision."""
-    draw = Chooser(replaying(choices))
+    draw = Chooser(replaying(recipe.training))
     name, fixed, options = draw.pick(*_OPTIMIZERS)
     grouped, rate = draw.one_in(3) and parameters > 1, draw.pick(0.01, 0.003)
     clipping = draw.pick((), (), (), (("clip_grad_norm", 0.1),), (("clip_grad_value", 0.05),))
-    loss = _loss(draw, outputs)
+    loss, invalid_labels = _loss(draw, outputs, recipe.profile == INVALID)
     # With the default epsilon, a gradient of pure rounding noise makes a full step in a random direction.
     epsilon = draw.pick(1e-3, 1e-2, 1e-3, 1e-3, 1e-3, 1e-3, 1e-3, 1e-3 if coarse else 1e-8)
     keywords = {"lr": rate, **fixed, **({} if name == "SGD" else {"eps": epsilon}), **draw.options(**options)}
@@ -43,11 +41,15 @@ def draw_training(
         groups = '[{"params": first}, {"params": others, "lr": 0.005, "weight_decay": 0.2}]'
     optimizer = ["first, *others = model.parameters()"] * grouped
     optimizer.append(f"optimizer = torch.optim.{name}({format_arguments((Code(groups), keywords))})")
-    return Training(f"optim.{name}", "\n".join([*loss, *optimizer]), clipping, tuple(keywords.items()))
+    source = "\n".join([*loss, *optimizer])
+    return Training(f"optim.{name}", source, clipping, tuple(keywords.items()), invalid_labels)
 
 
-def _loss(draw: Chooser, outputs: Sequence[Value]) -> list[str]:
-    """The last output that has a gradient is compared with the labels, and the others are added."""
+def _loss(draw: Chooser, outputs: Sequence[Value], invalid: bool) -> tuple[list[str], tuple[int, ...]]:
+    """The last output that has a gradient is compared with the labels, and the others are added.
+
+    Gives the source's lines, and with `invalid` the labels that name no class.
+    """
     named = [
         (f"output[{i}]" if len(outputs) > 1 else "output", value)
         for i, value in enumerate(outputs)
@@ -55,11 +57,14 @@ def _loss(draw: Chooser, outputs: Sequence[Value]) -> list[str]:
     ]
     name, last = named.pop()
     function = draw.pick("mse_loss", "smooth_l1_loss", "binary_cross_entropy_with_logits", "cross_entropy")
+    function = "cross_entropy" if invalid and draw.flag() else function
+    invalid_labels: tuple[int, ...] = ()
     cast = f".to(torch.{last.dtype})" * (last.dtype != "float32")
     if not last.numel or any(map(last.varies, range(last.rank))):
         term, labels = f"({name} - labels).square().sum() * 0.05", f"normal((), 1.0, seed=1){cast}"
     elif function == "cross_entropy" and last.rank > 1:
         shape = (last.shape[0], *last.shape[2:])
+        invalid_labels = (last.shape[1], -1) * invalid
         term, labels = (
             f"F.cross_entropy({name}, labels)",
             f"integers({shape}, 0, {last.shape[1] - 1}, seed=1)",
@@ -69,4 +74,5 @@ def _loss(draw: Chooser, outputs: Sequence[Value]) -> list[str]:
         term, labels = f"F.{function}({name}, labels)", f"uniform({last.shape}, 0, 1, seed=1){cast}"
     lines = [f"loss = {term}", *(f"loss = loss + {other}.tanh().sum() * 0.05" for other, _ in named)]
     body = [f"    {line}" for line in lines]
-    return ["def loss_fn(output, labels):", *body, "    return loss\n\n", f"example_labels = {labels}"]
+    source = ["def loss_fn(output, labels):", *body, "    return loss\n\n", f"example_labels = {labels}"]
+    return source, invalid_labels

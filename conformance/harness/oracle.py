@@ -21,7 +21,7 @@ from exporter.checking.report import Report
 from exporter.checking.training import Training, check_training
 from exporter.compiler.options import ExportOptions
 from exporter.compiler.stages import Stages, collector_paused
-from exporter.errors import ExportError, UnsupportedError
+from exporter.errors import ExportError, ModelError, UnsupportedError, UsageError
 from exporter.execution.program import Program
 from exporter.frontend import structure
 from exporter.frontend.capture import Captured, capture_forward, capture_gradients
@@ -29,6 +29,7 @@ from exporter.frontend.capture.training import StepSettings, capture_train_step
 from exporter.frontend.sandbox import sandbox
 from exporter.frontend.signatures import DynamicShapes, LossFunction, Model
 
+from .invalid_calls import BadRefusal, InvalidCall, WithInvalidCalls
 from .work import Context
 
 _CAPTURES = {"forward": capture_forward, "gradients": capture_gradients}
@@ -47,6 +48,7 @@ class Case:
     dynamic_shapes: DynamicShapes = None
     other_inputs: Sequence[Any] = ()
     seed: int = 0
+    invalid_calls: Sequence[InvalidCall] = ()  # They are made between the calls that are compared.
     baseline: Baseline | None = field(default=None, init=False)  # Made with the first program.
     _stages: Stages | None = field(default=None, init=False)
 
@@ -81,14 +83,29 @@ class Case:
     @functools.cached_property
     def eager_failure(self) -> str:
         """Why eager PyTorch gives nothing to compare with. Empty if eager runs."""
+        return self._eager_failure(self.args)
+
+    def _eager_failure(self, args: Sequence[object]) -> str:
         try:
-            with sandbox(self.model, self.args, self.kwargs), torch.set_grad_enabled(self.mode != "forward"):
-                result = self.model(*self.args, **self.kwargs)
+            with sandbox(self.model, args, self.kwargs), torch.set_grad_enabled(self.mode != "forward"):
+                result = self._run_eager(args)
                 if self.mode != "forward":
                     _run_backward(result)
         except Exception as error:
             return f"eager PyTorch fails: {_first_line(error)}"
         return ""
+
+    def _run_eager(self, args: Sequence[object]) -> object:
+        return self.model(*args, **self.kwargs)
+
+    def add_invalid_inputs(self, inputs: Sequence[Sequence[object]]) -> None:
+        """Those that eager refuses must be refused. The others are compared like any other inputs."""
+        for position, args in enumerate(inputs):
+            if failure := self._eager_failure(args):
+                call = InvalidCall(f"invalid_inputs[{position}]", args, failure)
+                self.invalid_calls = [*self.invalid_calls, call]
+            else:
+                self.other_inputs = [*self.other_inputs, args]
 
 
 @dataclass(eq=False)
@@ -106,6 +123,12 @@ class TrainingCase(Case):
         return capture_train_step(
             self.model, self.loss_fn, self.optimizer, *call, StepSettings(**self.settings)
         )
+
+    def _run_eager(self, args: Sequence[object]) -> object:
+        """As in `other_inputs`, labels may follow the model's arguments."""
+        inputs, labels = args[: len(self.args)], args[len(self.args) :] or [self.labels]
+        result = self.model(*inputs, **self.kwargs)
+        return self.loss_fn(result, *labels) if self.loss_fn else result
 
     @property
     def training(self) -> Training:
@@ -150,13 +173,19 @@ class Outcome:
 
 def judge(case: Case, context: Context) -> Outcome:
     """Judge the case on the job's target and runtime."""
-    outcome = judge_on(case, context.job.target, context.runtime, context.runtime_options)
+    # A corpus holds what a runtime must give, and so only the valid calls.
+    job = context.job
+    outcome = judge_on(case, job.target, context.runtime, context.runtime_options, valid_only=job.freeze)
     context.judged(case, outcome)
     return outcome
 
 
 def judge_on(
-    case: Case, target: str, runtime: Any = None, options: Mapping[str, str] | None = None
+    case: Case,
+    target: str,
+    runtime: Any = None,
+    options: Mapping[str, str] | None = None,
+    valid_only: bool = False,
 ) -> Outcome:
     """`runtime` is whatever `Program.compile` takes. Every error becomes a verdict."""
     stages = program = None
@@ -164,13 +193,35 @@ def judge_on(
         try:
             stages = case.stages_for(target)
             program = Program.of(stages)
-            report = case.check(program, runtime, options)
+            calls = () if valid_only else case.invalid_calls
+            report = case.check(WithInvalidCalls(program, calls) if calls else program, runtime, options)
+        except BadRefusal as error:
+            return Outcome(Verdict.WRONG, str(error), "", stages, program, error=error)
         except Exception as error:
             if case.baseline is None and case.eager_failure:
                 return Outcome(Verdict.SKIPPED, case.eager_failure, "eager PyTorch fails", error=error)
             return Outcome(Verdict.of_error(error), *_explain(error), stages, program, error=error)
     detail = "; ".join(f"{row.label}: {row.detail}" for row in report.failures[:3])
     return Outcome(Verdict(report.verdict), detail, "", stages, program, report)
+
+
+def judge_refusal(case: Case, context: Context) -> Outcome:
+    """Judge a case whose example is invalid. It passes if the export or the call says so."""
+    with warnings.catch_warnings(action="ignore"), collector_paused():
+        if not case.eager_failure:
+            return Outcome(Verdict.SKIPPED, "eager PyTorch does not raise on the CPU")
+        try:
+            try:
+                program = Program.of(case.stages_for(context.job.target))
+            except (ModelError, UsageError):
+                return Outcome(Verdict.PASS)
+            compiled = program.compile(context.runtime, context.runtime_options)
+            InvalidCall("the call", case.args, case.eager_failure).require_refusal(compiled)
+        except BadRefusal as error:
+            return Outcome(Verdict.WRONG, str(error), error=error)
+        except Exception as error:
+            return Outcome(Verdict.of_error(error), *_explain(error), error=error)
+    return Outcome(Verdict.PASS)
 
 
 def _explain(error: Exception) -> tuple[str, str]:

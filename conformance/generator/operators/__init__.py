@@ -3,9 +3,11 @@
 from ..declare import OPERATORS
 from . import elementwise, indexing, layers, losses, matrices, movement, mutation, reductions, windows
 from .blocks import BLOCKS
+from .invalid import FALLIBLE
 
 __all__ = [
     "BLOCKS",
+    "FALLIBLE",
     "OPERATORS",
     "elementwise",
     "indexing",

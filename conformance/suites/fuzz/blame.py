@@ -22,7 +22,9 @@ def blame(case: oracle.Case, outcome: oracle.Outcome, context: Context) -> str:
     if outcome.verdict is Verdict.INTERNAL_ERROR:
         return "check"
     for stage, culprit in _CULPRITS.items():
-        if oracle.judge_on(case, target, stage_runtime(stages, stage)).verdict.is_failure:
+        # The aten graph runs on eager's kernels, which raise their own errors for an invalid call.
+        found = oracle.judge_on(case, target, stage_runtime(stages, stage), valid_only=stage == "fx")
+        if found.verdict.is_failure:
             return culprit
     for name in runtimes_for(context.job.format):
         if name != context.runtime_name:

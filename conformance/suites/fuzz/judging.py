@@ -12,6 +12,7 @@ import torch
 
 from conformance.generator import Case
 from conformance.harness import oracle
+from conformance.harness.invalid_calls import BadRefusal
 from conformance.harness.work import Context
 from conformance.results import Verdict
 from exporter.artifact.call_checks import check_call
@@ -27,15 +28,13 @@ def prepare(case: Case) -> oracle.Case:
         name: names[name] for name in ("model", "dynamic_shapes", "other_inputs") if name in names
     }
     given |= {"args": names["example_inputs"], "mode": case.recipe.mode}
-    if case.training is None:
-        return oracle.Case(**given)
-    return oracle.TrainingCase(
-        **given,
-        loss_fn=names["loss_fn"],
-        optimizer=names["optimizer"],
-        labels=names["example_labels"],
-        settings=dict(case.training.settings),
-    )
+    if case.training:
+        given |= {"loss_fn": names["loss_fn"], "optimizer": names["optimizer"]}
+        given |= {"labels": names["example_labels"], "settings": dict(case.training.settings)}
+    prepared = (oracle.TrainingCase if case.training else oracle.Case)(**given)
+    with warnings.catch_warnings(action="ignore"):
+        prepared.add_invalid_inputs(names.get("invalid_inputs", ()))
+    return prepared
 
 
 def judge(case: oracle.Case, context: Context) -> oracle.Outcome:
@@ -50,7 +49,7 @@ def as_refusal(case: oracle.Case, outcome: oracle.Outcome) -> oracle.Outcome:
         return dataclasses.replace(outcome, verdict=Verdict.UNSUPPORTED)
     for inputs in case.other_inputs:
         if reason := _why_refused(
-            outcome.program.manifest, dict(zip(map(str, case.dynamic_shapes), inputs, strict=True))
+            outcome.program.manifest, dict(zip(map(str, case.dynamic_shapes), inputs, strict=False))
         ):
             return dataclasses.replace(outcome, verdict=Verdict.UNSUPPORTED, detail=reason)
     return outcome
@@ -71,4 +70,6 @@ def same_failure(one: oracle.Outcome, other: oracle.Outcome) -> bool:
     """Messages name shapes and operators, which change as a case shrinks. Where an error arose does not."""
     if one.verdict is Verdict.INTERNAL_ERROR is other.verdict:
         return one.cause.partition(": ")[0] == other.cause.partition(": ")[0]
+    if isinstance(one.error, BadRefusal) != isinstance(other.error, BadRefusal):
+        return False
     return one.verdict is other.verdict

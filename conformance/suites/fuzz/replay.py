@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -33,13 +33,18 @@ def recipe_text(recipe: Recipe) -> str:
     return json.dumps({"version": RECIPE_VERSION, **to_plain(recipe)}) + "\n"
 
 
+def read_recipes(paths: Iterable[Path]) -> dict[str, Any]:
+    """By the name of their folder."""
+    return {path.absolute().parent.name: read_document(path, "JSON", RECIPE_VERSION) for path in paths}
+
+
 def earlier_failures(out: Path, resume: bool) -> dict[str, Any]:
     """The stored recipes by folder name. A run that resumes keeps those that it began with."""
     record = out / _REPLAYED_FILE
     if resume:
         return read_stored(record, _Replayed, "JSON", RECIPE_VERSION).recipes if record.exists() else {}
     paths = sorted(out.glob(f"failures/*/{RECIPE_FILE}"))
-    recipes = {path.parent.name: read_document(path, "JSON", RECIPE_VERSION) for path in paths}
+    recipes = read_recipes(paths)
     if recipes or record.exists():
         write_whole(record, json.dumps(to_plain(_Replayed(RECIPE_VERSION, recipes))))
     return recipes
@@ -47,7 +52,7 @@ def earlier_failures(out: Path, resume: bool) -> dict[str, Any]:
 
 def parse_recipe(name: str, data: Mapping[str, Any]) -> Recipe:
     """Every field ends up in source text, so each is a number or one of a few known words."""
-    from conformance.generator import DTYPES, MODES, OPERATORS, PROFILES, Move, Recipe  # Imports PyTorch.
+    from conformance.generator import ALL_PROFILES, DTYPES, MODES, OPERATORS, Move, Recipe  # Needs PyTorch.
 
     place = f"cannot replay {name}: its {RECIPE_FILE} is damaged"
     recipe = convert(data, Recipe, place)
@@ -57,7 +62,7 @@ def parse_recipe(name: str, data: Mapping[str, Any]) -> Recipe:
             raise UsageError(f"{place}: the key `{min(missing)}` is missing")
     for key, words, known in (
         ("mode", [recipe.mode], MODES),
-        ("profile", [recipe.profile], PROFILES),
+        ("profile", [recipe.profile], ALL_PROFILES),
         ("dtype", [*recipe.dtypes, *(move.dtype for move in recipe.moves)], DTYPES),
         ("operator", [move.operator for move in recipe.moves], OPERATORS),
     ):

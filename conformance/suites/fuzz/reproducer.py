@@ -9,6 +9,7 @@ import numpy as np
 
 from conformance.generator import Case
 from conformance.harness import oracle
+from conformance.harness.invalid_calls import BadRefusal
 from conformance.harness.work import Context
 from conformance.jobs import Job
 from conformance.results import Reproducer
@@ -29,32 +30,39 @@ _MODE_FLAGS = {"forward": [], "gradients": ["--gradients"], "train": ["--train"]
 
 
 def model_and_command(case: Case, job: Job) -> Reproducer:
-    command = ["export-mlir", "{folder}/model.py", *_MODE_FLAGS[case.recipe.mode], *job.runtime_arguments]
-    for name, limit in case.training.settings if case.training else ():
-        command += [f"--{name.replace('_', '-')}", str(limit)]
+    if case.has_invalid_calls:  # `export-mlir` makes only valid calls.
+        command = ["mlir-conformance", "fuzz", "--recipe", f"{{folder}}/{RECIPE_FILE}", "--no-shrink"]
+        command += ["--out", "{folder}/again", *job.runtime_arguments]
+    else:
+        command = ["export-mlir", "{folder}/model.py", *_MODE_FLAGS[case.recipe.mode], *job.runtime_arguments]
+        for name, limit in case.training.settings if case.training else ():
+            command += [f"--{name.replace('_', '-')}", str(limit)]
     for key, value in job.runtime_options.items():
         command += ["--runtime-option", f"{key}={value}"]
-    return Reproducer(case.source, tuple(command))
+    return Reproducer(case.source, tuple(command), {RECIPE_FILE: recipe_text(case.recipe).encode()})
 
 
 def reproducer(case: Case, prepared: oracle.Case, outcome: oracle.Outcome, context: Context) -> Reproducer:
-    files = {RECIPE_FILE: recipe_text(case.recipe).encode()}
+    bare = model_and_command(case, context.job)
+    files = dict(bare.files)
     if program := outcome.program:
         files |= artifact_files(program.artifact)
-        if baseline := _baseline(prepared, program):
+        # The values of the valid calls say nothing about an invalid one.
+        if not isinstance(outcome.error, BadRefusal) and (baseline := _baseline(prepared, program)):
             wrong = min(row.call for row in outcome.report.failures) if outcome.report else None
             files |= _values(program, baseline, wrong, context)
     if outcome.report:
         files["comparison.txt"] = f"{outcome.report}\n".encode()
-    return dataclasses.replace(model_and_command(case, context.job), files=files)
+    return dataclasses.replace(bare, files=files)
 
 
 def _baseline(case: oracle.Case, program: Program) -> Baseline | None:
     """For a training step, eager's results when it trains freely on the same batches."""
     if not isinstance(case, oracle.TrainingCase):
         return case.baseline
+    count = len(case.args)
     batches = [
-        case.training.batch(args, None, case.labels)
+        case.training.batch(args[:count], None, args[count] if len(args) > count else case.labels)
         for args in (case.args, *(case.other_inputs or [case.args]))
     ]
     with contextlib.suppress(ExportError):

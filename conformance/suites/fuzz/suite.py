@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from conformance.generator import Case, Space, numbered_case, rebuild
+from conformance.generator import INVALID, MODES, Case, Space, numbered_case, rebuild
 from conformance.generator.parts import DTYPES
 from conformance.harness import oracle
 from conformance.harness.work import Context
@@ -32,7 +32,8 @@ def space_of(job: Job) -> Space:
     held = {dtype.numpy.name for dtype in (*limits.dtypes, *limits.narrowed)}
     options: dict[str, Any] = {name: tuple(job.options.get(name) or ()) for name in ("ops", "profiles")}
     options["dtypes"] = tuple(job.dtypes or (name for name in DTYPES if name in held))
-    options |= {"modes": tuple(job.modes), "max_operators": job.options.get("max_operators")}
+    options["modes"] = tuple(mode for mode in job.modes if mode in MODES) or tuple(job.modes)
+    options["max_operators"] = job.options.get("max_operators")
     dynamic = job.options.get("dynamic")
     return Space(
         dynamic=False if dynamic is None and not limits.dynamic_sizes else dynamic,
@@ -46,8 +47,10 @@ def plan(job: Job) -> Iterator[Item]:
         parse_recipe(name, recipe)
         yield Item(f"replay of {name}", {"recipe": recipe})
     first, count = job.options.get("first", 0), job.options.get("examples", DEFAULT_EXAMPLES)
+    # A matrix may run both kinds with one seed, and a case's name must be unique in its report.
+    kind = "invalid example" if INVALID in (job.options.get("profiles") or ()) else "example"
     for number in itertools.islice(itertools.count(first), count):
-        yield Item(f"example {job.seed}:{number}", {"number": number})
+        yield Item(f"{kind} {job.seed}:{number}", {"number": number})
 
 
 def run(item: Item, context: Context) -> Iterator[Result]:

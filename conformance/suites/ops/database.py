@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from conformance.jobs import ERRORS
 from exporter.frontend.sandbox import sandbox
 from exporter.frontend.tensors import dtype_name
 
@@ -33,7 +34,16 @@ def _without_dropout(function: Callable[..., Any]) -> Callable[..., Any]:
 
 # The database calls these through a wrapper that seeds the random generator.
 _DIRECT = {
+    "bernoulli": torch.bernoulli,
+    "cauchy": torch.Tensor.cauchy_,
+    "exponential": torch.Tensor.exponential_,
+    "geometric": torch.Tensor.geometric_,
     "item": torch.Tensor.item,
+    "log_normal": torch.Tensor.log_normal_,
+    "multinomial": torch.multinomial,
+    "normal.in_place": torch.Tensor.normal_,
+    "uniform": torch.Tensor.uniform_,
+    "nn.functional.rrelu": _F.rrelu,
     "nn.functional.feature_alpha_dropout.without_train": _F.feature_alpha_dropout,
     "nn.functional.multi_head_attention_forward": _without_dropout(_F.multi_head_attention_forward),
     "nn.functional.scaled_dot_product_attention": _without_dropout(_F.scaled_dot_product_attention),
@@ -50,6 +60,15 @@ def _entries() -> dict[str, Any]:
 
 def all_names() -> list[str]:
     return list(_entries())
+
+
+def has_error_inputs(name: str) -> bool:
+    """An entry that is left out for its results still counts here, since an error has no result."""
+    entry = _entries()[name]
+    if entry.error_inputs_func is None:
+        return False
+    with sandbox(), warnings.catch_warnings(action="ignore"):
+        return next(iter(entry.error_inputs("cpu")), None) is not None
 
 
 def supports(name: str, dtype: str, mode: str) -> bool:
@@ -131,14 +150,17 @@ class Sample:
 
 
 def samples_of(name: str, dtype: str, mode: str, seed: int) -> list[Sample]:
-    """The seed draws the data. The shapes and attributes are the database's."""
+    """The seed draws the data. The shapes and attributes are the database's, as are an error's dtypes."""
     entry = _entries()[name]
     function = _DIRECT.get(name, entry.op)
     with sandbox(), warnings.catch_warnings(action="ignore"):
         number = zlib.crc32(f"{seed} {name}".encode())
         for seed_generator in (torch.default_generator.manual_seed, random.seed, np.random.seed):
             seed_generator(number)
-        found = entry.sample_inputs_func(entry, "cpu", getattr(torch, dtype), mode != "forward")
+        if mode == ERRORS:
+            found = [error.sample_input for error in entry.error_inputs("cpu")]
+        else:
+            found = entry.sample_inputs_func(entry, "cpu", getattr(torch, dtype), mode != "forward")
         return [
             Sample(name, index, function, (sample.input, *sample.args), sample.kwargs)
             for index, sample in enumerate(found)

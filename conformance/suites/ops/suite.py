@@ -1,5 +1,7 @@
 """Runs each entry's samples, and gives the entry one verdict for each dtype and mode.
 
+The mode `errors` runs all of an entry's error inputs. They have their own dtypes, so its dtype is empty.
+
 The options are `ops` (names or patterns), `samples` (a count, or None for all), `sample` (one index),
 `first_failure`, `also` (more targets) and `only` (triples of name, dtype and mode).
 """
@@ -20,7 +22,7 @@ import torch
 
 from conformance.harness import oracle
 from conformance.harness.work import Context
-from conformance.jobs import Item, Job
+from conformance.jobs import ERRORS, Item, Job
 from conformance.results import Reproducer, Result, Verdict
 from exporter.errors import UsageError
 
@@ -52,14 +54,18 @@ def plan(job: Job) -> Iterator[Item]:
             raise UsageError(f"{dtype!r} is not a dtype; use names such as float32, bfloat16, int64 and bool")
     modes = [mode for mode in oracle.MODES if mode in (job.modes or oracle.MODES)]
     only = job.options.get("only")
-    for name in _select(job.options.get("ops") or ["*"]):
-        for dtype in dtypes:
-            for mode in modes:
-                if database.supports(name, dtype, mode) and (only is None or [name, dtype, mode] in only):
-                    yield Item(f"{name} {dtype} {mode}", {"name": name, "dtype": dtype, "mode": mode})
+    # A run of other dtypes would only repeat the errors, and a corpus has no use for a call without results.
+    errors = ERRORS in job.modes if job.modes else "float32" in dtypes or only is not None
+    errors = errors and not job.freeze
+    for name in _select(job.options.get("ops") or ["*"], errors):
+        kinds = [(dtype, mode) for dtype in dtypes for mode in modes if database.supports(name, dtype, mode)]
+        for dtype, mode in kinds + [("", ERRORS)] * (errors and database.has_error_inputs(name)):
+            if only is None or [name, dtype, mode] in only:
+                title = " ".join(filter(None, (name, dtype, mode)))
+                yield Item(title, {"name": name, "dtype": dtype, "mode": mode})
 
 
-def _select(patterns: Iterable[str]) -> list[str]:
+def _select(patterns: Iterable[str], errors: bool) -> list[str]:
     """A name also selects its variants, and may leave out `nn.functional.`."""
     names = database.all_names()
     chosen: set[str] = set()
@@ -70,16 +76,16 @@ def _select(patterns: Iterable[str]) -> list[str]:
             close = difflib.get_close_matches(pattern, names)
             advice = f"; did you mean {', '.join(close)}?" if close else ""
             raise UsageError(f"no OpInfo entry matches {pattern!r}{advice}")
-        if found <= EXCLUDED.keys():
+        if found <= EXCLUDED.keys() and not (errors and any(map(database.has_error_inputs, found))):
             raise UsageError(f"{min(found)} is left out of the suite: {EXCLUDED[min(found)]}")
         chosen |= found
     return sorted(chosen)
 
 
-def _choose(samples: list[Sample], job: Job) -> list[Sample]:
+def _choose(samples: list[Sample], job: Job, mode: str) -> list[Sample]:
     if (index := job.options.get("sample")) is not None:
         return samples[index : index + 1]
-    count = job.options.get("samples", DEFAULT_SAMPLES)
+    count = None if mode == ERRORS else job.options.get("samples", DEFAULT_SAMPLES)
     if count is not None and count < len(samples):
         # Shuffling makes a smaller count a part of every larger one.
         random.Random(f"{job.seed} {samples[0].name}").shuffle(samples)
@@ -117,19 +123,20 @@ class _Tally:
     stopped: bool = False
     seconds: float = 0.0
 
-    def judge(self, sample: Sample, case: oracle.Case, dtype: str) -> None:
+    def judge(self, sample: Sample, case: oracle.Case, dtype: str, mode: str) -> None:
         started = time.perf_counter()
         facts = sample.facts(dtype)
-        self.context.begin(sample.name, operators=(sample.name,), dtype=dtype, mode=case.mode, facts=(facts,))
-        outcome = oracle.judge(case, self.context)
-        specified = sample.name in SPECIFIED and outcome.verdict in (Verdict.WRONG, Verdict.INCONCLUSIVE)
+        self.context.begin(sample.name, operators=(sample.name,), dtype=dtype, mode=mode, facts=(facts,))
+        outcome = (oracle.judge_refusal if mode == ERRORS else oracle.judge)(case, self.context)
+        differs = mode != ERRORS and outcome.verdict in (Verdict.WRONG, Verdict.INCONCLUSIVE)
+        specified = differs and sample.name in SPECIFIED
         if specified:
             reduced = oracle.Case(*_model_of(sample, True), mode=case.mode, seed=case.seed)
             second = oracle.judge(reduced, self.context)
             specified = second.verdict is not Verdict.SKIPPED
             outcome = second if specified else outcome
         fine = outcome.verdict in (Verdict.PASS, Verdict.SKIPPED)
-        listed = not fine and self.context.avoids(**facts, mode=case.mode)
+        listed = not fine and self.context.avoids(**facts, mode=mode)
         self.findings.append(
             _Finding(sample, outcome.verdict, outcome.detail, outcome.cause, specified, listed)
         )
@@ -161,10 +168,13 @@ class _Tally:
         job, sample = self.context.job, finding.sample
         arguments = f"{sample.name!r}, {dtype!r}, {mode!r}, seed={job.seed}, index={sample.index}"
         arguments += ", specified=True" * finding.specified
-        flags = ["--gradients"] * (mode == "gradients")
+        command = ["export-mlir", "{folder}/model.py", *["--gradients"] * (mode == "gradients")]
+        if mode == ERRORS:  # The check of `export-mlir` stops where eager raises.
+            command = ["mlir-conformance", "ops", sample.name, "--mode", mode, "--sample", str(sample.index)]
+            command += ["--seed", str(job.seed), "--out", "{folder}/again"]
         return Reproducer(
             _SOURCE.format(index=sample.index, call=sample, arguments=arguments),
-            ("export-mlir", "{folder}/model.py", *flags, *job.runtime_arguments),
+            (*command, *job.runtime_arguments),
         )
 
 
@@ -173,10 +183,10 @@ def run(item: Item, context: Context) -> Iterator[Result]:
     name, dtype, mode = item.data["name"], item.data["dtype"], item.data["mode"]
     others = [target for target in job.options.get("also", ()) if target != job.target]
     tallies = [_Tally(each) for each in (context, *(context.for_target(target) for target in others))]
-    for sample in _choose(database.samples_of(name, dtype, mode, job.seed), job):
-        case = oracle.Case(*sample.as_model(), mode=mode, seed=job.seed)
+    for sample in _choose(database.samples_of(name, dtype, mode, job.seed), job, mode):
+        case = oracle.Case(*sample.as_model(), mode="forward" if mode == ERRORS else mode, seed=job.seed)
         for tally in tallies:
             if not tally.stopped:
-                tally.judge(sample, case, dtype)
+                tally.judge(sample, case, dtype, mode)
     for tally in tallies:
         yield tally.result(name, dtype, mode)

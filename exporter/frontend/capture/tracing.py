@@ -12,11 +12,11 @@ from typing import NoReturn
 
 import torch
 
+from exporter.artifact.manifest import Role
 from exporter.errors import ExportError, ModelError, Refusal, UnsupportedError, UsageError
 from exporter.frontend import torch_private
 from exporter.frontend.sandbox import sandbox
 from exporter.frontend.structure import Tree
-from exporter.frontend.tensors import storage_key
 from exporter.ir import Inexpressible, Origin
 
 from . import python_state
@@ -127,8 +127,9 @@ def _refuse_invalid_calls(session: Session, traced: bool) -> None:
 
 
 def _inputs_share_storage(session: Session) -> bool:
-    keys = [key for slot in session.inputs.values() if (key := storage_key(slot.value))]
-    return len(set(keys)) < len(keys)
+    tensors = [slot.value for slot in session.inputs.values() if slot.role is Role.INPUT]
+    storages = [tensor.untyped_storage() for tensor in tensors if tensor is not None]
+    return len(set(map(id, storages))) < len(storages)
 
 
 def _eager_error(call: Call) -> Exception | None:

@@ -8,7 +8,9 @@ from click.testing import CliRunner
 
 from conformance.cli import ops as ops_command
 from conformance.harness import oracle
+from conformance.harness.work import Context
 from conformance.jobs import Job
+from conformance.reports.coverage import tally
 from conformance.reports.report import Report
 from conformance.results import Result, Verdict
 from conformance.suites.ops import database, suite
@@ -151,6 +153,54 @@ def test_the_page_says_which_target_refuses_an_entry_and_why():
         refusal = Result("ops", "abs", Verdict.UNSUPPORTED, target, "any", dtype="float32", detail=reason)
         report.add(0, position, refusal)
     assert "| linalg, onnx: no rule<br>tosa: too &lt;large&gt; |" in page([report])
+
+
+def test_error_inputs_run_by_default_with_a_line_of_their_own():
+    results = run(modes=(), ops=["amax"], samples=1)
+    assert [(result.dtype, result.mode) for result in results] == [
+        ("float32", "forward"),
+        ("float32", "gradients"),
+        ("", "errors"),
+    ]
+    report = Report.begin([Job("ops", "onnx")])
+    for position, result in enumerate(results):
+        report.add(0, position, result)
+    assert "ops on onnx/onnxruntime, errors" in tally(report.rows)
+    assert "| onnx on onnxruntime | 1 of 1 (100.0%) |  |" in page([report])
+    assert "| `amax` | yes | yes |" in page([report])
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        Job("ops", dtypes=("int64",), options={"ops": ["amax"]}),
+        Job("ops", freeze=True, options={"ops": ["amax"]}),
+    ],
+)
+def test_other_dtypes_and_corpora_leave_the_error_inputs_out(job):
+    assert {item.data["mode"] for item in suite.plan(job)} in ({"forward"}, {"forward", "gradients"})
+
+
+def test_the_exporter_refuses_the_error_inputs():
+    names = "aminmax bucketize cat complex gather histogramdd index_add kthvalue narrow take uniform"
+    results = run(modes=("errors",), ops=names.split())
+    assert {result.case: result.verdict for result in results} == dict.fromkeys(names.split(), Verdict.PASS)
+
+
+def test_the_oracle_tells_a_refusal_from_other_ends():
+    def verdict(model, runtime=ONNX):
+        case = oracle.Case(model, (torch.ones(3),))
+        return oracle.judge_refusal(case, Context(Job("ops", "onnx"), runtime)).verdict
+
+    def raises_only_in_eager(x):
+        return x.exp() if torch.compiler.is_exporting() else x.view(2)
+
+    assert verdict(lambda x: x.view(2)) is Verdict.PASS
+    assert verdict(torch.exp) is Verdict.SKIPPED
+    assert verdict(lambda x: x.numpy().reshape(2)) is Verdict.UNSUPPORTED
+    assert verdict(raises_only_in_eager) is Verdict.WRONG
+    assert verdict(raises_only_in_eager, Altered(crash)) is Verdict.CRASH
+    assert verdict(raises_only_in_eager, Altered(lambda result: {}[0])) is Verdict.INTERNAL_ERROR
 
 
 def test_a_bad_sample_count_is_refused():
