@@ -121,20 +121,23 @@ jobs:
         run: make nightly-merge SHARDS='out/shards/*'
         env:
           BASELINE: ${{ steps.baseline.outputs.cache-matched-key && 'out/baseline.json' || '' }}
-      - if: ${{ !cancelled() && hashFiles('out/nightly/report.json') }}
+      - id: summary
+        if: ${{ !cancelled() && hashFiles('out/nightly/report.json') }}
         run: |
           cat out/nightly/summary.md >> "$GITHUB_STEP_SUMMARY"
           cp out/nightly/report.json out/baseline.json
+          echo "exit_code=$(jq .exit_code out/nightly/report.json)" >> "$GITHUB_OUTPUT"
       - if: ${{ !cancelled() && hashFiles('out/nightly/report.json') }}
         uses: actions/upload-artifact@v4
         with:
           name: report-${{ env.NAME }}
           path: out/nightly
           overwrite: true
-      # A regression keeps failing the run until it is fixed, listed as expected, or accepted.
+      # A failure keeps failing the run, the very first run too, until it is fixed, listed as expected, or
+      # accepted. Only findings (exit code 1) can be accepted, and not a run in which a job could not run.
       - if: >-
-          ${{ !cancelled() && hashFiles('out/nightly/report.json')
-          && (steps.merge.outcome == 'success' || inputs.accept || !steps.baseline.outputs.cache-matched-key) }}
+          ${{ !cancelled() && steps.summary.outcome == 'success'
+          && (steps.merge.outcome == 'success' || (inputs.accept && steps.summary.outputs.exit_code == '1')) }}
         uses: actions/cache/save@v4
         with:
           path: out/baseline.json
