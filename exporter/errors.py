@@ -39,6 +39,10 @@ class ArtifactError(ExportError):
     """An artifact is damaged or too new, or cannot be written."""
 
 
+class DiskFull(ArtifactError):
+    """A file cannot be written for want of space. No runtime or model is to blame."""
+
+
 class RuntimeFailure(ExportError):
     """A runtime could not compile or run the exported text."""
 

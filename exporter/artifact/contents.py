@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,15 @@ def read_content(content: Content) -> bytes:
     return content() if callable(content) else b"".join(content)
 
 
+class Origin(enum.StrEnum):
+    """Where the values of an artifact's weights come from."""
+
+    EXPORT = "export"
+    TRAINING = "training"
+    # A file that export-mlir 0.1.0 or another program wrote does not say.
+    UNKNOWN = "unknown"
+
+
 @dataclass(eq=False)
 class Artifact:
     """`files` are the target's own; `weights` has every entry argument that is not the caller's."""
@@ -32,6 +42,7 @@ class Artifact:
     manifest: Manifest
     files: Mapping[str, Content]
     weights: Mapping[str, np.ndarray]
+    origin: Origin = Origin.EXPORT
 
     def read(self, name: str) -> bytes:
         return read_content(self.files[name])

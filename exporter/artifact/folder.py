@@ -3,130 +3,166 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import filecmp
 import json
 import os
 import shutil
-import tempfile
-import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 
+from exporter._support.disk import writing
 from exporter._support.nesting import parse_json
+from exporter._support.scratch import ScratchFolder
 from exporter._support.text import as_utf8
 from exporter.errors import ArtifactError
 
-from .contents import Artifact, Content
+from .contents import Artifact, Content, Origin, read_content
 from .manifest import FileListing, Manifest
 from .manifest_json import DEEPEST_MANIFEST, Damage, convert, from_json, require_known_version, to_json
-from .staging import STAGING_PREFIX, locked, staging_in, swap
-from .weights import map_file, read_weights, row_major_chunks, write_weights
-
-__all__ = ["MANIFEST_FILE", "WEIGHTS_FILE", "as_folder", "check_destination", "read", "write"]
+from .on_disk import LOCATIONS, Location, Stamp
+from .staging import STAGING_PREFIX, UnfinishedSwap, locked, publish, replace_one, staging_in, swap
+from .trained_state import mark_of, origin_of, would_lose_training
+from .weights import load_file, own_copy, read_weights, row_major_chunks, write_weights
 
 MANIFEST_FILE = "manifest.json"
 WEIGHTS_FILE = "weights.safetensors"
 # People edit the program by hand, so the manifest records the size of data files only.
 _EDITABLE_SUFFIXES = (".mlir", ".onnx", ".onnxtxt")
 
-# The inode, size and modification time of each file, or None if a file is gone.
-_Stamp: TypeAlias = list[tuple[int, int, int]] | None
-# Where each artifact was last seen on disk, and how its files looked then.
-_ON_DISK: weakref.WeakKeyDictionary[Artifact, tuple[Path, _Stamp]] = weakref.WeakKeyDictionary()
 
+def write(
+    artifact: Artifact,
+    folder: str | os.PathLike[str],
+    *,
+    overwrite: bool = False,
+    verify: Callable[[], None] = lambda: None,
+) -> None:
+    """Create the folder, or replace the artifact in it. Other files there are kept.
 
-def write(artifact: Artifact, folder: str | os.PathLike[str]) -> None:
-    """Create the folder, or replace the artifact in it. Other files there are kept."""
+    A fresh export replaces trained state only with `overwrite`. `verify` can still refuse the save once the
+    files are written, before they take their places.
+    """
     folder = Path(folder)
-    names = [*artifact.files, WEIGHTS_FILE, MANIFEST_FILE]
-    try:
+    with writing(folder):
         if os.path.lexists(folder):
-            _replace(artifact, folder, names)
-        else:
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            with staging_in(folder.parent) as staging:
-                _write_files(artifact, staging)
-                staging.rename(folder)
-    except OSError as error:
-        raise ArtifactError(f"cannot write {folder}: {error.strerror or error}") from error
-    _remember(artifact, folder)
+            _replace(artifact, folder, overwrite, verify)
+            return
+        with staging_in(_nearest_existing(folder), folder.name) as staging:
+            _write_files(artifact, staging)
+            verify()
+            publish(staging, folder)
+            _remember(artifact, folder)
 
 
-def check_destination(folder: str | os.PathLike[str]) -> None:
-    """Raise now if `write` would refuse this folder, before time is spent on an export."""
+def check_destination(folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    """Raise now if `write` would refuse a fresh export to this folder, before time is spent on one."""
     folder = Path(folder)
-    try:
-        nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    with writing(folder):
+        nearest = _nearest_existing(folder)
         if nearest == folder:
-            _earlier_files(folder)
+            with locked(folder):
+                _finish_earlier_save(folder)
+                if (
+                    _earlier_files(folder)
+                    and not overwrite
+                    and origin_of(folder / WEIGHTS_FILE) is Origin.TRAINING
+                ):
+                    raise _holds_training(folder)
         elif not nearest.is_dir():
             raise ArtifactError(f"cannot write {folder}: {nearest} is not a folder")
-    except OSError as error:
-        raise ArtifactError(f"cannot write {folder}: {error.strerror or error}") from error
     if not os.access(nearest, os.W_OK):
         raise ArtifactError(f"cannot write {folder}: no permission to write in {nearest}")
 
 
 def read(folder: str | os.PathLike[str]) -> Artifact:
-    """The artifact as it is now: a later export to the same folder does not change it."""
+    """The artifact as it is now: nothing that is later done to the folder changes it."""
     folder = Path(folder)
     if not folder.is_dir():
         hint = f"; give its folder, {folder.parent}" * (folder.parent / MANIFEST_FILE).is_file()
         problem = f"is a file, not an artifact folder{hint}" if folder.exists() else "does not exist"
         raise ArtifactError(f"{folder} {problem}")
+    if not (folder / MANIFEST_FILE).exists():
+        with contextlib.suppress(OSError), locked(folder):
+            _finish_earlier_save(folder)
     with locked(folder, shared=True):
-        if not (folder / MANIFEST_FILE).exists():
+        # Where the folder is read-only, the files of a killed save are read where they lie.
+        unfinished = UnfinishedSwap.find(folder, MANIFEST_FILE)
+        path_of: Callable[[str], Path] = unfinished.path_of if unfinished else folder.joinpath
+        if not path_of(MANIFEST_FILE).exists():
             raise ArtifactError(f"{folder} is not an artifact: it has no {MANIFEST_FILE}")
-        with _blaming(folder / MANIFEST_FILE):
-            data = _manifest_data(folder)
+        with _blaming(path_of(MANIFEST_FILE)):
+            data = _manifest_data(path_of(MANIFEST_FILE).parent)
             manifest, listing = from_json(data), _listing(data)
             if manifest.module not in listing.files:
                 raise Damage(f"its module {manifest.module!r} is not one of the folder's files")
-            if manifest.text_file is not None and manifest.text_file not in listing.files:
-                raise Damage(f"its text_file {manifest.text_file!r} is not one of the folder's files")
-        files = {name: _read_file(folder / name, size) for name, size in listing.files.items()}
-        with _blaming(folder / WEIGHTS_FILE):
-            weights = read_weights(folder / WEIGHTS_FILE)
+        stamp = Stamp(folder, _with_own_files(listing.files))
+        files = {name: _read_file(path_of(name), size) for name, size in listing.files.items()}
+        with _blaming(weights_file := path_of(WEIGHTS_FILE)):
+            weights = read_weights(weights_file)
             _check_weights(manifest, weights, set(listing.missing_weights))
-        artifact = Artifact(
-            manifest, {name: _for_parsers(folder / name, files[name]) for name in files}, weights
-        )
-        if all(artifact.files[name] is content for name, content in files.items()):
-            _remember(artifact, folder)
+        parsable = {name: _for_parsers(path_of(name), files[name]) for name in files}
+        artifact = Artifact(manifest, parsable, weights, origin_of(weights_file))
+        if not unfinished and not stamp.is_current:
+            raise ArtifactError(f"the files in {folder} changed while they were being read")
+        if not unfinished and all(parsable[name] is content for name, content in files.items()):
+            LOCATIONS[artifact] = Location(stamp)
     return artifact
 
 
+def locate(artifact: Artifact, *, private: bool = False) -> Location:
+    """The artifact's folder if unchanged, or else a temporary one that lives as long as the artifact.
+
+    With `private`, never a folder of the user's.
+    """
+    known = LOCATIONS.get(artifact)
+    if known and known.stamp.is_current and (known.scratch or not private):
+        return known
+    with writing("a temporary copy of the artifact"):
+        scratch = ScratchFolder()
+        _write_files(artifact, scratch.path)
+    return _remember(artifact, scratch.path, scratch)
+
+
 def as_folder(artifact: Artifact) -> Path:
-    """The artifact's folder if unchanged, or else a temporary one that lives as long as the artifact."""
-    folder, stamp = _ON_DISK.get(artifact, (None, None))
-    if folder is None or stamp is None or _stamp(artifact, folder) != stamp:
-        folder = Path(tempfile.mkdtemp(prefix="export-mlir-"))
-        weakref.finalize(artifact, _remove_temporary, folder, os.getpid())
-        write(artifact, folder)
-    return folder
+    """A folder to read the artifact's files from at once."""
+    return locate(artifact).stamp.folder
 
 
-def _remove_temporary(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:  # A forked child must not remove its parent's folder.
-        shutil.rmtree(folder, ignore_errors=True)
+def detached(artifact: Artifact, weights: Collection[str], *, files: bool) -> Artifact:
+    """The artifact with copies of the named weights and, if asked, of the files, which may embed some."""
+    copy = dataclasses.replace(
+        artifact,
+        files={name: read_content(content) if files else content for name, content in artifact.files.items()},
+        weights={
+            name: own_copy(array) if name in weights else array for name, array in artifact.weights.items()
+        },
+    )
+    if artifact in LOCATIONS:
+        LOCATIONS[copy] = LOCATIONS[artifact]
+    return copy
 
 
-def _remember(artifact: Artifact, folder: Path) -> None:
-    _ON_DISK[artifact] = (folder.resolve(), _stamp(artifact, folder))
+def _remember(artifact: Artifact, folder: Path, scratch: ScratchFolder | None = None) -> Location:
+    location = LOCATIONS[artifact] = Location(Stamp(folder, _with_own_files(artifact.files)), scratch)
+    return location
 
 
-def _stamp(artifact: Artifact, folder: Path) -> _Stamp:
-    try:
-        stats = [(folder / name).stat() for name in (*artifact.files, WEIGHTS_FILE, MANIFEST_FILE)]
-    except OSError:
-        return None
-    return [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats]
+def _with_own_files(target_files: Collection[str]) -> list[str]:
+    """All of an artifact's files, the manifest last."""
+    return [*target_files, WEIGHTS_FILE, MANIFEST_FILE]
 
 
-def _replace(artifact: Artifact, folder: Path, names: list[str]) -> None:
+def _nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+
+
+def _replace(artifact: Artifact, folder: Path, overwrite: bool, verify: Callable[[], None]) -> None:
+    names = _with_own_files(artifact.files)
     with locked(folder):
+        _finish_earlier_save(folder)
         earlier = _earlier_files(folder)
         for name in names:
             if name not in earlier and os.path.lexists(folder / name):
@@ -134,12 +170,44 @@ def _replace(artifact: Artifact, folder: Path, names: list[str]) -> None:
                     f"{folder / name} is not part of the artifact there, and would be overwritten. "
                     "Move it, or choose another folder."
                 )
-        for abandoned in folder.glob(f"{STAGING_PREFIX}*"):
-            shutil.rmtree(abandoned, ignore_errors=True)
+        protected = earlier and not overwrite and _manifest_data(folder).get("kind") == "train_step"
+        if protected and would_lose_training(folder / WEIGHTS_FILE, artifact):
+            raise _holds_training(folder)
         with staging_in(folder) as staging:
             _write_files(artifact, staging)
-            # The manifest leaves first and arrives last, so a mix of two exports never reads as an artifact.
-            swap(folder, earlier, staging, names)
+            verify()
+            # From one checkpoint to the next, only the weights differ.
+            if all(
+                _is_same_file(folder / name, staging / name) for name in names[::-1] if name != WEIGHTS_FILE
+            ):
+                replace_one(folder, staging, WEIGHTS_FILE)
+            else:
+                swap(folder, earlier, staging, names)
+        _remember(artifact, folder)
+
+
+def _is_same_file(old: Path, new: Path) -> bool:
+    return old.is_file() and filecmp.cmp(old, new, shallow=False)
+
+
+def _holds_training(folder: Path) -> ArtifactError:
+    return ArtifactError(
+        f"{folder} holds a training checkpoint, whose state a fresh export would replace. "
+        "Choose another folder, or pass --overwrite (in Python, overwrite=True)."
+    )
+
+
+def _finish_earlier_save(folder: Path) -> None:
+    """Completes a save that was killed while it moved its files."""
+    if not (unfinished := UnfinishedSwap.find(folder, MANIFEST_FILE)):
+        return
+    with _blaming(unfinished.staging / MANIFEST_FILE):
+        new = _with_own_files(_listing(_manifest_data(unfinished.staging)).files)
+    old: list[str] = []
+    with contextlib.suppress(Damage, FileNotFoundError, ValueError):  # The folder may have been empty.
+        old += _listing(_manifest_data(unfinished.retired)).files
+    if all(unfinished.path_of(name).is_file() for name in new):
+        unfinished.finish(old, new)
 
 
 def _earlier_files(folder: Path) -> list[str]:
@@ -163,17 +231,17 @@ def _earlier_files(folder: Path) -> list[str]:
 def _write_files(artifact: Artifact, folder: Path) -> None:
     sizes: dict[str, int | None] = {}
     for name, content in artifact.files.items():
-        _write_content(content, folder / name)
+        write_content(content, folder / name)
         editable = name == artifact.manifest.module or name.endswith(_EDITABLE_SUFFIXES)
         sizes[name] = None if editable else (folder / name).stat().st_size
-    write_weights(artifact.weights, folder / WEIGHTS_FILE)
+    write_weights(artifact.weights, folder / WEIGHTS_FILE, mark_of(artifact))
     data = to_json(artifact.manifest) | {"files": sizes}
     if missing := artifact.missing_weights:
         data["missing_weights"] = missing
     (folder / MANIFEST_FILE).write_text(_one_item_per_line(data), encoding="utf-8")
 
 
-def _write_content(content: Content, path: Path) -> None:
+def write_content(content: Content, path: Path) -> None:
     if isinstance(content, Path):
         shutil.copyfile(content, path)
         return
@@ -225,7 +293,7 @@ def _read_file(path: Path, size: int | None) -> Content:
             raise Damage(f"it has {actual} bytes, but the manifest says {size}")
         if size is None and actual == 0:
             raise Damage("it is empty")
-        return [map_file(path)] if size else path.read_bytes()
+        return [load_file(path)] if size else path.read_bytes()
 
 
 def _for_parsers(path: Path, content: Content) -> Content:

@@ -1,4 +1,4 @@
-"""weights.safetensors, written as a stream and read as a memory map.
+"""weights.safetensors, written as a stream and read in one piece.
 
 The safetensors package copies every tensor in both directions, so here it only validates.
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import mmap
+import os
 import struct
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -19,14 +20,18 @@ from .dtypes import STORED_DTYPES, dtype_named
 
 _NUMPY_NAMES = {code: name for name, code in STORED_DTYPES.items()}
 _HEADER_LENGTH = struct.Struct("<Q")
+_METADATA = "__metadata__"
 _ALIGNMENT = 64
 _CHUNK_BYTES = 1 << 24
 
 
-def write_weights(weights: Mapping[str, np.ndarray], path: Path) -> None:
+def write_weights(
+    weights: Mapping[str, np.ndarray], path: Path, metadata: Mapping[str, str] | None = None
+) -> None:
     # The format allows no gaps. With the widest types first, every tensor is aligned all the same.
     names = sorted(weights, key=lambda name: (weights[name].nbytes % _ALIGNMENT > 0, -weights[name].itemsize))
-    entries, offset = {}, 0
+    entries: dict[str, object] = {_METADATA: metadata} if metadata else {}
+    offset = 0
     for name in names:
         array = weights[name]
         span = [offset, offset := offset + array.nbytes]
@@ -51,25 +56,41 @@ def row_major_chunks(array: np.ndarray) -> Iterator[memoryview]:
             yield from row_major_chunks(array[start : start + rows])
 
 
-def map_file(path: Path) -> mmap.mmap:
-    """The file's bytes. Writing to the map does not change the file."""
+def own_copy(array: np.ndarray) -> np.ndarray:
+    """A copy that is aligned as the file's tensors are, so that a runtime need not copy it again."""
+    memory = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+    copy = np.ndarray(array.shape, array.dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+    copy[...] = array
+    return copy
+
+
+def load_file(path: Path) -> mmap.mmap:
+    """The file's bytes, in aligned memory. A map of the file itself would follow later writes to the file."""
     with path.open("rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        memory = mmap.mmap(-1, os.fstat(file.fileno()).st_size, access=mmap.ACCESS_COPY)
+        if file.readinto(memory) != len(memory):
+            raise ValueError("it was truncated while it was being read")
+    return memory
 
 
-def read_weights(path: Path) -> dict[str, np.ndarray]:
+def read_metadata(path: Path) -> dict[str, str]:
     """Raises ValueError for a file that is truncated or is not in the format."""
     import safetensors
 
     try:
-        with safetensors.safe_open(path, framework="numpy"):
-            pass
+        with safetensors.safe_open(path, framework="numpy") as file:
+            return file.metadata() or {}
     except safetensors.SafetensorError as error:
         raise ValueError(f"it is truncated or not a safetensors file ({error})") from None
-    data = map_file(path)
+
+
+def read_weights(path: Path) -> dict[str, np.ndarray]:
+    """Raises ValueError as `read_metadata` does."""
+    read_metadata(path)
+    data = load_file(path)
     start = _HEADER_LENGTH.size + _HEADER_LENGTH.unpack_from(data)[0]
     entries = parse_json(data[_HEADER_LENGTH.size : start])
-    entries.pop("__metadata__", None)
+    entries.pop(_METADATA, None)
     weights = {}
     for name, entry in entries.items():
         if entry["dtype"] not in _NUMPY_NAMES:

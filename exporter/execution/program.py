@@ -18,6 +18,7 @@ from .train_step import TrainStep
 
 if TYPE_CHECKING:
     from exporter.compiler.stages import Stages
+    from exporter.compiler.weights import Weights
 
 Compiled = TypeVar("Compiled", bound=CompiledProgram, covariant=True)
 
@@ -34,19 +35,21 @@ class Program(Generic[Compiled]):
     The export functions and `load` make one. The type parameter is the class that `compile` gives.
     """
 
-    def __init__(self, artifact: Artifact, require_current: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, artifact: Artifact, weights: Weights | None = None) -> None:
         self._artifact = artifact
-        self._require_current = require_current
+        # Set only if the artifact has weights in the model's own memory.
+        self._weights = weights if weights and weights.shared else None
 
     @staticmethod
     def of(stages: Stages) -> Program[Any]:
         """The program that the compiler's stages end in."""
-        return Program(stages.artifact, stages.weights.require_unchanged)
+        return Program(stages.artifact, stages.weights)
 
     @property
     def artifact(self) -> Artifact:
         """The manifest, files and weights. Raises if weights that the model still holds have changed."""
-        self._require_current()
+        if self._weights:
+            self._weights.require_unchanged(read=False)
         return self._artifact
 
     @property
@@ -61,20 +64,25 @@ class Program(Generic[Compiled]):
         default = f"{module}txt" if f"{module}txt" in self._artifact.files else module
         return self._artifact.read(self.manifest.text_file or default).decode()
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
+    def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the artifact, whole or not at all, to a new or empty folder or over an earlier artifact.
 
+        Args:
+            overwrite: Lets a fresh export replace a training checkpoint.
+
         Raises:
-            ArtifactError: The folder holds other files but no artifact, or cannot be written.
+            ArtifactError: The folder holds trained state, holds other files but no artifact, or cannot be
+                written.
+            UsageError: Weights that a large model shares with the program have changed since the export.
         """
         announce("saving")
-        folders.write(self.artifact, Path(folder))
+        folders.write(self.artifact, Path(folder), overwrite=overwrite, verify=self._require_unchanged)
 
     def compile(self, runtime: RuntimeSpec = None, options: Mapping[str, str] | None = None) -> Compiled:
         """A function that is called like the model, and runs the exported text on a runtime.
 
         It is a `CompiledProgram`, a `CompiledGradients` or a `TrainStep`, according to the program's kind,
-        and has its own copy of the state. Called with NumPy arrays, it does not need torch.
+        and has its own copy of the weights. Called with NumPy arrays, it does not need torch.
 
         Args:
             runtime: A built-in runtime's name, an entry point, "package.module:object" or a vendor's object.
@@ -82,7 +90,7 @@ class Program(Generic[Compiled]):
             options: The runtime's options, such as `{"threads": "4"}`.
 
         Raises:
-            UsageError: The runtime or an option is unknown.
+            UsageError: The runtime or an option is unknown, or weights shared with the model have changed.
             RuntimeUnavailable: The runtime cannot start here.
             RuntimeFailure: The runtime could not compile the text.
             ArtifactError: The program was exported without weights.
@@ -91,7 +99,17 @@ class Program(Generic[Compiled]):
         announce(f"compiling for {chosen.name}")
         artifact = self.artifact
         artifact.require_weights()
-        return _COMPILED_BY_KIND[self.manifest.kind](artifact, chosen.load(artifact, dict(options or {})))
+        if self._weights:
+            keeps_files = chosen.keeps_files or self.manifest.kind == "train_step"  # A step saves them.
+            artifact = folders.detached(artifact, self._weights.shared, files=keeps_files)
+        executable = chosen.load(artifact, dict(options or {}))
+        self._require_unchanged()
+        return _COMPILED_BY_KIND[self.manifest.kind](artifact, executable)
+
+    def _require_unchanged(self) -> None:
+        """Comes after the shared weights have been copied, so that no change can slip in between."""
+        if self._weights:
+            self._weights.require_unchanged()
 
     def __repr__(self) -> str:
         return f"<Program: {self.manifest.kind} for {self.manifest.target}>"

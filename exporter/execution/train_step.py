@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from exporter._support.interrupts import deferred_interrupts
 from exporter.artifact import folder as folders
 from exporter.artifact import trees
-from exporter.artifact.contents import Artifact
+from exporter.artifact.contents import Artifact, Origin
 from exporter.runtimes.base import Executable
 
 from .compiled import CompiledProgram
@@ -30,7 +30,7 @@ class TrainStep(CompiledProgram):
 
     def __init__(self, artifact: Artifact, executable: Executable) -> None:
         super().__init__(artifact, executable)
-        self._files = artifact.files
+        self._files, self._origin = artifact.files, artifact.origin
         self.outputs: Any = None
         self.gradients: Mapping[str, Tensor] = {}
 
@@ -42,10 +42,18 @@ class TrainStep(CompiledProgram):
             self.outputs, self.gradients = unpacked["output"], self._gradients_in(results)
         return unpacked["loss"]
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write the artifact with the state as it is now. Loading and compiling it resumes the training."""
+    def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write the artifact with the state as it is now. Loading and compiling it resumes the training.
+
+        Whenever the process or the machine dies, the folder holds the earlier checkpoint or this one.
+
+        Args:
+            overwrite: Lets a fresh export that has taken no step replace a training checkpoint.
+        """
         with self._session.lock:
-            folders.write(Artifact(self.manifest, self._files, self.state.arrays()), Path(folder))
+            origin = Origin.TRAINING if self._session.advanced else self._origin
+            artifact = Artifact(self.manifest, self._files, self.state.arrays(), origin)
+            folders.write(artifact, Path(folder), overwrite=overwrite)
 
     def write_back(
         self, model: Callable[..., object], optimizer: torch.optim.Optimizer | None = None

@@ -52,6 +52,8 @@ class Runtime(abc.ABC):
     name: str
     # Heavy modules that are safe to import before a fork. An isolated runtime then restarts without them.
     preload: tuple[str, ...] = ()
+    # False if `load` takes its own copy of the artifact's files, and never looks at them again.
+    keeps_files = True
 
     @abc.abstractmethod
     def load(self, artifact: Artifact, options: Mapping[str, str]) -> Executable:

@@ -5,16 +5,18 @@ Options: `threads`; `optimization` (none, basic, extended or all); `custom_ops`,
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import onnxruntime as ort
 
+from exporter._support.scratch import ScratchFolder
 from exporter.artifact.contents import Artifact, Content
 from exporter.artifact.dtypes import dtype_named
-from exporter.artifact.folder import as_folder
+from exporter.artifact.folder import write_content
 from exporter.errors import RuntimeFailure
 
 from .base import Executable, Runtime
@@ -41,7 +43,6 @@ class _OrtExecutable(Executable):
 
     def __init__(self, session: ort.InferenceSession, artifact: Artifact) -> None:
         self._session = session
-        self._artifact = artifact  # Its folder may be a temporary one, which the session maps.
         self._inputs = [spec.name for spec in artifact.manifest.inputs]
         self._outputs = [spec.name for spec in artifact.manifest.outputs]
 
@@ -99,9 +100,30 @@ def _size(content: Content) -> float:
     return len(content) if isinstance(content, bytes) else math.inf
 
 
+@contextlib.contextmanager
+def _model_source(artifact: Artifact, settings: ort.SessionOptions) -> Iterator[bytes | str]:
+    """The model's bytes or its path, to make a session from. A session keeps its map of a removed file."""
+    module = artifact.manifest.module
+    data_file = f"{module}.data"
+    with contextlib.ExitStack() as stack:
+        path = None
+        if _size(artifact.files.get(data_file, b"")) > _LARGEST_COPIED_BYTES:
+            with contextlib.suppress(OSError):  # With no room on disk, the data goes through memory.
+                # Never the user's own file: the map would follow later writes to that.
+                folder = stack.enter_context(ScratchFolder("onnx"))
+                for name in (module, data_file):
+                    write_content(artifact.files[name], folder / name)
+                path = str(folder / module)
+        if path is None and data_file in artifact.files:
+            data = artifact.read(data_file)
+            settings.add_external_initializers_from_files_in_memory([data_file], [data], [len(data)])
+        yield path or artifact.read(module)
+
+
 class OnnxRuntime(Runtime):
     name = "onnxruntime"
     preload = ("onnxruntime",)
+    keeps_files = False
 
     def load(self, artifact: Artifact, options: Mapping[str, str]) -> Executable:
         given = parse_options(self.name, options, [THREADS, _OPTIMIZATION, _CUSTOM_OPS])
@@ -110,22 +132,15 @@ class OnnxRuntime(Runtime):
         settings = _session_options(threads, given[_OPTIMIZATION])
         if not artifact.manifest.outputs:
             return _NoResults()
-        module = artifact.manifest.module
-        data_file = f"{module}.data"
-        model: bytes | str
-        if _size(artifact.files.get(data_file, b"")) > _LARGEST_COPIED_BYTES:
-            model = str(as_folder(artifact) / module)
-        else:
-            model = artifact.read(module)
-            if data_file in artifact.files:
-                data = artifact.read(data_file)
-                settings.add_external_initializers_from_files_in_memory([data_file], [data], [len(data)])
-        try:
-            if given[_CUSTOM_OPS] is not None:
-                settings.register_custom_ops_library(given[_CUSTOM_OPS])
-            session = ort.InferenceSession(model, settings, ["CPUExecutionProvider"], enable_fallback=False)
-        except Exception as error:
-            raise RuntimeFailure(f"onnxruntime cannot load the model: {error}") from error
+        with _model_source(artifact, settings) as model:
+            try:
+                if given[_CUSTOM_OPS] is not None:
+                    settings.register_custom_ops_library(given[_CUSTOM_OPS])
+                session = ort.InferenceSession(
+                    model, settings, ["CPUExecutionProvider"], enable_fallback=False
+                )
+            except Exception as error:
+                raise RuntimeFailure(f"onnxruntime cannot load the model: {error}") from error
         return _OrtExecutable(session, artifact)
 
 
