@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.util
 from typing import Any
 
 import click
 
+from exporter._support.disk import full_disk_behind
+from exporter._support.termination import raising_on_termination
 from exporter.errors import ExportError
 
 # Each is a module of this package that defines `command`.
@@ -25,22 +28,26 @@ class _Commands(click.Group):
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
-        try:
-            return super().invoke(ctx)
-        except ExportError as error:
-            # A failure of the runtime under test is a verdict, so whatever arrives here stopped the run.
-            click.echo(f"error: {error}", err=True)
-            ctx.exit(2)
-        except KeyboardInterrupt:
-            ctx.exit(130)
+        with raising_on_termination():
+            try:
+                return super().invoke(ctx)
+            except BrokenPipeError:
+                raise
+            except (ExportError, OSError) as error:
+                # A failure of the runtime under test is a verdict, so whatever arrives here stopped the run.
+                with contextlib.suppress(OSError):  # Standard error may be a file on the full disk.
+                    click.echo(f"error: {full_disk_behind(error) or error}", err=True)
+                ctx.exit(2)
+            except KeyboardInterrupt:
+                ctx.exit(130)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
 def cli() -> None:
     """Find what a compiler or runtime gets wrong, by comparing it with eager PyTorch.
 
-    Exit codes: 0 no unexpected failure; 1 an unexpected failure; 2 a bad call or file, or a runtime that
-    cannot start; 130 interrupted.
+    Exit codes: 0 no unexpected failure; 1 an unexpected failure; 2 a bad call or file, a full disk, or a
+    runtime that cannot start; 130 interrupted.
     """
 
 

@@ -14,6 +14,7 @@ import msgspec
 
 from conformance._support.plain import to_plain
 from conformance.results import Result
+from exporter._support.disk import writing
 from exporter._support.nesting import parse_json
 from exporter._support.stored import check_version
 from exporter.errors import UsageError
@@ -102,8 +103,10 @@ class Journal:
         self._write(json.loads(_END))
 
     def _write(self, data: Mapping[str, Any]) -> None:
-        self._file.write(json.dumps(data).encode() + b"\n")
-        self._file.flush()
+        with writing(self.path):
+            self._file.write(json.dumps(data).encode() + b"\n")
+            self._file.flush()
 
     def close(self) -> None:
-        self._file.close()
+        with writing(self.path):  # What a failed write left in the buffer is tried again.
+            self._file.close()

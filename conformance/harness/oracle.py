@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from conformance.results import Verdict
+from exporter._support.disk import full_disk_behind
 from exporter.checking.baseline import Baseline
 from exporter.checking.calls import Key, narrows_float64
 from exporter.checking.compare import Expectation
@@ -187,7 +188,7 @@ def judge_on(
     options: Mapping[str, str] | None = None,
     valid_only: bool = False,
 ) -> Outcome:
-    """`runtime` is whatever `Program.compile` takes. Every error becomes a verdict."""
+    """`runtime` is whatever `Program.compile` takes. Every error but a full disk becomes a verdict."""
     stages = program = None
     with warnings.catch_warnings(action="ignore"), collector_paused():
         try:
@@ -198,6 +199,8 @@ def judge_on(
         except BadRefusal as error:
             return Outcome(Verdict.WRONG, str(error), "", stages, program, error=error)
         except Exception as error:
+            if full_disk := full_disk_behind(error):
+                raise full_disk from None
             if case.baseline is None and case.eager_failure:
                 return Outcome(Verdict.SKIPPED, case.eager_failure, "eager PyTorch fails", error=error)
             return Outcome(Verdict.of_error(error), *_explain(error), stages, program, error=error)

@@ -14,6 +14,8 @@ from conformance.jobs import Job
 from conformance.reports.failures import FailureFolders
 from conformance.reports.report import Ending, Report
 from conformance.results import Result
+from exporter._support.disk import writing
+from exporter._support.termination import ending_signals
 from exporter.errors import UsageError
 
 from .cluster import Cluster
@@ -110,7 +112,8 @@ def _work(workers: Workers, journal: Journal, collector: _Collector, settings: S
 
         for record in schedule.records(should_stop):
             journal.add(record)
-            collector.add(record)
+            with writing(settings.out):
+                collector.add(record)
     if report.ending is Ending.COMPLETE and any(backlog.open for backlog in schedule.backlogs):
         report.ending = Ending.OUT_OF_TIME
     report.seconds = round(schedule.clock, 3)
@@ -140,10 +143,10 @@ class _Collector:
 
 @contextlib.contextmanager
 def _catching_interrupts() -> Iterator[threading.Event]:
-    """Turns Ctrl-C and SIGTERM into a flag, so that neither can land in the middle of a write."""
+    """Turns Ctrl-C, SIGTERM and SIGHUP into a flag, so that none can land in the middle of a write."""
     interrupted = threading.Event()
     in_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+    numbers = (signal.SIGINT, *ending_signals()) if in_main_thread else ()
     previous = {number: signal.signal(number, lambda *_: interrupted.set()) for number in numbers}
     try:
         yield interrupted

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from conformance.jobs import Item, Job, JobError
+from exporter._support.disk import full_disk_behind, full_disk_in
+from exporter.errors import DiskFull
 
 from .journal import Record
 from .pool import Workers
@@ -35,6 +37,12 @@ class Backlog:
     @property
     def open(self) -> bool:
         return not self.problem and (bool(self.waiting) or not self.complete_plan)
+
+
+def _stop_for(full_disk: DiskFull | None) -> None:
+    """A full disk ends the run. The item that met it gets no verdict, and runs again on a resume."""
+    if full_disk:
+        raise full_disk
 
 
 class Schedule:
@@ -119,14 +127,17 @@ class Schedule:
         backlog, entry = self._under_way.pop(future)
         try:
             value = future.result()
-        except JobError as error:
-            backlog.problem = backlog.problem or str(error)
-        except Exception as error:  # From the cluster.
-            backlog.problem = backlog.problem or f"{type(error).__name__}: {error}"
+        except Exception as error:
+            _stop_for(full_disk_behind(error))
+            # Any other error than a JobError is the cluster's.
+            problem = str(error) if isinstance(error, JobError) else f"{type(error).__name__}: {error}"
+            backlog.problem = backlog.problem or problem
         else:
             if entry is None:
                 self._extend(backlog, value)
                 return
+            for result in value:
+                _stop_for(full_disk_in(result.detail))
             self._has_results = True
             if backlog is self.current:
                 self._turn_ends = min(self._turn_ends, self.clock + self._turn_length)

@@ -10,9 +10,15 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, TypeAlias
+from typing import IO, TYPE_CHECKING, TypeAlias
 
 from exporter.errors import RuntimeUnavailable
+
+from .disk import full_disk_in, require_room
+from .interrupts import deferred_interrupts
+
+if TYPE_CHECKING:
+    import psutil
 
 Process: TypeAlias = "subprocess.Popen[bytes]"
 
@@ -60,26 +66,34 @@ def run(
 ) -> Finished:
     """Run a program to its end. On a timeout or an interruption it is stopped, with all that it started.
 
-    `log_limit` keeps only that many bytes from the end of the log.
+    `log_limit` keeps only that many bytes from the end of the log. A failure for want of space is DiskFull.
     """
     # Files and not pipes: a child that outlives the program would hold a pipe open.
     with (
         tempfile.TemporaryFile() as source,
         tempfile.TemporaryFile() as stdout,
         tempfile.TemporaryFile() as log,
+        contextlib.ExitStack() as running,
     ):
         source.write(stdin)
         source.seek(0)
-        process = start(
-            words, log, stdin=source, stdout=stdout if separate_stdout else None,
-            cwd=cwd, environment=environment, detached=detached,
-        )  # fmt: skip
-        try:
-            status = wait(process, timeout)
-        finally:
-            stop(process)
+        with deferred_interrupts():
+            process = start(
+                words, log, stdin=source, stdout=stdout if separate_stdout else None,
+                cwd=cwd, environment=environment, detached=detached,
+            )  # fmt: skip
+            running.callback(stop, process)
+        status = wait(process, timeout)
+        stop(process)
         stdout.seek(0)
-        return Finished(status, read_log(log, log_limit), stdout.read())
+        finished = Finished(status, read_log(log, log_limit), stdout.read())
+        if status:
+            require_room()
+            if full_disk := full_disk_in(
+                f"{finished.log}\n{signal.strsignal(-status) if status < 0 else ''}"
+            ):
+                raise full_disk
+        return finished
 
 
 def wait(process: Process, timeout: float | None) -> int | None:
@@ -94,24 +108,53 @@ def stop(process: Process) -> None:
     """Kill a process, with all that it started, unless it has ended."""
     if process.poll() is not None:
         return
-    if hasattr(os, "killpg") and os.getpgid(process.pid) == process.pid:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-    else:
-        _kill_with_descendants(process)
-    process.wait()
+    with deferred_interrupts():
+        descendants = _descendants(process.pid)
+        _kill_group(process.pid)
+        process.kill()
+        _kill_all(descendants)
+        process.wait()
 
 
-def _kill_with_descendants(process: Process) -> None:
-    import psutil  # Slow to import, and a program that ends by itself does not need it.
+def stop_children(grace: float = 1.0) -> None:
+    """End every process that this one started. A supervisor first has `grace` seconds to clean up."""
+    if not (family := _descendants(os.getpid())):
+        return
+    import psutil
 
-    descendants = []
-    with contextlib.suppress(psutil.Error):
-        descendants = psutil.Process(process.pid).children(recursive=True)
-    process.kill()
-    for descendant in descendants:
+    children = psutil.Process().children()
+    for child in children:
         with contextlib.suppress(psutil.Error):
-            descendant.kill()
+            child.terminate()
+    for child in psutil.wait_procs(children, grace)[1]:
+        _kill_group(child.pid)
+    _kill_all(family)
+
+
+def _descendants(pid: int) -> list[psutil.Process]:
+    try:
+        import psutil  # Slow to import, and a program that ends by itself does not need it.
+    except ImportError:  # An installation that only serves artifacts may lack it.
+        return []
+    try:
+        return psutil.Process(pid).children(recursive=True)
+    except psutil.Error:
+        return []
+
+
+def _kill_group(pid: int) -> None:
+    """Kills the group that the process leads, if any. Orphans stay in it, though they are not descendants."""
+    with contextlib.suppress(OSError):
+        if hasattr(os, "killpg") and os.getpgid(pid) == pid:
+            os.killpg(pid, signal.SIGKILL)
+
+
+def _kill_all(family: Sequence[psutil.Process]) -> None:
+    for member in family:
+        import psutil
+
+        with contextlib.suppress(psutil.Error):
+            member.kill()
 
 
 def read_log(log: IO[bytes], limit: int | None = None) -> str:

@@ -185,7 +185,8 @@ class _Bench:
         return {**times, "speedup": speedup, "check": verdict, "exit_code": OUTCOMES[verdict][0]}
 
     def _failed(self, label: str, error: ExportError) -> dict[str, Any]:
-        return {"error": show_error(self._terminal, error, label=label), "exit_code": error.exit_code}
+        description = show_error(self._terminal, error, label=label)
+        return {"error": description, "exit_code": description["exit_code"]}
 
 
 def _duration(seconds: float | None) -> str:

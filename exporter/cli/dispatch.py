@@ -10,6 +10,9 @@ from collections.abc import Sequence
 
 import click
 
+from exporter._support.processes import stop_children
+from exporter._support.termination import Terminated, guarantee_termination, raising_on_termination
+
 from .failures import report_failure
 from .terminal import Terminal
 
@@ -28,16 +31,26 @@ COMMANDS = {
 def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     terminal = Terminal(json="--json" in words, debug="--debug" in words, owns_process=arguments is None)
-    try:
-        name, words = _choose(words)
-        command = importlib.import_module(f"{__package__}.{name or 'export'}").command
-        context = command.make_context(f"{PROGRAM} {name}".strip(), words, obj=terminal)
-        with context, terminal.working():
-            return command.invoke(context) or 0
-    except click.exceptions.Exit as end:
-        return end.exit_code
-    except (Exception, KeyboardInterrupt) as error:
-        return report_failure(terminal, error)
+    if arguments is None:
+        guarantee_termination()
+    with raising_on_termination():
+        try:
+            return _run(terminal, words)
+        except click.exceptions.Exit as end:
+            return end.exit_code
+        except (Exception, KeyboardInterrupt) as error:
+            code = report_failure(terminal, error)
+            if arguments is None and isinstance(error, Terminated):
+                stop_children()  # A vendor's object or the model may have started some.
+            return code
+
+
+def _run(terminal: Terminal, words: list[str]) -> int:
+    name, words = _choose(words)
+    command = importlib.import_module(f"{__package__}.{name or 'export'}").command
+    context = command.make_context(f"{PROGRAM} {name}".strip(), words, obj=terminal)
+    with context, terminal.working():
+        return command.invoke(context) or 0
 
 
 def _choose(words: list[str]) -> tuple[str, list[str]]:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from rich.text import Text
 
+from exporter._support.disk import full_disk_behind
 from exporter.compiler.options import ExportOptions
 from exporter.errors import ExportError, RuntimeUnavailable, UsageError
 from exporter.targets import format_of
@@ -51,7 +52,7 @@ _EPILOG = "\n".join([
     "\b", "Exit codes:",
     "  0  success",
     "  1  results differ from eager, or the runtime failed",
-    "  2  bad call or bad file",
+    "  2  bad call, bad file or full disk",
     "  3  the model uses something that the target cannot express",
     "  4  exported, but the check could not run or could not decide",
 ])  # fmt: skip
@@ -62,6 +63,7 @@ _EPILOG = "\n".join([
     "-o", "--output", metavar="DIR",
     help="The folder to write the artifact to, or - to print the module's text.  [default: out/MODEL-TARGET]",
 )  # fmt: skip
+@click.option("--overwrite", is_flag=True, help="Replace a training checkpoint in that folder.")
 @export_flags
 @mode_options
 @source_options
@@ -79,6 +81,7 @@ def command(
     export_options: ExportOptions,
     choice: RuntimeChoice,
     output: str | None,
+    overwrite: bool,
     no_check: bool,
     steps: int | None,
 ) -> int:
@@ -91,7 +94,7 @@ def command(
         raise click.BadParameter(
             "this option needs --train, and cannot be used with --no-check", param_hint="--steps"
         )
-    folder = _destination(output, source, mode, export_options)
+    folder = _destination(output, overwrite, source, mode, export_options)
     if folder is None:
         terminal.reserve_stdout()
     runtime = None if no_check else choice.resolve_or_defer(format_of(export_options.target))
@@ -99,7 +102,7 @@ def command(
     program = mode.export(file, export_options)
     notices = [*file.notices, *program.manifest.notices]
     terminal.notices(notices)
-    result = {"model": source.model, **_deliver(terminal, program, folder), "notices": notices}
+    result = {"model": source.model, **_deliver(terminal, program, folder, overwrite), "notices": notices}
     result |= {"runtime": None, "check": None, "exit_code": 0}
     if runtime is not None:
         result |= _check(
@@ -121,7 +124,7 @@ def default_folder(source: Source, mode: Mode, export_options: ExportOptions) ->
 
 
 def _destination(
-    output: str | None, source: Source, mode: Mode, export_options: ExportOptions
+    output: str | None, overwrite: bool, source: Source, mode: Mode, export_options: ExportOptions
 ) -> Path | None:
     from exporter.artifact.folder import check_destination
 
@@ -130,11 +133,11 @@ def _destination(
     if output == "":
         raise click.BadParameter("the folder's name is empty", param_hint="--output")
     folder = default_folder(source, mode, export_options) if output is None else Path(output).expanduser()
-    check_destination(folder)
+    check_destination(folder, overwrite=overwrite)
     return folder
 
 
-def _deliver(terminal: Terminal, program: Program, folder: Path | None) -> dict[str, Any]:
+def _deliver(terminal: Terminal, program: Program, folder: Path | None, overwrite: bool) -> dict[str, Any]:
     from exporter.artifact.folder import MANIFEST_FILE, WEIGHTS_FILE
     from exporter.artifact.manifest_json import to_json
 
@@ -144,7 +147,7 @@ def _deliver(terminal: Terminal, program: Program, folder: Path | None) -> dict[
         if not terminal.json:
             terminal.write(program.text)
         return result | {"folder": None, "text": program.text}
-    program.save(folder)
+    program.save(folder, overwrite=overwrite)
     sizes = {
         name: (folder / name).stat().st_size
         for name in (*program.artifact.files, WEIGHTS_FILE, MANIFEST_FILE)
@@ -176,7 +179,8 @@ def _check(
             program, file.model, file.args, file.kwargs,
             runtime=runtime, options=choice.options, other_inputs=file.other_inputs, **keywords,
         )  # fmt: skip
-    except ExportError as error:
+    except ExportError as caught:
+        error = full_disk_behind(caught) or caught
         label = "exported, but not checked" if error.exit_code != 1 else "exported, but the runtime failed"
         description = show_error(terminal, error, label=label)
         if isinstance(error, UsageError) and file.other_inputs and not program.manifest.symbols:
@@ -189,7 +193,7 @@ def _check(
     show_report(terminal, report)
     terminal.say(sentence.format(runtime=runtime.name), f"bold {colour}")
     if not report.passed:
-        flags = spelled_options(without=("output", "no_check", "steps"))
+        flags = spelled_options(without=("output", "overwrite", "no_check", "steps"))
         terminal.say(f"to find out where: {shlex.join(['export-mlir', 'trace', *flags])}")
     return {"runtime": runtime.name, "check": report.to_json(), "exit_code": code}
 

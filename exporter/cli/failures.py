@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import sys
@@ -11,7 +12,9 @@ from typing import Any
 
 import click
 
+from exporter._support.disk import full_disk_behind
 from exporter._support.package import PACKAGE_FOLDER
+from exporter._support.termination import Terminated
 from exporter.errors import ExportError, ModelError, RuntimeFailure, RuntimeUnavailable
 
 from .terminal import Terminal
@@ -23,13 +26,15 @@ def report_failure(terminal: Terminal, error: BaseException) -> int:
     if isinstance(error, BrokenPipeError):  # The reader, such as `head`, has seen enough.
         return BROKEN_PIPE
     description = show_error(terminal, error)
-    terminal.result({"exit_code": description["exit_code"], "error": description})
+    with contextlib.suppress(OSError):  # Standard output may be the very file that cannot be written.
+        terminal.result({"exit_code": description["exit_code"], "error": description})
     return description["exit_code"]
 
 
 def show_error(terminal: Terminal, error: BaseException, label: str = "error") -> dict[str, Any]:
     """Print the error on standard error. The result describes it for --json."""
     hint = frames = ""
+    original, error = error, full_disk_behind(error) or error
     if isinstance(error, ExportError):
         code, message = error.exit_code, str(error)
         if isinstance(error, (ModelError, RuntimeFailure, RuntimeUnavailable)) and error.__cause__:
@@ -38,6 +43,8 @@ def show_error(terminal: Terminal, error: BaseException, label: str = "error") -
         code, message = 2, error.format_message()
         context = getattr(error, "ctx", None)
         hint = f"See `{context.command_path if context else 'export-mlir'} --help`."
+    elif isinstance(error, Terminated):
+        code, message = error.exit_code, str(error)
     elif isinstance(error, KeyboardInterrupt):
         code, message = INTERRUPTED, "interrupted"
     elif isinstance(error, MemoryError):
@@ -48,12 +55,13 @@ def show_error(terminal: Terminal, error: BaseException, label: str = "error") -
             "This is a fault in export-mlir, not in your model. Please report it with the output of --debug."
         )
     if terminal.debug:
-        frames = "".join(traceback.format_exception(error))
-    if frames:
-        terminal.warn(frames.rstrip(), style="")
-    terminal.warn(f"{label}: {message}", style="red")
-    if hint:
-        terminal.warn(hint, style="")
+        frames = "".join(traceback.format_exception(original))
+    with contextlib.suppress(OSError):  # The terminal is gone after SIGHUP, and a log's disk may be full.
+        if frames:
+            terminal.warn(frames.rstrip(), style="")
+        terminal.warn(f"{label}: {message}", style="red")
+        if hint:
+            terminal.warn(hint, style="")
     refusals = [dataclasses.asdict(refusal) for refusal in getattr(error, "refusals", ())]
     return {"type": type(error).__name__, "message": message, "exit_code": code, "refusals": refusals}
 

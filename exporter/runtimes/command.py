@@ -7,20 +7,21 @@ import re
 import shlex
 import shutil
 import signal
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from exporter._support import processes
+from exporter._support.disk import require_room, writing
+from exporter._support.scratch import ScratchFolder
 from exporter.artifact.contents import Artifact
-from exporter.artifact.folder import as_folder
 from exporter.artifact.npz import read_npz, write_npz
 from exporter.errors import RuntimeCrash, RuntimeFailure, RuntimeUnavailable, UsageError
 
 from .base import Executable, Runtime
 from .options import TIMEOUT, parse_options
+from .vendor_folder import VendorFolder
 from .vendor_results import validated
 
 _PLACEHOLDER = re.compile(r"\{(module|inputs|outputs|folder)\}")
@@ -61,16 +62,21 @@ class _CommandExecutable(Executable):
         self._runtime, self._artifact = runtime, artifact
         with_default = {"timeout": runtime.timeout, **options}
         self._timeout = parse_options(runtime.name, with_default, [TIMEOUT], flag_prefix="")[TIMEOUT]
+        self._folder = VendorFolder(artifact)
         self._variables = {
             "EXPORT_MLIR_OPTION_" + re.sub(r"\W", "_", key).upper(): str(value)
             for key, value in options.items()
         }
 
     def run(self, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
-        name, manifest, folder = self._runtime.name, self._artifact.manifest, as_folder(self._artifact)
-        with tempfile.TemporaryDirectory(prefix="export-mlir-call-") as scratch:
+        return self._folder.use(lambda folder: self._run(folder, arguments))
+
+    def _run(self, folder: Path, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
+        name, manifest = self._runtime.name, self._artifact.manifest
+        with ScratchFolder("call") as scratch:
             inputs, outputs = Path(scratch, "inputs.npz"), Path(scratch, "outputs.npz")
-            write_npz(inputs, {f"arr_{index}": array for index, array in enumerate(arguments)})
+            with writing(inputs):
+                write_npz(inputs, {f"arr_{index}": array for index, array in enumerate(arguments)})
             paths = {
                 "module": folder / manifest.module,
                 "folder": folder,
@@ -84,8 +90,10 @@ class _CommandExecutable(Executable):
             try:
                 stored = read_npz(outputs)
             except FileNotFoundError:
+                require_room(scratch)
                 raise RuntimeFailure(f"{name} ended without writing {{outputs}}{log}") from None
             except (OSError, ValueError) as error:
+                require_room(scratch)
                 raise RuntimeFailure(f"cannot read the {{outputs}} of {name}: {error}{log}") from None
         keys = [f"arr_{index}" for index in range(len(stored))]
         if stored.keys() != set(keys):

@@ -14,8 +14,8 @@ from exporter.artifact.contents import Artifact
 from exporter.errors import RuntimeCrash, RuntimeFailure, RuntimeUnavailable, UsageError
 
 from .base import Executable, Runtime
-from .isolated import is_isolated
 from .options import Option, parse_options
+from .own_process import is_isolated
 from .refinement import Module, PerShape, summary, without_aliasing
 
 _ONE_THREAD = Option("threads", False, lambda text: text == "1")

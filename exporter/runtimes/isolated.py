@@ -16,21 +16,17 @@ import cloudpickle
 import numpy as np
 
 from exporter import errors
+from exporter._support.disk import full_disk_behind
 from exporter.artifact.contents import Artifact
 from exporter.errors import ExportError, RuntimeCrash, RuntimeFailure, RuntimeUnavailable, UsageError
 
 from . import BUILT_IN, get_runtime
 from .base import Executable, Runtime
+from .own_process import is_isolated, mark_isolated
 from .worker import START_TIMEOUT, Worker
 
-_already_isolated = False
 # How often to check for leaked memory, which would make a later, small call reach the limit.
 _CALLS_BETWEEN_LEAK_CHECKS = 50
-
-
-def is_isolated() -> bool:
-    """Whether this is a runtime's own subprocess, which may crash without harm."""
-    return _already_isolated
 
 
 class IsolatedRuntime(Runtime):
@@ -72,7 +68,7 @@ class IsolatedRuntime(Runtime):
         return get_runtime(self.runtime, self.target).preload if self.runtime in BUILT_IN else ()
 
     def load(self, artifact: Artifact, options: Mapping[str, str]) -> Executable:
-        if _already_isolated:
+        if is_isolated():
             return get_runtime(self.runtime, self.target).load(artifact, options)
         executable = _RemoteExecutable(self, next(self._numbers), artifact, dict(options))
         weakref.finalize(executable, self._dropped.append, executable.number)
@@ -99,6 +95,8 @@ class IsolatedRuntime(Runtime):
                 self._request("open", runtime, self.target, timeout=START_TIMEOUT)
             except ExportError as error:
                 self._worker.stop()
+                if isinstance(error, errors.DiskFull):
+                    raise
                 if self._has_started:
                     raise RuntimeCrash(f"the runtime {self.name} could not start again: {error}") from None
                 if isinstance(error, RuntimeFailure):
@@ -169,8 +167,7 @@ class _Server:
     """Answers an IsolatedRuntime's requests, in the subprocess."""
 
     def __init__(self) -> None:
-        global _already_isolated
-        _already_isolated = True
+        mark_isolated()
         self._executables: dict[int, Executable] = {}
 
     def __call__(self, message: Any, reply: Callable[[Any], None]) -> None:
@@ -185,7 +182,8 @@ class _Server:
         except MemoryError as error:
             reply((RuntimeCrash.__name__, f"the runtime ran out of memory: {error}"))
         except Exception as error:
-            reply((RuntimeFailure.__name__, f"{type(error).__name__}: {error}"))
+            failure = full_disk_behind(error) or RuntimeFailure(f"{type(error).__name__}: {error}")
+            reply((type(failure).__name__, str(failure)))
 
     def open(self, runtime: bytes, target: str) -> None:
         self._runtime = get_runtime(pickle.loads(runtime), target)

@@ -44,7 +44,7 @@ def supervise(control_descriptor: int, owner: int, preload: Sequence[str]) -> No
         with contextlib.suppress(Exception):
             importlib.import_module(module)
     gc.freeze()
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    signal.signal(signal.SIGTERM, lambda *_: _stop_listening(control))
     worker, scratch = 0, ""
     try:
         while os.getppid() == owner:
@@ -68,6 +68,12 @@ def supervise(control_descriptor: int, owner: int, preload: Sequence[str]) -> No
         if worker:
             _end(worker, scratch)
         os._exit(0)
+
+
+def _stop_listening(control: socket.socket) -> None:
+    """Ends the loop after the request in hand. An exception could cut the cleanup of a worker short."""
+    with contextlib.suppress(OSError):
+        control.shutdown(socket.SHUT_RD)
 
 
 def _end(worker: int, scratch: str) -> int:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from exporter._support.scratch import ScratchFolder
 from exporter.artifact.contents import Artifact
 from exporter.artifact.manifest import TensorSpec
 from exporter.errors import RuntimeFailure
@@ -30,8 +30,7 @@ class _Reference(Executable):
             name for name in _EXTENSIONS if any(f"{name} extension" in notice for notice in manifest.notices)
         ]
         target = _TARGET + f" extensions={','.join(named)}" * bool(named)
-        with tempfile.TemporaryDirectory(prefix="export-mlir-tosa-") as scratch:
-            folder = Path(scratch)
+        with ScratchFolder("tosa") as folder:
             (folder / "model.mlir").write_bytes(artifact.read(manifest.module))
             checks = f"--tosa-attach-target={target}", "--tosa-validate=strict-op-spec-alignment"
             self._call(folder, "tosa-opt", "model.mlir", *checks, "-o", "valid.mlir")
@@ -53,8 +52,7 @@ class _Reference(Executable):
             "ofm_name": outputs,
             "ofm_file": [f"{name}.npy" for name in outputs],
         }
-        with tempfile.TemporaryDirectory(prefix="export-mlir-tosa-") as scratch:
-            folder = Path(scratch)
+        with ScratchFolder("tosa") as folder:
             (folder / "model.tosa").write_bytes(self._serialized)
             (folder / "desc.json").write_text(json.dumps(description))
             for name, array in zip(inputs, arguments, strict=True):

@@ -21,6 +21,7 @@ from typing import Any, TypeAlias
 import psutil
 
 from exporter._support import processes
+from exporter._support.disk import require_room
 from exporter.errors import RuntimeCrash, RuntimeTimeout
 
 from .supervisor import NUMBER, START, STOP
@@ -147,7 +148,10 @@ class Worker:
 
     def _failure(self, kind: type[Exception], what: str = "") -> Exception:
         assert self._supervisor
-        status = self.stop()
+        try:
+            require_room()  # Before the worker's files are removed.
+        finally:
+            status = self.stop()
         return kind("\n".join([f"{self.name} {what or _describe_exit(status)}", *self._supervisor.tail()]))
 
     def stop(self) -> int | None:

@@ -1,5 +1,6 @@
 """A suite that does what its options say, so that the machinery can be tested without PyTorch."""
 
+import errno
 import itertools
 import os
 import time
@@ -31,10 +32,12 @@ def run(item, context):
         os.abort()
     if action == "raise":
         raise KeyError("a bug in the suite")
+    if action == "fill" and not Path(options["gate"]).exists():
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     while action == "wait" and not Path(options.get("gate", "no such file")).exists():
         time.sleep(0.02)
     time.sleep(options.get("pause", 0))
-    verdict = Verdict("pass" if action == "wait" else action)
+    verdict = Verdict("pass" if action in ("wait", "fill") else action)
     source = f"# {item.name} {'.' * (100 - number)}"
     reproducer = Reproducer(source, ("cat", "{folder}/model.py"), {"data/bytes": bytes([number % 256])})
     yield context.result(item.name, verdict, reproducer=reproducer if verdict.is_failure else None, **fields)

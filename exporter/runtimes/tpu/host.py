@@ -18,6 +18,7 @@ from typing import IO, Any
 import numpy as np
 
 from exporter._support import processes
+from exporter._support.disk import require_room
 from exporter.errors import RuntimeFailure
 from exporter.runtimes.toolchains import locate
 from exporter.runtimes.toolchains.programs import failure
@@ -67,6 +68,7 @@ class _Guest:
             if reply := self.replies.readline():
                 return json.loads(reply)
             status = processes.wait(self.process, _EXIT_WAIT_SECONDS)
+        require_room()
         raise failure(self.name, self.command, status, processes.read_log(self.log), timeout)
 
 

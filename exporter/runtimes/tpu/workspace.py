@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import re
-import shutil
-import tempfile
-import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
+from exporter._support.scratch import ScratchFolder
 from exporter.artifact.contents import Artifact
 from exporter.errors import ArtifactError, RuntimeUnavailable, UsageError
 from exporter.runtimes.options import THREADS, TIMEOUT, Options
@@ -28,8 +26,8 @@ class Workspace:
         self.timeout, self.threads = options[TIMEOUT], options[THREADS]
         self.tools = locate("tpu")
         self.manifest = artifact.manifest
-        self.folder = Path(tempfile.mkdtemp(prefix="export-mlir-tpu-"))
-        weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
+        self._scratch = ScratchFolder("tpu")
+        self.folder = self._scratch.path
         for name in artifact.files:
             (self.folder / name).write_bytes(artifact.read(name))
         self.module = self.folder / self.manifest.module

@@ -3,6 +3,7 @@
 import itertools
 import signal
 import sys
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -133,3 +134,15 @@ def test_threads_get_their_own_results_from_a_program_without_state(target, runt
     with ThreadPoolExecutor(4) as pool:
         results = pool.map(lambda value: run(torch.full((64, 64), float(value))).unique().item(), range(200))
         assert list(results) == [64 * value**2 for value in range(200)]
+
+
+def test_a_vendor_that_fails_after_updating_in_place_changes_nothing():
+    def fail_halfway(arrays):
+        arrays[1] += 1
+        raise OSError("the device was unplugged")
+
+    vendor = types.SimpleNamespace(compile=lambda folder, options: fail_halfway)
+    run = exporter.export(Counters(), (torch.ones(64),), target="onnx").compile(vendor)
+    with pytest.raises(exporter.RuntimeFailure, match="unplugged"):
+        run(torch.ones(64))
+    assert not any(value.any() for value in run.state.values())

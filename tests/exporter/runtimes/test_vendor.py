@@ -1,6 +1,7 @@
 import pickle
 import shlex
 import sys
+import threading
 import types
 
 import ml_dtypes
@@ -9,7 +10,7 @@ import pytest
 
 from exporter.artifact.contents import Artifact
 from exporter.artifact.manifest import Manifest, SymbolSpec, TensorSpec
-from exporter.errors import RuntimeCrash, RuntimeFailure, RuntimeUnavailable, UsageError
+from exporter.errors import RuntimeCrash, RuntimeFailure, RuntimeTimeout, RuntimeUnavailable, UsageError
 from exporter.runtimes import get_runtime, runtimes_for
 from exporter.runtimes.command import CommandRuntime
 from exporter.targets import TARGET_NAMES, get_target
@@ -171,3 +172,37 @@ def test_a_command_has_a_time_limit():
 def test_a_command_that_cannot_work_is_refused_at_once(template, error):
     with pytest.raises(error):
         CommandRuntime(template)
+
+
+def test_an_object_has_a_time_limit_and_works_again_afterwards():
+    released, hangs = threading.Event(), [True]
+
+    def run(arrays):
+        if hangs and hangs.pop():
+            released.wait()
+        return arrays
+
+    stuck = types.SimpleNamespace(compile=lambda folder, options: released.wait())
+    with pytest.raises(RuntimeTimeout, match=r"did not compile in 0\.05 s"):
+        get_runtime(stuck, "stablehlo").load(artifact(), {"timeout": "0.05"})
+    vendor = types.SimpleNamespace(compile=lambda folder, options: run)
+    executable = get_runtime(vendor, "stablehlo").load(artifact(), {"timeout": "1"})
+    with pytest.raises(RuntimeTimeout, match=r"did not run in 1 s \(the runtime option timeout\)"):
+        executable([X])
+    assert executable([X])[0].tolist() == X.tolist()
+    released.set()
+
+
+def test_all_of_an_objects_code_runs_in_one_thread():
+    threads = []
+
+    class Device:
+        def __init__(self):
+            threads.append(threading.current_thread())
+
+        def compile(self, folder, options):
+            threads.append(threading.current_thread())
+            return lambda arrays: threads.append(threading.current_thread()) or arrays
+
+    get_runtime(Device, "stablehlo").load(artifact(), {})([X])
+    assert threads == [threads[0]] * 3
