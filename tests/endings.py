@@ -17,7 +17,7 @@ HANGING = "setsid sleep 600 & touch begun; sleep 600"
 HANGING_COMMAND = shlex.join(["sh", "-c", HANGING, "{module}", "{inputs}", "{outputs}"])
 
 
-def start(words, folder, largest_file=None):
+def start(words, folder, largest_file=None, output=None):
     """`python -m WORDS` in the folder, with `tmp` there as its temporary folder."""
 
     def limit():
@@ -27,7 +27,8 @@ def start(words, folder, largest_file=None):
     environment = {"TMPDIR": str(folder / "tmp"), "PYTHONPATH": str(ROOT), "PYTHONDONTWRITEBYTECODE": "1"}
     return subprocess.Popen(
         [sys.executable, "-m", *words], cwd=folder, env=os.environ | environment, text=True,
-        stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, preexec_fn=limit if largest_file else None,
+        stdout=output or subprocess.DEVNULL, stderr=output or subprocess.PIPE,
+        preexec_fn=limit if largest_file else None,
     )  # fmt: skip
 
 

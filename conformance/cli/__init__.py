@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from exporter._support.disk import full_disk_behind
+from exporter._support.disk import drop_unwritable_output, full_disk_behind
 from exporter._support.termination import raising_on_termination
 from exporter.errors import ExportError
 
@@ -37,6 +37,7 @@ class _Commands(click.Group):
                 # A failure of the runtime under test is a verdict, so whatever arrives here stopped the run.
                 with contextlib.suppress(OSError):  # Standard error may be a file on the full disk.
                     click.echo(f"error: {full_disk_behind(error) or error}", err=True)
+                drop_unwritable_output()
                 ctx.exit(2)
             except KeyboardInterrupt:
                 ctx.exit(130)

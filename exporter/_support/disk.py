@@ -6,6 +6,7 @@ import contextlib
 import errno
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -49,6 +50,16 @@ def writing(path: str | os.PathLike[str]) -> Iterator[None]:
     except OSError as error:
         kind = DiskFull if full_disk_behind(error) else ArtifactError
         raise kind(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def drop_unwritable_output() -> None:
+    """Python would fail again at exit on text that it could not print, and replace the exit code with 120."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def require_room(folder: Path | None = None) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import click
 
+from exporter._support.disk import drop_unwritable_output
 from exporter._support.processes import stop_children
 from exporter._support.termination import Terminated, guarantee_termination, raising_on_termination
 
@@ -40,6 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return end.exit_code
         except (Exception, KeyboardInterrupt) as error:
             code = report_failure(terminal, error)
+            drop_unwritable_output()
             if arguments is None and isinstance(error, Terminated):
                 stop_children()  # A vendor's object or the model may have started some.
             return code

@@ -28,3 +28,8 @@ def test_a_case_that_meets_a_full_disk_gets_no_verdict_and_runs_again_on_a_resum
     (harness.folder / "room").touch()
     assert harness(*command).exit_code == 0
     assert [verdict for _, _, verdict in harness.verdicts()] == ["pass"] * 3
+
+
+def test_a_log_on_a_full_disk_gives_the_same_exit_code(tmp_path):
+    with (tmp_path / "log").open("w") as log:
+        assert start(FUZZ, tmp_path, largest_file=10, output=log).wait() == 2

@@ -80,3 +80,8 @@ def test_a_full_disk_is_an_error_of_its_own(folder, words, largest_file):
     message = process.communicate()[1]
     assert (process.returncode, list(folder.glob("**/*export-mlir*"))) == (2, [])
     assert message.startswith("error: cannot write") and message.endswith("File too large\n")
+
+
+def test_a_log_on_a_full_disk_gives_the_same_exit_code(folder):
+    with (folder / "log").open("w") as log:
+        assert start([*RUN, "--json"], folder, largest_file=10, output=log).wait() == 2
