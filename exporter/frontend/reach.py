@@ -24,11 +24,17 @@ def is_library(definition: object) -> bool:
     return (getattr(definition, "__module__", None) or "").partition(".")[0] in _LIBRARIES
 
 
-def _names_used(code: types.CodeType) -> Iterator[str]:
+def is_project_class(kind: type) -> bool:
+    """Whether the class is the user's own, and belongs to no installed package."""
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return not is_library(kind) and (file is None or is_project_code(file))
+
+
+def names_used(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names_used(constant)
+            yield from names_used(constant)
 
 
 class Variables:
@@ -39,7 +45,7 @@ class Variables:
         self._cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         self._globals = function.__globals__
         # An installed package keeps its caches and settings in globals, and those are not the model's state.
-        used = () if is_installed(code.co_filename) else _names_used(code)
+        used = () if is_installed(code.co_filename) else names_used(code)
         self._names = [*self._cells, *sorted(self._globals.keys() & set(used))]
 
     def __getitem__(self, name: str) -> object:
@@ -59,10 +65,6 @@ class Variables:
 
     def copy(self) -> dict[str, object]:
         return dict(self.items())
-
-    def update(self, values: dict[str, object]) -> None:
-        for name, value in values.items():
-            self[name] = value
 
 
 class Link(enum.Enum):

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
-import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-import numpy as np
 import torch
 
-from .reach import Reached, Variables, walk
+from .snapshot import Snapshot
 
 WIDER = {
     torch.float16: torch.float64,
@@ -44,38 +41,6 @@ class Copier:
         return self._storages[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()
 
 
-def _reachable_tensors(roots: Iterable[object], undo: contextlib.ExitStack) -> list[torch.Tensor]:
-    """The tensors that the roots reach. `undo` gets the steps that restore every container on the way."""
-    tensors: list[torch.Tensor] = []
-
-    def enter(step: Reached) -> bool:
-        value = step.value
-        if isinstance(value, torch.Tensor):
-            tensors.append(value)
-        elif isinstance(value, Variables):
-            undo.callback(value.update, value.copy())
-        elif isinstance(value, dict):
-            undo.callback(_restore_items, value, list(value.items()))
-        elif isinstance(value, list):
-            undo.callback(list.__setitem__, value, slice(None), list(value))
-        elif isinstance(value, (collections.deque, set)):
-            undo.callback(value.update if isinstance(value, set) else value.extend, list(value))
-            undo.callback(value.clear)
-        elif isinstance(value, torch.Generator):
-            undo.callback(value.set_state, value.get_state())
-        return True
-
-    walk(map(Reached, roots), enter)
-    return tensors
-
-
-def _restore_items(mapping: dict[object, object], items: list[tuple[object, object]]) -> None:
-    if len(mapping) != len(items) or any(mapping.get(key, mapping) is not value for key, value in items):
-        mapping.clear()
-        for key, value in items:
-            mapping[key] = value
-
-
 @contextlib.contextmanager
 def sandbox(*roots: object, wide: bool = False) -> Iterator[Copier]:
     """Inside, every tensor that the roots reach holds a copy of its data, in float64 if `wide`.
@@ -85,12 +50,15 @@ def sandbox(*roots: object, wide: bool = False) -> Iterator[Copier]:
     copy = Copier(wide)
     with contextlib.ExitStack() as undo:
         undo.callback(torch.set_rng_state, torch.get_rng_state())
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())
+        snapshot = Snapshot(("", root) for root in roots)
+        undo.callback(snapshot.restore)
+        for value in snapshot.objects:
+            if type(value) is torch.Generator:
+                undo.callback(value.set_state, value.get_state())
         # The fused inference path zeroes padded positions, which the model as written does not.
         undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
-        for tensor in _reachable_tensors(roots, undo):
+        for tensor in snapshot.tensors():
             if not (tensor.is_meta or tensor.is_quantized or torch.nn.parameter.is_lazy(tensor)):
                 if tensor.is_leaf:
                     undo.callback(setattr, tensor, "grad", tensor.grad)

@@ -40,6 +40,8 @@ DATA_DEPENDENT_ERRORS = (
 )
 NEWEST_TESTED = (2, 14)
 MOST_CACHED_CALLS = 10_000  # About 25 MB.
+# A recurrent layer lists its weights here, and lists them anew whenever a call finds other weights.
+RECURRENT_WEIGHT_LISTS = ("_flat_weights", "_flat_weight_refs")
 MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
 
 

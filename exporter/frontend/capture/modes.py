@@ -67,11 +67,16 @@ def capture_gradients(
     loss_scale: float = 1.0,
 ) -> Captured:
     announce("tracing the model and its gradients")
-    return capture(
-        "gradients",
-        make_call(model, args, kwargs, dynamic_shapes),
-        functools.partial(_gradients, checked_scale(loss_scale)),
-    )
+    call = make_call(model, args, kwargs, dynamic_shapes)
+    call.run_in_eager = functools.partial(_eager_gradients, call)
+    return capture("gradients", call, functools.partial(_gradients, checked_scale(loss_scale)))
+
+
+def _eager_gradients(call: Call) -> None:
+    with torch.enable_grad():
+        results, _ = structure.flatten(call.model(*call.args, **call.kwargs), "output")
+    flowing = [result for result in results.values() if result.requires_grad]
+    torch.autograd.backward(flowing, [torch.ones_like(result) for result in flowing])
 
 
 def differentiate(

@@ -1,18 +1,17 @@
-"""Puts traced tensors into the user's modules for the length of a trace, and restores them afterwards."""
+"""Finds and names the places where a model keeps its tensors."""
 
 from __future__ import annotations
 
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from exporter.artifact.manifest import Role
-from exporter.frontend.reach import ABSENT, Link, Reached, Variables, is_library, walk
+from exporter.frontend.reach import ABSENT, Link, Reached, Variables, is_project_class, walk
 from exporter.frontend.source_files import is_project_code
 
 _MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
@@ -39,19 +38,12 @@ class Place:
 
 
 @dataclass
-class _Snapshot:
-    """A list, dict, set or `Variables`, with a copy of what it held before the trace."""
+class _Holder:
+    """A list, a dict or `Variables`."""
 
     container: Any
-    before: Any
     prefix: str
     role: Role | None
-    has_places: bool  # False for a container that is only restored.
-
-    def restore(self) -> None:
-        if not isinstance(self.container, Variables):
-            self.container.clear()
-        (self.container.extend if isinstance(self.container, list) else self.container.update)(self.before)
 
 
 def reachable_modules(model: object) -> dict[str, torch.nn.Module]:
@@ -85,31 +77,28 @@ class ModuleState:
     def __init__(self, model: object) -> None:
         self.modules = reachable_modules(model)
         self.paths = {id(module): path for path, module in self.modules.items()}
-        self._snapshots: dict[int, _Snapshot] = {}
+        self._holders: dict[int, _Holder] = {}
         for path, module in self.modules.items():
             for table, role in _TABLES.items():
                 self._remember(getattr(module, table), f"{path}." if path else "", role)
         for path, module in self.modules.items():
             self._remember_attributes(vars(module), f"{path}." if path else "")
-            for field in _MODULE_FIELDS:  # Submodules and hooks.
-                self._remember(vars(module).get(field), "", None, has_places=False)
         roots = [
-            Reached(place.original, key=place.name) for place in self.places() if place.role is Role.CONSTANT
+            Reached(place.original, key=place.name) for place in self._places() if place.role is Role.CONSTANT
         ]
         methods = dict.fromkeys(type(module).forward for module in self.modules.values())
         roots += [Reached(method, key="globals") for method in methods]
         walk([*roots, Reached(model)], self._enter_outer)
 
-    def _remember(self, container: object, prefix: str, role: Role | None, has_places: bool = True) -> bool:
+    def _remember(self, container: object, prefix: str, role: Role | None) -> bool:
         """False if the container is known already, or is no container."""
-        if id(container) in self._snapshots or not isinstance(container, (list, dict, set, Variables)):
+        if id(container) in self._holders or not isinstance(container, (list, dict, Variables)):
             return False
-        has_places = has_places and not isinstance(container, set)
-        self._snapshots[id(container)] = _Snapshot(container, container.copy(), prefix, role, has_places)
+        self._holders[id(container)] = _Holder(container, prefix, role)
         return True
 
     def _remember_attributes(self, container: object, prefix: str) -> None:
-        if self._remember(container, prefix, Role.CONSTANT) and not isinstance(container, set):
+        if self._remember(container, prefix, Role.CONSTANT):
             for key, item in _items(container):
                 self._remember_attributes(item, f"{prefix}{key}.")
 
@@ -119,7 +108,7 @@ class ModuleState:
         if isinstance(value, (torch.Tensor, torch.nn.Module)):
             return False
         if step.holder and step.link is Link.ITEM:
-            is_remembered = id(step.holder.value) in self._snapshots
+            is_remembered = id(step.holder.value) in self._holders
             if not is_remembered or step.key in _MODULE_FIELDS:
                 return False
         if isinstance(value, Variables):
@@ -127,39 +116,21 @@ class ModuleState:
         if isinstance(value, (list, dict)) and (len(value) <= _LONGEST_OUTER or step.link is Link.ATTRIBUTES):
             return self._remember(value, step.prefix, None)
         is_plain = isinstance(value, (types.MethodType, types.FunctionType, types.SimpleNamespace))
-        return is_plain or _is_project_class(type(value))
+        return is_plain or is_project_class(type(value))
 
-    def places(self) -> Iterator[Place]:
-        """Every item that is there now or was there before."""
-        for snapshot in self._snapshots.values():
-            if snapshot.has_places:
-                container, old = snapshot.container, dict(_items(snapshot.before))
-                for key in {**old, **dict(_items(container))}:
-                    yield Place(
-                        f"{snapshot.prefix}{key}", snapshot.role, container, key, old.get(key, ABSENT)
-                    )
+    def _places(self) -> list[Place]:
+        return [
+            Place(f"{holder.prefix}{key}", holder.role, holder.container, key, item)
+            for holder in self._holders.values()
+            for key, item in _items(holder.container)
+        ]
+
+    def tensor_places(self) -> list[Place]:
+        return [place for place in self._places() if isinstance(place.original, torch.Tensor)]
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """The tensors that the places hold now, under each of their names."""
-        held = ((place.name, place.get()) for place in self.places())
-        return {name: value for name, value in held if isinstance(value, torch.Tensor)}
-
-    def substitute(self, stand_in: Callable[[Place, Role], torch.Tensor]) -> None:
-        """Replace each tensor in the modules' own attributes."""
-        for place in list(self.places()):
-            if isinstance(place.original, torch.Tensor) and place.role is not None:
-                place.container[place.key] = stand_in(place, place.role)
-
-    def restore(self) -> None:
-        for snapshot in self._snapshots.values():
-            snapshot.restore()
-
-
-def _is_project_class(kind: type) -> bool:
-    if is_library(kind):
-        return False
-    methods = [member for member in vars(kind).values() if isinstance(member, types.FunctionType)]
-    return not methods or is_project_code(methods[0].__code__.co_filename)
+        return {place.name: place.original for place in self.tensor_places()}
 
 
 def _items(container: Any) -> list[tuple[Any, Any]]:

@@ -1,9 +1,11 @@
-"""Traces the user's optimizer's own `step`, on a stand-in whose parameters and state are traced tensors."""
+"""Traces the user's optimizer's own `step`, with traced tensors for its parameters and state."""
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections import OrderedDict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from torch import Tensor, fx
 from exporter.artifact.manifest import Role
 from exporter.errors import UsageError
 from exporter.frontend import torch_private
+from exporter.frontend.reach import is_library
 from exporter.ir import Inexpressible
 
 from .session import Session
@@ -52,6 +55,15 @@ class _State(dict[str, Any]):
         self._session = session
         self._parameter = parameter
         self.names: dict[str, str] = {}
+
+    def setdefault(self, key: str, default: Any = None) -> Any:
+        if key not in self:
+            self[key] = default
+        return self[key]
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        for key, value in dict(*args, **kwargs).items():
+            self[key] = value
 
     def __setitem__(self, key: str, value: Any) -> None:
         if key in self or not isinstance(value, (Tensor, int, float)):
@@ -103,6 +115,10 @@ class TracedOptimizer:
         self._session = session
         self._real = optimizer
         self._names = names
+        self._is_sgd = any(
+            isinstance(each, torch.optim.SGD) and each.state is optimizer.state
+            for each in _with_wrapped(optimizer)
+        )
         closure = inspect.signature(type(optimizer).step).parameters.get("closure")
         if closure and closure.default is closure.empty:
             raise Inexpressible(f"{type(optimizer).__name__} runs the model several times in a step")
@@ -112,23 +128,70 @@ class TracedOptimizer:
 
     def step(self) -> None:
         """Call this once the gradients are in the traced parameters."""
-        stand_in = object.__new__(type(self._real))
-        vars(stand_in).update({key: value for key, value in vars(self._real).items() if key != "step"})
-        stand_in.state = _Table()
-        stand_in.param_groups = [
-            self._group(*pair, stand_in.state) for pair in enumerate(self._real.param_groups)
-        ]
+        real, table = self._real, _Table()
+        optimizers = _with_wrapped(real)
         if any(
-            isinstance(value, OrderedDict) and value and "_step_" in key
-            for key, value in vars(stand_in).items()
+            isinstance(value, OrderedDict) and value and "_step_" in key for key, value in vars(real).items()
         ):
             raise Inexpressible("the optimizer has step hooks, which an exported step cannot run")
-        inspect.unwrap(type(stand_in).step, stop=_is_past_profiler)(stand_in)
-        for state in stand_in.state.values():
-            for key, name in state.names.items():
-                traced = self._session.traced[name]
-                if state[key] is not traced:
-                    self._session.rebound[name] = state[key].to(traced.dtype)
+        groups = [self._group(*pair, table) for pair in enumerate(real.param_groups)]
+        before = [{**group, "params": list(group["params"])} for group in groups]
+        known = {traced: set(state) for traced, state in table.items()}
+        with _stepping_on(optimizers, groups, table):
+            # A scheduler wraps the step only to note that it was called.
+            if "step" in vars(real) and not _is_schedulers_wrapper(real.step):
+                real.step()
+            else:
+                inspect.unwrap(type(real).step, stop=_is_past_profiler)(real)
+            if list(map(id, real.param_groups)) != list(map(id, groups)) or real.state is not table:
+                raise Inexpressible("the optimizer's step replaces its parameter groups or its state")
+        for index, pair in enumerate(zip(before, groups, strict=True)):
+            self._keep_group(index, *pair)
+        # PyTorch's own optimizers take the step that makes their state as they take every other.
+        is_plain = is_library(type(real)) and "step" not in vars(real)
+        for parameter, traced in self.parameters.items():
+            self._keep_state(parameter, table.get(traced), None if is_plain else known[traced])
+
+    def _keep_group(self, index: int, before: dict[str, Any], after: dict[str, Any]) -> None:
+        """The program follows the learning rate. Other changes go to the real group, as Python state."""
+        real, name = self._real.param_groups[index], rate_name(index)
+        if list(map(id, before["params"])) != list(map(id, after["params"])):
+            raise Inexpressible(f"the optimizer's step changes the parameters of its group {index}")
+        for key in before.keys() - after.keys():
+            del real[key]
+        for key, value in after.items():
+            if key == "lr" and name in self._session.traced:
+                rate = self._session.traced[name]
+                if value is not before[key] or torch_private.version_of(value):
+                    value = (
+                        value if isinstance(value, Tensor) else torch.scalar_tensor(value, dtype=rate.dtype)
+                    )
+                    self._session.rebound[name] = value.to(rate.dtype)
+            elif key != "params" and (key not in before or value is not before[key]):
+                real[key] = value
+
+    def _keep_state(self, parameter: Tensor, state: _State | None, known: set[str] | None) -> None:
+        """The program follows tensors and numbers. Anything else goes to the real state, as Python state.
+
+        So does each entry that is not `known`, so that a step which finds the entry is traced too.
+        """
+        if not isinstance(state, _State) or state.names.keys() - state.keys():
+            raise Inexpressible(f"the optimizer's step discards state of {self._names[parameter]}")
+        real = self._real.state.get(parameter, {})
+        for key in real.keys() - state.keys():
+            del real[key]
+        for key, value in state.items():
+            if key not in state.names:
+                if key not in real or real[key] is not value:
+                    self._real.state[parameter][key] = value
+                continue
+            name = state.names[key]
+            traced = self._session.traced[name]
+            if value is not traced:
+                value = value if isinstance(value, Tensor) else torch.full_like(traced, value)
+                self._session.rebound[name] = value.to(traced.dtype)
+            if known is not None and key not in known:
+                self._real.state[parameter][key] = self._session.inputs[name].value
 
     def _group(self, index: int, real: dict[str, Any], table: _Table) -> dict[str, Any]:
         group = {**real, **{key: plain for key, plain in _PLAIN.items() if key in real}}
@@ -144,7 +207,7 @@ class TracedOptimizer:
             for key, value in known.items():
                 state[key] = value
             fresh = known.get("momentum_buffer") is None and traced.grad is not None
-            if isinstance(self._real, torch.optim.SGD) and real["momentum"] and fresh:
+            if self._is_sgd and real["momentum"] and fresh:
                 self._start_momentum(state, parameter, traced, real)
         return group
 
@@ -162,6 +225,46 @@ class TracedOptimizer:
             advance = first * (group["dampening"] / group["momentum"])
             state["momentum_buffer"] = torch.where(state[STARTED_KEY], state["momentum_buffer"], advance)
             state[STARTED_KEY] = torch.ones_like(state[STARTED_KEY])
+
+
+def _with_wrapped(outermost: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:
+    """The optimizer, and those that it holds, as Lookahead holds the one that makes its fast steps."""
+    found = [outermost]
+    for optimizer in found:
+        for value in vars(optimizer).values():
+            for held in value if isinstance(value, (list, tuple)) else [value]:
+                if isinstance(held, torch.optim.Optimizer) and held not in found:
+                    found.append(held)
+    return found
+
+
+@contextlib.contextmanager
+def _stepping_on(
+    optimizers: list[torch.optim.Optimizer], groups: list[dict[str, Any]], table: _Table
+) -> Iterator[None]:
+    """Inside, each optimizer has the traced groups and state in place of those it shares with the first."""
+    traced = dict(zip(map(id, optimizers[0].param_groups), groups, strict=True))
+    shared = optimizers[0].state
+    with contextlib.ExitStack() as undo:
+        for optimizer in optimizers:
+            attributes = vars(optimizer)  # A wrapper may have properties that lead to the optimizer inside.
+            real = {key: attributes[key] for key in ("state", "param_groups") if key in attributes}
+            undo.callback(attributes.update, real)
+            if real.get("state") is shared:
+                attributes["state"] = table
+            if "param_groups" in real:
+                groups = [traced.get(id(group), group) for group in real["param_groups"]]
+                if optimizer.state is not table and optimizer.state is not shared:
+                    # State that the optimizer keeps to itself is keyed by the real parameters.
+                    pairs = zip(groups, real["param_groups"], strict=True)
+                    groups = [{**group, "params": own["params"]} for group, own in pairs]
+                attributes["param_groups"] = groups
+        yield
+
+
+def _is_schedulers_wrapper(step: Any) -> bool:
+    code = getattr(step, "__code__", None)
+    return code is not None and code.co_filename == torch.optim.lr_scheduler.__file__
 
 
 def _is_past_profiler(function: Any) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import dataclasses
+import linecache
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -40,6 +41,12 @@ def locate(frames: Iterable[tuple[FrameType, int]], module_paths: Mapping[int, s
     path = frame.f_code.co_filename
     file = portable_name(path, str(frame.f_globals.get("__name__")))
     return Origin(file, number, module or "", path=path)
+
+
+def quoted(origin: Origin) -> str:
+    """The place, and below it the text of its line."""
+    text = linecache.getline(origin.path, origin.line).strip()
+    return f"{origin}\n    {text}" if text else str(origin)
 
 
 _GIVEN: contextvars.ContextVar[Origin | None] = contextvars.ContextVar("given_origin", default=None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -19,17 +19,18 @@ from exporter.artifact.seed import SEED_NAME
 from exporter.errors import UsageError
 from exporter.frontend import structure, torch_private
 from exporter.frontend.extensions import user_composites
+from exporter.frontend.reach import ABSENT
 from exporter.frontend.tensors import region_of
 from exporter.ir import Inexpressible
 
 from .captured import Captured, Slot
+from .caught import CatchWatcher, UnwatchedRecorder
 from .control_flow import ControlFlow
 from .draws import SeededDraws, next_seed, numbered_streams, seed_tensor
 from .dynamic_sizes import DynamicSizes
 from .kernels import COMPOSITES
 from .module_state import ModuleState, Place
 from .origins import OriginTracker
-from .recorder import Recorder
 from .regions import Region
 from .torch_calls import TorchCalls
 
@@ -49,17 +50,23 @@ class Call:
     # For a training step with a loss function: one item, which follows the positional arguments.
     labels: tuple[Any, ...] = ()
     loss_fn: Any = None
+    optimizer: torch.optim.Optimizer | None = None
+    # Does on real tensors all that is traced, where that is more than the model's call.
+    run_in_eager: Callable[[], object] | None = None
 
 
 class Session:
     """Inside `tracing()`, the model's own tensors and its arguments are traced stand-ins."""
 
-    def __init__(self, call: Call, pinned: Mapping[str, int], outermost: FrameType) -> None:
+    def __init__(
+        self, call: Call, pinned: Mapping[str, int], outermost: FrameType, watcher: CatchWatcher
+    ) -> None:
         self.call = call
         self.state = ModuleState(call.model)
         self.fake_mode = torch_private.new_fake_mode()
         self.origins = OriginTracker(outermost, self.state.paths)
-        self.recorder = Recorder(self.fake_mode, self.origins.current)
+        self.recorder = UnwatchedRecorder(self.fake_mode, self.origins.current)
+        self.recorder.watcher = watcher
         self.sizes = DynamicSizes(self.fake_mode.shape_env, pinned)
         self.inputs: dict[str, Slot] = {}
         self.outputs: dict[str, Slot] = {}
@@ -68,11 +75,16 @@ class Session:
         self.notices: list[str] = []
         self._user_seed = torch.initial_seed()
         self._names: dict[int, str] = {}  # The input for each real tensor of the model.
-        outer = [
-            place
-            for place in self.state.places()
-            if place.role is None and isinstance(place.original, torch.Tensor)
+        self._reals: dict[int, torch.Tensor] = {}  # The real tensor for each of those inputs' stand-ins.
+        self._held: list[Place] = []  # The places that start the call with their own tensor.
+        self._finals: dict[str, torch.Tensor] = {}  # What the call has put in those places instead.
+        self._weight_lists = [
+            (module, {name: vars(module)[name] for name in torch_private.RECURRENT_WEIGHT_LISTS})
+            for module in self.state.modules.values()
+            if isinstance(module, torch.nn.RNNBase)
         ]
+        self._tensor_places = self.state.tensor_places()
+        outer = [place for place in self._tensor_places if place.role is None]
         self._outer_names = {id(place.original): place.name for place in reversed(outer)}
         examples, self.arguments = structure.flatten_arguments(
             call.model, call.args, call.kwargs, call.labels
@@ -113,6 +125,20 @@ class Session:
         self.traced[name] = traced
         return traced
 
+    def add_leftover(
+        self, dtype: torch.dtype, shape: Sequence[Any], strides: Sequence[int] | None
+    ) -> torch.Tensor:
+        """An argument that stands for a tensor which an earlier call left in Python."""
+        with torch_private.outside_the_trace(), self.fake_mode:
+            fake = (
+                torch.empty(shape, dtype=dtype)
+                if strides is None
+                else _strided_like(shape, strides, 0, dtype)
+            )
+            traced = torch_private.to_functional(fake)
+        self.recorder.add_input(fake)
+        return traced
+
     def add_output(
         self, name: str, role: Role, value: Any, of: str | None = None, rebinds: bool = False
     ) -> str:
@@ -133,7 +159,11 @@ class Session:
         """The stand-in of a real tensor, which gets the name and the role if it is new."""
         if id(tensor) not in self._names:
             self.add_input(name, role, tensor)
-            self._names[id(tensor)] = next(reversed(self.inputs))
+            name = self._names[id(tensor)] = next(reversed(self.inputs))
+            if type(tensor) in (torch.Tensor, torch.nn.Parameter):
+                # Attributes that the model sets on a tensor are Python state like any other.
+                self.traced[name].__dict__ = tensor.__dict__
+            self._reals[id(self.traced[name])] = tensor
         return self.traced[self._names[id(tensor)]]
 
     def _adopt_stray(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -152,27 +182,59 @@ class Session:
         """The input that stands for one of the model's real tensors."""
         return self._names.get(id(tensor))
 
+    def real_behind(self, stand_in: torch.Tensor) -> torch.Tensor | None:
+        """The model's real tensor that a traced tensor stands for, from one call to the next."""
+        real = self._reals.get(id(stand_in))
+        return None if real is None or self._names[id(real)] in self._finals else real
+
+    def substitute_tensors(self) -> None:
+        """Put the stand-ins into the modules' own attributes."""
+        self._held = [place for place in self._tensor_places if place.get() is place.original]
+        for place in self._held:
+            if place.role is not None:
+                place.container[place.key] = self.traced[self._names[id(place.original)]]
+
+    def release_tensors(self) -> None:
+        """Put the real tensors back wherever the program follows what the call did to them.
+
+        The traced tensors that remain in the user's objects are state that the program does not keep.
+        """
+        for module, lists in self._weight_lists:
+            vars(module).update(lists)
+        for place in self._held:
+            if (name := self.name_of(place.original)) is not None:
+                stand_in, now = self.traced[name], place.get()
+                now = stand_in if now is place.original else now
+                is_followed = now is self._finals.get(name, stand_in) and _have_one_type(now, stand_in)
+                if now is not ABSENT:
+                    place.container[place.key] = place.original if is_followed else now
+
+    def copy_constants(self) -> None:
+        """A constant may share its memory with a NumPy array that is about to be restored."""
+        with torch_private.outside_the_trace():
+            for node in self.recorder.graph.find_nodes(op="get_attr"):
+                node.meta["constant"] = node.meta["constant"].clone()
+
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
-        try:
-            self.state.substitute(self._adopt_place)
-            self.calls.name_tensors(self.traced.values())
-            with (
-                numbered_streams(),
-                self.fake_mode,
-                torch_private.tracing_context(),
-                torch_private.python_composites(COMPOSITES | user_composites()),
-                self.recorder,
-                SeededDraws(self._seed),
-                torch_private.functionalization(),
-                self.calls,
-                torch_private.uncompiled_control_flow(),
-                ControlFlow(self.recorder, self._draws_numbers),
-                torch.nn.modules.module.register_module_buffer_registration_hook(self._refuse_unknown_module),
-            ):
-                yield
-        finally:
-            self.state.restore()
+        for place in self._tensor_places:
+            if place.role is not None:
+                self._adopt_place(place, place.role)
+        self.calls.name_tensors(self.traced.values())
+        with (
+            numbered_streams(),
+            self.fake_mode,
+            torch_private.tracing_context(),
+            torch_private.python_composites(COMPOSITES | user_composites()),
+            self.recorder,
+            SeededDraws(self._seed),
+            torch_private.functionalization(),
+            self.calls,
+            torch_private.uncompiled_control_flow(),
+            ControlFlow(self.recorder, self._draws_numbers),
+            torch.nn.modules.module.register_module_buffer_registration_hook(self._refuse_unknown_module),
+        ):
+            yield
 
     def _draws_numbers(self, region: Region) -> bool:
         return SEED_NAME in self.inputs and self.inputs[SEED_NAME].node in region.outer_nodes()
@@ -210,7 +272,8 @@ class Session:
 
     def add_updates(self) -> None:
         """Make an output of each input that was written to or replaced."""
-        rebound = self.rebound | self._rebound_state() | self._rebound_arguments()
+        self._finals = self._rebound_state()
+        rebound = self.rebound | self._finals | self._rebound_arguments()
         if SEED_NAME in self.inputs:
             rebound[SEED_NAME] = next_seed(self.traced[SEED_NAME])
         updated = set()
@@ -232,19 +295,19 @@ class Session:
         self._refuse_shared_memory(updated)
 
     def _rebound_state(self) -> dict[str, torch.Tensor]:
+        """Of several places that hold one tensor, the first decides what the next call gets."""
         finals: dict[str, torch.Tensor] = {}
-        for place in self.state.places():
-            if isinstance(place.original, torch.Tensor) and id(place.original) in self._names:
-                name, now = self._names[id(place.original)], place.get()
-                if now is place.original:
-                    continue
-                if not isinstance(now, torch.Tensor):
-                    if self.inputs[name].node.users:
-                        raise Inexpressible(f"{place.name} stops being a tensor during the call")
-                elif finals.setdefault(name, now) is not now and place.role is not Role.CONSTANT:
-                    raise Inexpressible(
-                        f"{place.name} and {name} are one tensor before the call, but not after it"
-                    )
+        for place in self._held:
+            name, now = self.name_of(place.original), place.get()
+            if name is None or now is place.original:
+                continue
+            if not isinstance(now, torch.Tensor):
+                if self.inputs[name].node.users:
+                    raise Inexpressible(f"{place.name} stops being a tensor during the call")
+            elif finals.setdefault(name, now) is not now and place.role in (Role.PARAMETER, Role.BUFFER):
+                raise Inexpressible(
+                    f"{place.name} and {name} are one tensor before the call, but not after it"
+                )
         return {name: final for name, final in finals.items() if final is not self.traced[name]}
 
     def _rebound_arguments(self) -> dict[str, torch.Tensor]:
@@ -284,6 +347,11 @@ class Session:
             kind, graph, inputs, outputs, self.arguments, results, self.sizes, self.fake_mode, self.calls.log,
             notices=self.notices,
         )  # fmt: skip
+
+
+def _have_one_type(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+    """Compares the sizes as text, since comparing symbolic ones would add a guard."""
+    return ours is theirs or (ours.dtype, str(ours.shape)) == (theirs.dtype, str(theirs.shape))
 
 
 def _strided_like(

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import linecache
 import logging
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import NoReturn
 
 import torch
@@ -19,9 +20,13 @@ from exporter.frontend.sandbox import sandbox
 from exporter.frontend.structure import Tree
 from exporter.ir import Inexpressible, Origin
 
-from . import python_state
+from . import later_calls
 from .captured import Captured
-from .origins import locate
+from .caught import CatchWatcher, Caught
+from .digests import Digests
+from .later_calls import Outcome
+from .origins import locate, quoted
+from .python_state import Start, state_before
 from .rehearsal import OVERLAP, gist
 from .session import Call, Session
 
@@ -37,16 +42,11 @@ _NOISY_LOGGERS = (
 
 
 def capture(kind: str, call: Call, body: Body, pinned: Mapping[str, int] | None = None) -> Captured:
-    captured, changes = _trace(kind, call, body, pinned or {}, [])
-    if changes:
-        names = ", ".join(place.name for place, _ in changes[:3])
-        second, _ = _trace(kind, call, body, pinned or {}, changes)
-        if python_state.listing(second.graph) != python_state.listing(captured.graph):
-            raise UnsupportedError(
-                f"the model keeps state in Python ({names}), so its second call differs from its first.\n"
-                "Keep that state in a buffer (register_buffer), or pass it in and return it."
-            )
-        captured.notices.append(f"the model sets Python attributes ({names}); the exported program does not")
+    with state_before(call) as state:
+        tracer = _Tracer(kind, call, body, pinned or {})
+        captured, outcome = tracer.trace(Start(state))
+        if outcome is not None:
+            captured.notices += later_calls.follow(outcome, tracer.trace_later_call)
     if pinned is None:
         _refuse_fixed_sizes(captured)
     if isinstance(call.model, torch.nn.Module) and call.model.training and kind != "train_step":
@@ -57,64 +57,128 @@ def capture(kind: str, call: Call, body: Body, pinned: Mapping[str, int] | None 
     return captured
 
 
-def _trace(
-    kind: str, call: Call, body: Body, pinned: Mapping[str, int], changes: python_state.Changes
-) -> tuple[Captured, python_state.Changes]:
-    loggers = {logger: logger.disabled for logger in map(logging.getLogger, _NOISY_LOGGERS)}
-    paths: Mapping[int, str] = {}
-    session = None
-    try:
-        for logger in loggers:
+@dataclass
+class _Tracer:
+    kind: str
+    call: Call
+    body: Body
+    pinned: Mapping[str, int]
+
+    def trace_later_call(self, start: Start) -> Outcome:
+        _, outcome = self.trace(start)
+        assert outcome is not None
+        return outcome
+
+    def trace(self, start: Start) -> tuple[Captured, Outcome | None]:
+        """There is no outcome for a first call that leaves the Python state as it was."""
+        watcher = CatchWatcher()
+        paths: Mapping[int, str] = {}
+        session, is_first = None, start.state is start.state.first
+        try:
+            with _quiet_loggers(), torch.inference_mode(False):
+                session = Session(self.call, self.pinned, sys._getframe(), watcher)
+                paths = session.state.paths
+                try:
+                    results, outcome = self._run(session, start, watcher)
+                finally:
+                    start.state.first.snapshot.restore()
+            if is_first and not self.pinned:
+                _refuse_invalid_calls(session, traced=True)
+            captured = session.finish(self.kind, results)
+        except (Exception, SystemExit) as error:
+            for caught in watcher.caught():
+                if caught.is_refusal:  # The model has put an error of its own in the refusal's place.
+                    _refuse_caught(caught, paths)
+            if isinstance(error, (ExportError, SystemExit)):
+                raise
+            if session and is_first and not self.pinned:
+                _refuse_invalid_calls(session, traced=False)
+            origin = locate(reversed(list(traceback.walk_tb(error.__traceback__))), paths)
+            _refuse_known(error, origin)
+            if is_first and _eager_error(self.call):
+                raise ModelError(f"the model fails on the example inputs: {_summary(error)}") from error
+            _refuse_untraceable(error, origin)
+        for caught in watcher.caught():
+            if caught.is_refusal or (
+                caught.may_come_from_tracing() and caught.course not in self._caught_in_eager
+            ):
+                _refuse_caught(caught, paths)
+        return captured, outcome
+
+    def _run(self, session: Session, start: Start, watcher: CatchWatcher) -> tuple[Tree, Outcome | None]:
+        before, first = start.state, start.state.first
+        with session.tracing(), start.applied(session):
+            if start.watched:
+                before = before.now(session, Digests(session, start.given))
+            session.substitute_tensors()
+            with watcher.watching():
+                results = self.body(session)
+            session.add_updates()
+            session.release_tensors()
+            first.refuse_shared_arrays(session)
+            if before is first and not first.snapshot.is_changed():
+                return results, None
+            session.copy_constants()
+            digests = Digests(session, start.given)
+            effects = digests.effects() | {"results": repr(results)}
+            guards = {str(guard.expr) for guard in session.fake_mode.shape_env.guards}
+            return results, Outcome(effects, guards, digests.origins(), before, first.now(session, digests))
+
+    @functools.cached_property
+    def _caught_in_eager(self) -> set[Hashable]:
+        watcher = CatchWatcher()
+        with watcher.watching():
+            _eager_error(self.call, whole=True)
+        return {caught.course for caught in watcher.caught()}
+
+
+@contextlib.contextmanager
+def _quiet_loggers() -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        for logger in map(logging.getLogger, _NOISY_LOGGERS):
+            undo.callback(setattr, logger, "disabled", logger.disabled)
             logger.disabled = True
-        with torch.inference_mode(False):
-            session = Session(call, pinned, sys._getframe())
-            paths = session.state.paths
-            with python_state.host_randomness_kept(session.notices), session.tracing():
-                python_state.apply_changes(session, changes)
-                results = body(session)
-                session.add_updates()
-                changes = python_state.python_changes(session)
-        if not pinned:
-            _refuse_invalid_calls(session, traced=True)
-        return session.finish(kind, results), changes
-    except ExportError:
-        raise
-    except Exception as error:
-        if session and not pinned:
-            _refuse_invalid_calls(session, traced=False)
-        _explain(error, call, locate(reversed(list(traceback.walk_tb(error.__traceback__))), paths))
-    finally:
-        for logger, disabled in loggers.items():
-            logger.disabled = disabled
-
-
-def _quoted(origin: Origin) -> str:
-    text = linecache.getline(origin.path, origin.line).strip()
-    return f"{origin}\n    {text}" if text else str(origin)
+        yield
 
 
 def _refuse(what: str, reason: str, origin: Origin, advice: str, cause: Exception) -> NoReturn:
-    place = f", at {_quoted(origin)}" if origin.file else ""
+    place = f", at {quoted(origin)}" if origin.file else ""
     message = f"{reason}{place}\n{advice}".rstrip()
     raise UnsupportedError(message, [Refusal(what, reason, str(origin))]) from cause
 
 
-def _explain(error: Exception, call: Call, origin: Origin) -> NoReturn:
+def _refuse_caught(caught: Caught, paths: Mapping[int, str]) -> NoReturn:
+    origin, handler = locate(reversed(caught.frames), paths), locate(caught.frames[:1], {})
+    note = (
+        f"\nThe model catches this error{f' around {handler}' * bool(handler.file)}, "
+        "and would be exported along a path that it does not take in eager PyTorch."
+    )
+    if isinstance(caught.error, ExportError):
+        raise caught.error
+    _refuse_known(caught.error, origin, note)
+    _refuse_untraceable(caught.error, origin, note)
+
+
+def _refuse_known(error: Exception, origin: Origin, note: str = "") -> None:
     if isinstance(error, torch_private.DATA_DEPENDENT_ERRORS):
         what = str(getattr(error, "func", "Python control flow, or a Python number,"))
         advice = "A tensor's values are not known at export time. Use torch.where, torch.cond or a mask."
-        _refuse(what.split(",")[0], f"{what} depends on the data in a tensor", origin, advice, error)
+        _refuse(what.split(",")[0], f"{what} depends on the data in a tensor", origin, advice + note, error)
     if isinstance(error, Inexpressible):
-        _refuse("capture", f"the model cannot be exported: {error}", origin, "", error)
-    summary = f"{type(error).__name__}: {str(error).strip() or 'no message'}"
-    if _eager_error(call):
-        raise ModelError(f"the model fails on the example inputs: {summary}") from error
-    what = str(getattr(error, "func", "capture"))
+        _refuse("capture", f"the model cannot be exported: {error}", origin, note.strip(), error)
+
+
+def _summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip() or 'no message'}"
+
+
+def _refuse_untraceable(error: Exception, origin: Origin, note: str = "") -> NoReturn:
     advice = (
         "The model runs in eager PyTorch, but not on fake tensors. "
         "A custom operator needs torch.library.register_fake."
     )
-    _refuse(what, f"PyTorch cannot trace the model ({summary.splitlines()[0]})", origin, advice, error)
+    reason = f"PyTorch cannot trace the model ({_summary(error).splitlines()[0]})"
+    _refuse(str(getattr(error, "func", "capture")), reason, origin, advice + note, error)
 
 
 def _refuse_invalid_calls(session: Session, traced: bool) -> None:
@@ -132,13 +196,19 @@ def _inputs_share_storage(session: Session) -> bool:
     return len(set(map(id, storages))) < len(storages)
 
 
-def _eager_error(call: Call) -> Exception | None:
-    """Tells the user's own mistake from a limit of tracing. The run works on copies."""
+def _eager_error(call: Call, whole: bool = False) -> Exception | None:
+    """Tells the user's own mistake from a limit of tracing. The run works on copies.
+
+    With `whole`, the run includes the backward pass and the optimizer's step, if the export has them.
+    """
     try:
-        with sandbox(call.model, call.args, call.kwargs, call.loss_fn, call.labels):
-            result = call.model(*call.args, **call.kwargs)
-            if call.loss_fn is not None:
-                call.loss_fn(result, *call.labels)
+        with sandbox(call.model, call.args, call.kwargs, call.loss_fn, call.labels, call.optimizer):
+            if whole and call.run_in_eager is not None:
+                call.run_in_eager()
+            else:
+                result = call.model(*call.args, **call.kwargs)
+                if call.loss_fn is not None:
+                    call.loss_fn(result, *call.labels)
     except Exception as error:
         return error
     return None
@@ -150,6 +220,6 @@ def _refuse_fixed_sizes(captured: Captured) -> None:
             enlarged = f" (tracing enlarges the example's {axis.given})" if axis.given != axis.example else ""
             raise UsageError(
                 f"{axis.name} should be dynamic, but the model fixes it to {axis.symbol}{enlarged} at "
-                f"{_quoted(axis.fixed_at or Origin())}\n"
+                f"{quoted(axis.fixed_at or Origin())}\n"
                 "Make that line take any size (len, int and range fix a size), or leave the axis static."
             )

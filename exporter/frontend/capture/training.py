@@ -114,7 +114,15 @@ def capture_train_step(
             f"loss_fn must be a function of the output and the labels, not {type(loss_fn).__name__}"
         )
     call = make_call(model, args, kwargs, dynamic_shapes)
-    call = dataclasses.replace(call, labels=() if loss_fn is None else (labels,), loss_fn=loss_fn)
+    call.labels, call.loss_fn, call.optimizer = () if loss_fn is None else (labels,), loss_fn, optimizer
+
+    def eager_step() -> None:
+        compute_gradients(
+            lambda: call.model(*call.args, **call.kwargs), loss_fn, labels, list(names), settings
+        )
+        optimizer.step()
+
+    call.run_in_eager = eager_step
 
     def body(session: Session) -> structure.Tree:
         traced = TracedOptimizer(session, optimizer, names)
