@@ -12,7 +12,7 @@ from conformance.expectations import Expectations
 from exporter.errors import ExportError, UsageError
 from exporter.runtimes import runtimes_for
 from exporter.runtimes.command import CommandRuntime
-from exporter.targets import format_of
+from exporter.targets import format_of, get_target
 
 GENERATING_SUITES = ("fuzz", "ops", "models")  # Those that export models, and so need PyTorch.
 ERRORS = "errors"  # The mode in which the ops suite runs the calls that PyTorch expects to raise.
@@ -64,6 +64,12 @@ class Job:
         if self.runtime_command:
             return ("--target", self.target, "--runtime-command", self.runtime_command)
         return ("--target", self.target, "--runtime", self.runtime_name)
+
+    @property
+    def export_arguments(self) -> tuple[str, ...]:
+        """`runtime_arguments`, and the flag that lets the target narrow float64 as it does in the suites."""
+        narrows = any(dtype.is_float for dtype in get_target(self.target).limits.narrowed)
+        return (*("--precision", "f32") * narrows, *self.runtime_arguments)
 
     def __str__(self) -> str:
         dtypes = f" ({', '.join(self.dtypes)})" if self.dtypes else ""

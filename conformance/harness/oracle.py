@@ -64,9 +64,9 @@ class Case:
         return _CAPTURES[self.mode](self.model, tuple(self.args), dict(self.kwargs), self.dynamic_shapes)
 
     def stages_for(self, target: str) -> Stages:
-        self._stages = (
-            self._stages.for_target(target) if self._stages else Stages(self.captured, ExportOptions(target))
-        )
+        """A case with float64 asks for narrowing, and its report says that it was judged as float32."""
+        options = ExportOptions(target, precision="f32")
+        self._stages = self._stages.for_target(target) if self._stages else Stages(self.captured, options)
         return self._stages
 
     def check(self, program: Program, runtime: Any, options: Mapping[str, str] | None) -> Report:

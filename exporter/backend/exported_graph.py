@@ -29,6 +29,7 @@ from exporter.execution.compiled import CompiledProgram
 from exporter.execution.program import Program
 from exporter.frontend.capture import capture_forward
 from exporter.frontend.capture.origins import located_at
+from exporter.frontend.capture.own_float64 import OwnFloat64
 from exporter.frontend.source_files import portable_name
 from exporter.frontend.tensors import to_array
 from exporter.ir import Origin
@@ -157,6 +158,8 @@ class ExportedGraph:
         options, tensors = self._options, variant.tensors(values) or {}
         with torch.no_grad(), collector_paused():
             captured = capture_forward(variant, (), tensors, variant.dynamic_shapes)
+            if not options.has_own_float64:
+                captured.own_float64 = OwnFloat64()
             # A keep_f32 entry may be meant for another graph of the same model.
             precision = Precision.of(options.export)
             kept = precision.used_by(aten_origins(captured)) if precision else ()

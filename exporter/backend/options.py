@@ -25,10 +25,12 @@ class Options:
     trace: bool = False
     precision: str | None = None
     keep_f32: Collection[str] = ()
+    # Read from dynamo's graph, since later graphs do not tell a Python float from a float64 tensor.
+    has_own_float64: bool = field(default=True, metadata={"derived": True})
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Options:
-        known = [option.name for option in dataclasses.fields(cls)]
+        known = [option.name for option in dataclasses.fields(cls) if not option.metadata]
         if unknown := given.keys() - set(known):
             raise UsageError(f"export_mlir has no option {min(unknown)!r}; it takes {', '.join(known)}")
         options = cls(**given)

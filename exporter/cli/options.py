@@ -231,8 +231,9 @@ export_flags = _group(
         help="Expand a composite into simpler operations, even if the target has it. Repeatable.",
     ),
     click.option(
-        "--precision", type=click.Choice(["f16", "bf16"]),
-        help="Compute float32 in this type, with float32 accumulation.",
+        "--precision", type=click.Choice(["f16", "bf16", "f32"]),
+        help="f16, bf16: compute float32 in this type, with float32 accumulation. "
+        "f32: let a target without float64 narrow the model's float64.",
     ),
     click.option(
         "--keep-f32", multiple=True, metavar="NAME", callback=_names,

@@ -67,7 +67,7 @@ def command(
     attempt = _Attempt(file, mode, export_options, runtime, choice.options, source.seed)
     terminal.notices([*file.notices, *attempt.stages.artifact.manifest.notices])
     found = attempt.trace()
-    terminal.table(*header_and_cells(found.rows, export_options.precision is not None))
+    terminal.table(*header_and_cells(found.rows, export_options.half_dtype is not None))
     terminal.say()
     show_report(terminal, attempt.report)
     code, colour, sentence = OUTCOMES[attempt.report.verdict]
@@ -78,9 +78,9 @@ def command(
     }
     folder = Path(output or f"{default_folder(source, mode, export_options)}-reproducer").expanduser()
     result["divergence"] = _show_divergence(terminal, found, folder)
-    if export_options.precision and not attempt.report.passed:
+    if export_options.half_dtype and not attempt.report.passed:
         result["proposal"] = _propose(terminal, attempt, found)
-    code = 1 if found.divergence and not export_options.precision else code
+    code = 1 if found.divergence and not export_options.half_dtype else code
     terminal.result(result | {"exit_code": code})
     return code
 

@@ -40,8 +40,9 @@ class ExportOptions:
         embed_weights: Store the read-only weights in the module, as constants.
         keep: Composites to emit whole, even where the target has no operator for them.
         expand: Composites never to emit whole.
-        precision: "f16" or "bf16", to compute float32 in that type.
-        keep_f32: With `precision`, the modules and operators that stay float32.
+        precision: "f16" or "bf16", to compute float32 in that type. "f32" lets a target without float64
+            compute the model's float64 in float32.
+        keep_f32: With a half `precision`, the modules and operators that stay float32.
     """
 
     target: TargetSpec = "stablehlo"
@@ -58,10 +59,15 @@ class ExportOptions:
         _require_composites([*self.keep, *self.expand])
         if both := set(self.keep) & set(self.expand):
             raise UsageError(f"{min(both)} cannot be both kept and expanded")
-        if self.precision is None and self.keep_f32:
-            raise UsageError("keep_f32 goes with a precision")
-        if self.precision is not None and self.half_dtype is None:
-            raise UsageError(f"the precision must be f16 or bf16, not {self.precision!r}")
+        if self.precision is not None and self.half_dtype is None and not self.narrows_float64:
+            raise UsageError(f"the precision must be f16 or bf16, or else f32, not {self.precision!r}")
+        if self.half_dtype is None and self.keep_f32:
+            raise UsageError("keep_f32 goes with a precision of f16 or bf16")
+
+    @property
+    def narrows_float64(self) -> bool:
+        """Whether a target without float64 may compute the model's own float64 in float32."""
+        return str(self.precision).removeprefix("torch.") in ("f32", "float32")
 
     @property
     def half_dtype(self) -> str | None:
@@ -75,7 +81,8 @@ class ExportOptions:
     def to_json(self) -> dict[str, object]:
         """For the manifest. A profile is recorded by its name, since its path is the user's own."""
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        values |= {"target": self.resolved_target.name, "precision": self.half_dtype}
+        precision = "float32" if self.narrows_float64 else self.half_dtype
+        values |= {"target": self.resolved_target.name, "precision": precision}
         return {name: sorted(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
 

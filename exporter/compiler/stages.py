@@ -16,6 +16,7 @@ from exporter.artifact.contents import Artifact
 from exporter.artifact.manifest import CALLER_ROLES, Manifest, Role, SymbolSpec
 from exporter.artifact.storage import to_stored
 from exporter.compiler import describe
+from exporter.compiler.float64 import refuse_own_float64
 from exporter.compiler.precision import Precision
 from exporter.compiler.small_sizes import admit_small_sizes
 from exporter.compiler.weights import Weights
@@ -81,8 +82,16 @@ class Stages:
             passes.PROVE_CHECKS,
         ]
 
+    def _refusals(self) -> list[Pass]:
+        if ir.DType.F64 not in self.target.limits.narrowed or self.options.narrows_float64:
+            return []
+        return [
+            Pass("refuse-float64", lambda graph: refuse_own_float64(graph, self.captured, self.target.name))
+        ]
+
     def _legalization(self) -> list[Pass]:
         return [
+            *self._refusals(),
             Pass("report-sizes", lambda graph: passes.report_sizes(graph, self.reported_sizes)),
             *legalization(self.target, self.options.keep, self.options.expand, self._failures),
         ]

@@ -34,7 +34,7 @@ def model_and_command(case: Case, job: Job) -> Reproducer:
         command = ["mlir-conformance", "fuzz", "--recipe", f"{{folder}}/{RECIPE_FILE}", "--no-shrink"]
         command += ["--out", "{folder}/again", *job.runtime_arguments]
     else:
-        command = ["export-mlir", "{folder}/model.py", *_MODE_FLAGS[case.recipe.mode], *job.runtime_arguments]
+        command = ["export-mlir", "{folder}/model.py", *_MODE_FLAGS[case.recipe.mode], *job.export_arguments]
         for name, limit in case.training.settings if case.training else ():
             command += [f"--{name.replace('_', '-')}", str(limit)]
     for key, value in job.runtime_options.items():

@@ -29,7 +29,9 @@ from .replay import parse_recipe
 def space_of(job: Job) -> Space:
     """Unless the job asks for them, dtypes and dynamic sizes that the target lacks are left out."""
     limits = get_target(job.target).limits
-    held = {dtype.numpy.name for dtype in (*limits.dtypes, *limits.narrowed)}
+    held = {
+        dtype.numpy.name for dtype in (*limits.dtypes, *(wide for wide in limits.narrowed if wide.is_integer))
+    }
     options: dict[str, Any] = {name: tuple(job.options.get(name) or ()) for name in ("ops", "profiles")}
     options["dtypes"] = tuple(job.dtypes or (name for name in DTYPES if name in held))
     options["modes"] = tuple(mode for mode in job.modes if mode in MODES) or tuple(job.modes)

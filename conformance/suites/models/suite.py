@@ -88,7 +88,7 @@ def run(item: Item, context: Context) -> Iterator[Result]:
     job, started = context.job, time.perf_counter()
     name, dtype, mode = item.data["name"], item.data["dtype"], item.data["mode"]
     context.begin(name, dtype=dtype, mode=mode)
-    flags = (*["--gradients"] * (mode == "gradients"), *job.runtime_arguments)
+    flags = (*["--gradients"] * (mode == "gradients"), *job.export_arguments)
     if item.data["kind"] == "architecture":
         model, inputs = build(name, dtype, job.seed)
         outcome = oracle.judge(oracle.Case(model, (), inputs, mode, seed=job.seed), context)

@@ -174,7 +174,7 @@ class _Tally:
             command += ["--seed", str(job.seed), "--out", "{folder}/again"]
         return Reproducer(
             _SOURCE.format(index=sample.index, call=sample, arguments=arguments),
-            (*command, *job.runtime_arguments),
+            (*command, *(job.runtime_arguments if mode == ERRORS else job.export_arguments)),
         )
 
 

@@ -14,6 +14,7 @@ from exporter.frontend.structure import Tree
 from exporter.ir import Origin
 
 from .dynamic_sizes import DynamicSizes
+from .own_float64 import OwnFloat64
 
 
 @dataclass
@@ -51,4 +52,5 @@ class Captured:
     # Captures the same model again, with some dynamic sizes fixed.
     pinned: Callable[[Mapping[str, int]], Captured] = field(init=False)
     notices: list[str] = field(default_factory=list)
+    own_float64: OwnFloat64 = field(default_factory=OwnFloat64)
     training: dict[str, Any] | None = None

@@ -31,6 +31,7 @@ from .dynamic_sizes import DynamicSizes
 from .kernels import COMPOSITES
 from .module_state import ModuleState, Place
 from .origins import OriginTracker
+from .own_float64 import OwnFloat64, holds_float64
 from .regions import Region
 from .torch_calls import TorchCalls
 
@@ -91,7 +92,7 @@ class Session:
         )
         shapes = self.sizes.shapes(examples, self.arguments, call.dynamic_shapes)
         self.sizes.watch(self.origins.current)
-        self.calls = TorchCalls(self._adopt_stray, self.origins.current if shapes else None)
+        self.calls = TorchCalls(self._adopt_stray, self.origins.current, keeps_log=bool(shapes))
         for name, example in examples.items():
             self.add_input(name, Role.INPUT, example, shapes.get(name))
         self.args, self.kwargs = structure.unflatten_arguments(self.arguments, self.traced)
@@ -343,9 +344,10 @@ class Session:
         inputs = [slot for slot in self.inputs.values() if slot.role is not Role.CONSTANT or slot.node.users]
         inputs.sort(key=lambda slot: INPUT_ROLES.index(slot.role))
         self.sizes.settle()
+        wide = {slot.name for slot in inputs if slot.role is not Role.STATE and holds_float64(slot.value)}
         return Captured(
             kind, graph, inputs, outputs, self.arguments, results, self.sizes, self.fake_mode, self.calls.log,
-            notices=self.notices,
+            notices=self.notices, own_float64=OwnFloat64(wide, self.calls.own_float64.lines),
         )  # fmt: skip
 
 

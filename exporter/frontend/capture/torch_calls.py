@@ -13,6 +13,7 @@ from exporter.ir import Inexpressible, Origin
 
 from .any_size import ANY_SIZE_FUNCTIONS
 from .branchless import FUNCTIONS
+from .own_float64 import OwnFloat64, holds_float64
 from .rehearsal import Rehearsal
 from .scalar_reads import SCALAR_READS
 
@@ -29,17 +30,18 @@ _UNLOGGED = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward
 class TorchCalls(torch.overrides.TorchFunctionMode):
     """Replaces the real tensors that the model reaches by itself, as through a closure, with traced ones.
 
-    With `origin`, it also keeps a log, by which two traces can be shown to have taken the same path.
+    With `keeps_log`, it also keeps a log, by which two traces can be shown to have taken the same path.
     """
 
     def __init__(
-        self, stand_in: Callable[[torch.Tensor], torch.Tensor], origin: Callable[[], Origin] | None
+        self, stand_in: Callable[[torch.Tensor], torch.Tensor], origin: Callable[[], Origin], keeps_log: bool
     ) -> None:
         super().__init__()
         self.log: list[tuple[Origin, Any]] = []
         self.rehearsal = Rehearsal()
         self._stand_in = stand_in
-        self._origin = origin
+        self.own_float64 = OwnFloat64()
+        self._origin, self._keeps_log = origin, keeps_log
         self._numbers: dict[int, tuple[int, torch.Tensor]] = {}
 
     def _traced(self, item: Any) -> Any:
@@ -66,11 +68,14 @@ class TorchCalls(torch.overrides.TorchFunctionMode):
             result = self.rehearsal.watch(func, _STAND_INS.get(func, func), operands, keywords)
         if func is torch.Tensor.__setitem__ or (_makes_tensors(result) and func not in _UNLOGGED):
             self.note(getattr(func, "__name__", ""), operands, keywords, result)
+        # `scalar_tensor` is how a Python float crosses a region's boundary, or becomes a result.
+        if holds_float64(result) and func is not torch.scalar_tensor:
+            self.own_float64.note(self._origin())
         # `self.count += 1` stores what the call returns, which must stay the user's own tensor.
         return args[0] if args and result is operands[0] else result
 
     def note(self, *call: Any) -> None:
-        if self._origin:
+        if self._keeps_log:
             self.log.append((self._origin(), self._describe(call)))
 
     def _describe(self, item: Any) -> Any:

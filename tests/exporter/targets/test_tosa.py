@@ -84,7 +84,7 @@ def test_int64_is_narrowed_openly_and_what_does_not_fit_is_an_error(tmp_path):
 
 def test_a_float64_model_passes_only_with_a_note():
     model, x = torch.nn.Linear(30, 3).double(), torch.randn(2, 30, dtype=torch.float64)
-    program = exporter.export(model, (x,), target="tosa")
+    program = exporter.export(model, (x,), target="tosa", precision="f32")
     assert any("narrows float64 to float32" in it for it in program.manifest.notices)
     report = exporter.check(program, model, (x,))
     assert report.passed
