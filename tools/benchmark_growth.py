@@ -55,7 +55,30 @@ def _export_updated_buffers(count: int) -> Job:
     return lambda: exporter.export(model, (), target="onnx")
 
 
+def _call_lstm(length: int, gradients: bool) -> Job:
+    model, x = torch.nn.LSTM(32, 64).eval(), torch.randn(length, 4, 32)
+    export = exporter.export_gradients if gradients else exporter.export
+    run = export(model, (x,), target="onnx").compile(options={"threads": "1"})
+    return lambda: run(x)
+
+
+def _export_frames(samples: int, target: str) -> Job:
+    def frames(signal: torch.Tensor) -> torch.Tensor:
+        return signal.unfold(0, min(400, samples), 160).square()
+
+    signal = torch.randn(samples, requires_grad=True)
+    return lambda: exporter.export_gradients(frames, (signal,), target=target).text
+
+
 CASES = {
+    "onnx-lstm": Case(lambda length: _call_lstm(length, gradients=False), 400, "steps"),
+    "onnx-lstm-gradients": Case(lambda length: _call_lstm(length, gradients=True), 400, "steps"),
+    "tosa-unfold-gradient": Case(
+        lambda samples: _export_frames(samples, "tosa"), 160_000, "samples", repeats=1
+    ),
+    "tpu-unfold-gradient": Case(
+        lambda samples: _export_frames(samples, "tpu-top"), 160_000, "samples", repeats=1
+    ),
     "call-in-place": Case(lambda count: _call_in_place(_separate(count)), 200, "inputs"),
     "call-in-place-views": Case(lambda count: _call_in_place(_columns(count)), 200, "inputs"),
     "export-updated-views": Case(_export_updated_buffers, 200, "buffers", repeats=1),

@@ -74,7 +74,7 @@ def narrowing_notices(target: Target, graph: ir.Graph, specs: Sequence[TensorSpe
         logical = (wide.value, "complex128" if wide.is_float else "")
         names = [spec.name for spec in specs if spec.logical_dtype in logical and spec.role != Role.UPDATE]
         listed = ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
-        effect = "precision is lost" if wide.is_float else "results past its range wrap"
+        effect = "precision is lost" if wide.is_float else "a call with a result past its range is refused"
         if wide in used:
             notice = f"{target.name} narrows {wide.value} to {narrow.value}, so {effect}"
             notices.append(notice + f"; stored narrowed: {listed}" * bool(names))

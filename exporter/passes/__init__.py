@@ -9,6 +9,7 @@ from exporter import ir
 from .checks import prove_checks
 from .common_subexpressions import merge_common_subexpressions
 from .dead_code import remove_dead_code
+from .equal_terms import vary_terms
 from .folding import fold
 from .fusion import fuse
 from .legalize import legalize
@@ -24,6 +25,7 @@ __all__ = [
     "OPTIMIZATIONS",
     "PROVE_CHECKS",
     "UNSHARE_PREFIXES",
+    "VARY_TERMS",
     "Pass",
     "PassRun",
     "fuse",
@@ -65,3 +67,4 @@ OPTIMIZATIONS = (
 PROVE_CHECKS = Pass("prove-checks", prove_checks)
 FUSE = Pass("fuse", fuse)
 UNSHARE_PREFIXES = Pass("unshare-prefixes", unshare_prefixes)
+VARY_TERMS = Pass("vary-terms", vary_terms)

@@ -33,6 +33,23 @@ def splat_of(value: ir.Value) -> float | None:
     return None
 
 
+def known_value(value: ir.Value) -> np.ndarray | None:
+    """The elements of a value that depends on no input, however large the steps to it are."""
+    ordered: dict[ir.Node, None] = {}
+    pending = [value]
+    while pending:
+        node = pending[-1].node
+        if node is None or node.regions or node.has(Trait.HAS_EFFECTS) or node.symbolic_sizes():
+            return None
+        if missing := [operand for operand in node.inputs if operand.node not in ordered]:
+            pending += missing
+        else:
+            ordered[node] = None
+            pending.pop()
+    with np.errstate(all="ignore"):
+        return ir.interpret(ir.Graph(nodes=list(ordered), outputs=[value]), [])[0]
+
+
 def _stored_size(value: ir.Value) -> int:
     node = value.made_by("broadcast")
     return _stored_size(node.inputs[0]) if node else int(value.numel)

@@ -35,6 +35,13 @@ def legalization(
 
     return [
         *when(not allowed.dynamic_sizes, "refuse-dynamic-sizes", steps.refuse_dynamic_sizes),
+        # These come before padding, whose filler may overflow or be NaN.
+        *when(
+            allowed.integer_bits < 64,
+            "check-overflow",
+            lambda graph: checks.check_overflow(graph, allowed, target.name),
+        ),
+        Pass("check-nan-signs", steps.check_nan_signs),
         *when(not target.has_data_dependent_sizes, "pad-to-bounds", _pad_to_bounds),
         *target.early_passes(),
         Pass("make-safe", lambda graph: checks.make_safe(graph, allowed)),
@@ -45,6 +52,7 @@ def legalization(
             "prepare-narrowing",
             lambda graph: limits.prepare_narrowing(graph, narrowed, target.name),
         ),
+        *when(not allowed.wraps_sums, "wrap-sums", lambda graph: checks.wrap_sums(graph, allowed)),
         # Floats are narrowed first, so that expansions aim for the precision that the target has.
         *when(floats, "narrow-floats", lambda graph: limits.narrow(graph, floats)),
         Pass("sharpen-quotients", steps.sharpen),
@@ -59,6 +67,16 @@ def legalization(
         *when(narrowed, "narrow", lambda graph: limits.narrow(graph, narrowed)),
         Pass("verify", _verified),
     ]
+
+
+def unrolling(most_nodes: int) -> Pass:
+    """An early pass that unrolls each loop of a fixed length which gives at most this many nodes."""
+
+    def unroll(graph: ir.Graph) -> ir.Graph:
+        unrolled = fallbacks.unroll_short_loops(graph, most_nodes)
+        return graph if unrolled is graph else checks.prove_checks(passes.optimize(unrolled))
+
+    return Pass("unroll-short-loops", unroll)
 
 
 def _pad_to_bounds(graph: ir.Graph) -> ir.Graph:
@@ -114,6 +132,11 @@ class _Legalizer:
 
         return passes.legalize(graph, target.name, supports, alternative, fallbacks.LAST_RESORTS, why_not)
 
+    def check_nan_signs(self, graph: ir.Graph) -> ir.Graph:
+        if not any(node.is_a("stored_sign") for node in graph.walk()) or self.supports(_sample("bitcast")):
+            return graph
+        return checks.check_nan_signs(graph, self.target.name)
+
     def sharpen(self, graph: ir.Graph) -> ir.Graph:
         lacking = [name for name in ("div", "sqrt") if not self.supports(_sample(name))]
         return fallbacks.sharpen(graph, lacking) if lacking else graph
@@ -145,7 +168,8 @@ class _Legalizer:
 def _sample(name: str) -> ir.Node:
     """An elementwise node on float32 arguments."""
     types = [ir.TensorType((2,), ir.DType.F32)] * (1 + (name == "div"))
-    return ir.build(ir.OPS[name], types, ir.Scope()).nodes[0]
+    attrs = {"dtype": ir.DType.I32} if name == "bitcast" else {}
+    return ir.build(functools.partial(ir.OPS[name], **attrs), types, ir.Scope()).nodes[0]
 
 
 def _as_scatter(put: ir.Node) -> ir.Node:

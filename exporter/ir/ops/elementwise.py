@@ -15,7 +15,7 @@ from ..graph import Op, Operand, Value
 from ..traits import Trait
 from ..types import DType, TensorType
 from .checks import require, same_shape, same_type
-from .shape import broadcast, broadcast_shapes, constant, convert
+from .shape import bitcast, broadcast, broadcast_shapes, constant, convert
 
 _FLOATS = frozenset(dtype for dtype in DType if dtype.is_float)
 _INTEGERS = frozenset(dtype for dtype in DType if dtype.is_integer)
@@ -190,8 +190,34 @@ def is_inf(x: Value) -> Value:
 
 
 def sign_bit(x: Value) -> Value:
-    """True for negative numbers and for -0.0."""
+    """True for negative numbers and for -0.0, and false for NaN."""
     return (x < 0) | (1 / x < 0) if x.dtype.is_float else x < 0
+
+
+def _stored_sign_type(x: TensorType) -> TensorType:
+    require(x.dtype.is_float, "is defined only for floats")
+    return TensorType(x.shape, DType.BOOL)
+
+
+def _expand_stored_sign(x: Value) -> Value:
+    x = convert(x, x.dtype.accumulator)
+    return bitcast(x, DType.I64 if x.dtype is DType.F64 else DType.I32) < 0
+
+
+STORED_SIGN = Op(
+    "stored_sign",
+    _stored_sign_type,
+    np.signbit,
+    _expand_stored_sign,
+    signature="x",
+    traits={Trait.ELEMENTWISE},
+    doc="Whether a float's sign bit is set, also in a zero or a NaN.",
+)
+
+
+def stored_sign(x: Value) -> Value:
+    """`sign_bit`, and also a NaN's. A target that cannot reinterpret bits checks that there is no NaN."""
+    return STORED_SIGN(x) if x.dtype.is_float else x < 0
 
 
 def trunc(x: Value) -> Value:

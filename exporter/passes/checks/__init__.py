@@ -1,7 +1,20 @@
 """Passes over run-time checks: proving them, making operations safe, and gathering what is left."""
 
 from .gathering import Failure, gather_checks
+from .overflow import check_overflow
 from .proofs import drop_checks, prove_checks
 from .safety import make_safe
+from .signs import check_nan_signs
+from .wrapping import wrap_sums, wrapping
 
-__all__ = ["Failure", "drop_checks", "gather_checks", "make_safe", "prove_checks"]
+__all__ = [
+    "Failure",
+    "check_nan_signs",
+    "check_overflow",
+    "drop_checks",
+    "gather_checks",
+    "make_safe",
+    "prove_checks",
+    "wrap_sums",
+    "wrapping",
+]

@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-import numpy as np
-
 from exporter import ir
 from exporter.ir import DType, Value
 
 from ..rewrite import Rewritten
 from .division import quotient, remainder, square_root
+from .positions import positions
 from .weaker import PLAIN_POW, WHOLE_TO_INT
 
 
@@ -60,7 +59,7 @@ def _for_bool(stand_in: Callable[..., Value]) -> Callable[..., Value | None]:
 
 
 def _iota(length: ir.Size, dtype: DType) -> Value | None:
-    return ir.constant(np.arange(length), dtype) if isinstance(length, int) else None
+    return positions(length, dtype) if isinstance(length, int) else None
 
 
 STAND_INS: dict[str, tuple[Callable[..., Rewritten], ...]] = {

@@ -40,8 +40,24 @@ def _corrected(estimate: Value, correction: Value) -> Value:
     return ir.select((size > 0) & (size < math.inf), estimate + correction, estimate)
 
 
+def _rescaled(a: Value, b: Value) -> tuple[Value, Value]:
+    """Operands of the same quotient, where the divisor's reciprocal neither vanishes nor overflows.
+
+    The dividend leaves the dtype's range only where the quotient does.
+    """
+    span = int(b.dtype.finfo.maxexp)
+    edge, step = 2.0 ** (span // 2), 2.0 ** (span * 3 // 8)
+    size = ir.abs_(b)
+    scale = ir.select(size > edge, 1 / step, ir.select(size < 1 / edge, ir.full_like(b, step), 1))
+    return a * scale, b * scale
+
+
 def quotient(a: Value, b: Value) -> Value | None:
-    return a * RECIPROCAL(b) if a.dtype.is_float else None
+    if not a.dtype.is_float:
+        return None
+    if splat_of(a) != 1:
+        a, b = _rescaled(a, b)
+    return a * RECIPROCAL(b)
 
 
 def square_root(x: Value) -> Value:
@@ -49,6 +65,7 @@ def square_root(x: Value) -> Value:
 
 
 def _sharp_quotient(a: Value, b: Value) -> Value:
+    a, b = _rescaled(a, b)
     inverse = RECIPROCAL(b)
     estimate = a * inverse
     return _corrected(estimate, _less_product(a, _halves(estimate), _halves(b)) * inverse)
@@ -66,23 +83,30 @@ def remainder(a: Value, b: Value) -> Value | None:
         return a - a / b * b
     if a.dtype is not DType.F32:
         return None
-    left, divisor = ir.abs_(a), ir.abs_(b)
+    dividend, divisor = ir.abs_(a), ir.abs_(b)
     # Scaling by a power of two is exact. It keeps a split from overflowing, and a reciprocal from vanishing.
     shrink = ir.select(divisor > 2.0**100, ir.full_like(a, 2.0**-30), 1)
-    grow = RECIPROCAL(shrink)
-    high, low = (part * grow for part in _halves(divisor * shrink))
-    ladder = [(divisor, high, low)]
+    left, size = dividend * shrink, divisor * shrink
+    ladder = [(size, *_halves(size))]
     for _ in range(_TURNS - 1):
         ladder.append(tuple(part * 2.0**_QUOTIENT_BITS for part in ladder[-1]))  # type: ignore[arg-type]
-    for size, high, low in reversed(ladder):
-        count = ir.floor(left * RECIPROCAL(size) + 0.5)
-        coarse = ir.floor(count * 2.0**-10 + 0.5) * 2.0**10
-        left = ir.select(
-            size <= ir.abs_(left), _less_product(left, (coarse, count - coarse), (high, low)), left
-        )
-    left = ir.select(left < 0, left + divisor, left)
-    result = ir.select(a < 0, -left, left)
-    return ir.select((ir.abs_(a) < math.inf) & (divisor > 0), ir.select(ir.eq(a, 0), a, result), math.nan)
+    # A multiple that overshoots a huge dividend could overflow, so a sixteenth of that is reduced first.
+    is_huge = left > 2.0**120
+    left = ir.select(is_huge, left * (1 / 16), left)
+    for rung in reversed(ladder):
+        left = _less_multiple(left, *rung)
+    left = _less_multiple(ir.select(is_huge, left * 16, left), *ladder[0])
+    left = ir.select(left < 0, left + size, left)
+    left = ir.select(divisor > 2.0**100, left * 2.0**30, left)
+    result = ir.select((dividend < divisor), a, ir.select(a < 0, -left, left))
+    return ir.select((dividend < math.inf) & (divisor > 0), result, math.nan)
+
+
+def _less_multiple(x: Value, size: Value, high: Value, low: Value) -> Value:
+    """x less the nearest multiple of `size`, whose halves are `high` and `low`."""
+    count = ir.floor(x * RECIPROCAL(size) + 0.5)
+    coarse = ir.floor(count * 2.0**-10 + 0.5) * 2.0**10
+    return ir.select(size <= ir.abs_(x), _less_product(x, (coarse, count - coarse), (high, low)), x)
 
 
 def _sharp_form(node: ir.Node) -> Callable[..., Value] | None:

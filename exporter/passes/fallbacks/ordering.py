@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 from exporter import ir
 from exporter.ir import DType, Value
 
 from ..rewrite import Rewritten
+from .positions import positions
 
 # An all-pairs comparison takes few operations, and is used while its table has at most this many elements.
 LARGEST_TABLE = 1 << 20
@@ -38,12 +40,20 @@ def _order_by_network(x: Value, axis: int, descending: bool) -> Value:
     """A bitonic network in which every comparison puts the lesser first, so that it needs no padding."""
     length = int(x.shape[axis])
     place, order = ir.iota(length), ir.broadcast(ir.positions(x.shape, axis), x.shape)
+
+    @functools.cache
+    def pairing(flipped: int) -> tuple[Value, Value]:
+        """Each element's partner, and whether the element is the earlier of the two."""
+        wanted = positions(length, flipped=flipped)
+        partner = ir.select(wanted < length, wanted, place)
+        return partner, ir.along(place < partner, axis, x.rank)
+
     for level in range((length - 1).bit_length()):
         for flipped in ((2 << level) - 1, *(1 << bit for bit in reversed(range(level)))):
-            partner = ir.select((place ^ flipped) < length, place ^ flipped, place)
+            partner, is_earlier = pairing(flipped)
             other, other_order = ir.take(x, partner, axis), ir.take(order, partner, axis)
             other_first = goes_first(other, other_order, x, order, descending)
-            swap = ir.eq(other_first, ir.along(place < partner, axis, x.rank))
+            swap = ir.eq(other_first, is_earlier)
             x, order = ir.select(swap, other, x), ir.select(swap, other_order, order)
     return order
 

@@ -33,6 +33,7 @@ PLAIN_POW = _weaker(
 PLAIN_TANH = _weaker(
     "plain_tanh", np.tanh, ir.tanh, "A tanh with a small absolute error, but not a small relative error."
 )
+SMALL_SIN = _weaker("small_sin", np.sin, ir.sin, "The sine of an angle from 0 to about a third of a turn.")
 WHOLE_TO_INT = _weaker(
     "whole_to_int",
     lambda x: x.astype(np.int64).astype(np.int32),

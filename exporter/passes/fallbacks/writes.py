@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from exporter import ir
 from exporter.ir import DType, Value
 
-from ..folding import constant_of
+from ..folding import constant_of, known_value
 from ..rewrite import Rewritten
 from .ordering import LARGEST_TABLE
 
@@ -47,17 +48,54 @@ def write(x: Value, indices: Value, updates: Value, axis: int, combine: str) -> 
         hits = ir.eq(rows, ir.unsqueeze(wanted, line + 1))
         last = ir.reduce_max(ir.select(hits, ir.positions(rows.shape, line + 1), -1), line + 1)
         return ir.select(spread(last >= 0), read(updates, ir.maximum(last, 0)), x)
-    indices, order = ir.sort(indices, line)
-    totals = read(updates, order)
+    known = known_value(indices)
+    runs = _runs(indices, wanted, line) if known is None else _known_runs(known.clip(0, size - 1), size, line)
+    totals = read(updates, runs.order)
     # Equal indices are now neighbours. The last of each run gathers the others, from ever further back.
-    for shift in (1 << bit for bit in range((count - 1).bit_length()) if combine != "set"):
-        same = ir.eq(indices, ir.pad_axis(indices, line, shift, -shift, -1))
+    for shift in (1 << bit for bit in range((runs.longest - 1).bit_length()) if combine != "set"):
+        same = ir.eq(runs.indices, ir.pad_axis(runs.indices, line, shift, -shift, -1))
         totals = ir.select(
             spread(same), _COMBINE[combine](ir.pad_axis(totals, axis, shift, -shift), totals), totals
         )
-    last = _last_at_most(indices, wanted, line)
-    found = ir.eq(ir.gather(indices, last, line), wanted)
-    return ir.select(spread(found), _COMBINE[combine](x, read(totals, last)), x)
+    return ir.select(spread(runs.found), _COMBINE[combine](x, read(totals, runs.last)), x)
+
+
+class _Runs(NamedTuple):
+    """The indices in ascending order, which makes runs of equal ones."""
+
+    indices: Value
+    order: Value
+    longest: int
+    # For each position that can be written: whether it has a run, and where that run ends.
+    found: Value
+    last: Value
+
+
+def _runs(indices: Value, wanted: Value, axis: int) -> _Runs:
+    indices, order = ir.sort(indices, axis)
+    last = _last_at_most(indices, wanted, axis)
+    return _Runs(
+        indices, order, int(indices.shape[axis]), ir.eq(ir.gather(indices, last, axis), wanted), last
+    )
+
+
+def _known_runs(indices: np.ndarray, size: int, axis: int) -> _Runs:
+    """Sorting at export time saves a sorting network, and the folding of each of its stages."""
+    order = np.argsort(indices, axis, stable=True)
+    ascending = np.take_along_axis(indices, order, axis)
+    shape = (*indices.shape[:axis], size, *indices.shape[axis + 1 :])
+    key: list[np.ndarray] = list(np.indices(indices.shape, sparse=True))
+    key[axis] = ascending
+    counts = np.zeros(shape, np.int64)
+    np.add.at(counts, tuple(key), 1)
+    last = np.maximum(counts.cumsum(axis) - 1, 0)
+    return _Runs(
+        ir.constant(ascending),
+        ir.constant(order),
+        int(counts.max()),
+        ir.constant(counts > 0),
+        ir.constant(last),
+    )
 
 
 def _write_range(x: Value, start: int, updates: Value, axis: int, combine: str) -> Value:

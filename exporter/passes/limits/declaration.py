@@ -28,6 +28,8 @@ class Limits:
     dynamic_sizes: bool = True
     # Convolutions and pools reach `emit` as "conv_channels_last" and so on; see `to_channels_last`.
     channels_last: bool = False
+    # If not, the overflow of an int32 sum is undefined, and sums are rewritten so that none occurs.
+    wraps_sums: bool = True
 
     @cached_property
     def narrowed(self) -> dict[DType, DType]:
@@ -36,6 +38,10 @@ class Limits:
             for wide, narrow in _NARROWER.items()
             if wide not in self.dtypes and narrow in self.dtypes
         }
+
+    @property
+    def holds_integers_as_floats(self) -> bool:
+        return self.passed_as.get(DType.I32, DType.I32).is_float
 
     @property
     def integer_bits(self) -> int:

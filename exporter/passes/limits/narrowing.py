@@ -138,8 +138,9 @@ def _narrow_data(attr: ir.Attribute, narrowed: Narrowed) -> ir.Attribute:
     if isinstance(attr, ir.Graph):
         return narrow(attr, narrowed)
     if isinstance(attr, np.ndarray) and (dtype := narrowed.get(DType.of(attr.dtype))):
-        # Only an expansion's identity for a max or a min can be out of range here, so it saturates.
-        return _saturated(attr, dtype).astype(dtype.numpy)
+        # The identity of a max or a min saturates. Any other folded integer wraps, as it would at run time.
+        saturates = dtype.is_float or np.isin(attr, (DType.I64.lowest, DType.I64.highest))
+        return np.where(saturates, _saturated(attr, dtype), attr).astype(dtype.numpy)
     return _narrow_attr(attr, narrowed)
 
 

@@ -6,18 +6,18 @@ import math
 
 from exporter import ir
 from exporter.ir import DType, Value
+from exporter.passes.fallbacks.angles import TURNS_PER_RADIAN
 from exporter.targets.mlir import NativeOp
 
 # math.sin on [0, pi / 2].
 SMALL_SINE = NativeOp("small_sine", elementwise=True)
 
-# The first 168 bits of 1 / (2 pi), and the exponent field of a float32 whose last bit is 2^-24.
-_TURNS_PER_RADIAN = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F
+# The exponent field of a float32 whose last bit is 2^-24.
 _FIRST_EXPONENT = 126
 
 
 def _word(shift: int) -> int:
-    word = _TURNS_PER_RADIAN >> shift & 2**64 - 1
+    word = int(TURNS_PER_RADIAN * 2**168) >> shift & 2**64 - 1
     return word - 2**64 * (word >= 2**63)
 
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from collections.abc import Sequence
 
 import onnx_ir
 
 from exporter import ir
+from exporter.passes.dead_code import remove_dead_code
+from exporter.passes.stacks import stacks_of
 
 from .builder import Builder, Tensor, annotate
 from .emitter import emit_graph
@@ -38,19 +41,37 @@ def _while(b: Builder, *operands: Tensor, test: ir.Graph, body: ir.Graph) -> Seq
     def parameter(stem: str, shape: ir.Shape, dtype: ir.DType) -> Tensor:
         return annotate(Tensor(name=b.module.fresh_name(stem)), shape, dtype)
 
-    count, metadata = len(body.outputs), b.metadata
+    loop, metadata = b.node, b.metadata
+    # A Loop copies what it carries in every step, so the rows of a stack leave as scan outputs.
+    stacks = stacks_of(loop)
+    kept = [place for place in range(len(body.outputs)) if place not in stacks]
+    rows = [stack.row for stack in stacks.values()]
+    step = remove_dead_code(dataclasses.replace(body, outputs=[*(body.outputs[at] for at in kept), *rows]))
     counters = [parameter("iteration", (), ir.DType.I64), parameter("running", (), ir.DType.BOOL)]
-    carried = [parameter("carried", value.shape, value.dtype) for value in body.inputs[:count]]
+    carried = [parameter("carried", body.inputs[at].shape, body.inputs[at].dtype) for at in kept]
+
+    def arguments(state: Sequence[Tensor]) -> list[Tensor]:
+        changed = dict(zip(kept, state, strict=False))
+        return [changed.get(place, operand) for place, operand in enumerate(operands)]
+
     inner = Builder(b.module, b)
-    results = emit_graph(inner, body, [*carried, *operands[count:]])
-    again = emit_graph(inner, test, [*results, *operands[count:]])
-    outputs = _typed([*again, *results], [*test.outputs, *body.outputs])
+    results = emit_graph(inner, step, arguments(carried))
+    again = emit_graph(inner, test, arguments(results))
+    outputs = _typed([*again, *results], [*test.outputs, *step.outputs])
     graph = inner.finish(b.module.fresh_name("body"), [*counters, *carried], outputs)
     # A Loop tests at the end of its body, so the first test goes before it. It is built last, or the body
     # would see the sizes that it defines.
     (enter,) = emit_graph(b, test, operands)
     b.metadata = metadata
-    return b.add("Loop", [None, enter, *operands[:count]], {"body": graph}, results=count)
+    finals = b.add(
+        "Loop", [None, enter, *(operands[at] for at in kept)], {"body": graph}, results=len(results)
+    )
+    found = dict(zip([*kept, *stacks], finals, strict=True))
+    for place, stack in stacks.items():
+        found[place] = b.Reshape(found[place], loop.outputs[place].shape, allowzero=1)
+        if stack.backwards:
+            found[place] = b.Slice(found[place], [-1], [-(2**63)], [0], [-1])
+    return [found[place] for place in sorted(found)]
 
 
 def _attribute(item: object) -> object:

@@ -8,12 +8,14 @@ from exporter import ir, passes
 from exporter.artifact.contents import Content
 from exporter.ir import DType
 from exporter.passes import Pass
-from exporter.passes.fallbacks import in_wider_dtype, unroll_short_loops
+from exporter.passes.checks import wrapping
+from exporter.passes.fallbacks import angles, in_wider_dtype
 from exporter.passes.fallbacks.weaker import PLAIN_TANH
 from exporter.passes.limits import Limits
 from exporter.passes.rewrite import Rewritten, revisit
 from exporter.targets.base import Entry, Target
 from exporter.targets.mlir import ModuleBuilder
+from exporter.targets.translate import unrolling
 
 from . import windows
 from .emitter import Emitter
@@ -24,17 +26,9 @@ __all__ = ["TARGET"]
 _MOST_UNROLLED_NODES = 4000
 
 
-def _wrapping_sum(node: ir.Node) -> ir.Value | None:
-    """TOSA leaves an overflow undefined. Operands of opposite signs cannot overflow."""
-    if not node.is_a("add"):
-        return None
-    (a, b), sign = node.inputs, int(DType.I32.lowest)
-    return ((a & ~sign) + (b | sign)) ^ (~(a ^ b) & sign)
-
-
 def _random_bits(key: ir.Value, **attrs: ir.Attribute) -> Rewritten:
     mark, expand = len(ir.cursor().graph.nodes), ir.OPS["random_bits"].expand
-    return expand and revisit(mark, [expand(key, **attrs)], _wrapping_sum)
+    return expand and revisit(mark, [expand(key, **attrs)], wrapping)
 
 
 def _tanh(x: ir.Value) -> ir.Value:
@@ -47,6 +41,8 @@ def _tanh(x: ir.Value) -> ir.Value:
 _REWRITES = ir.OpTable[Callable[..., Rewritten]](
     {
         "tanh": _tanh,
+        "sin": angles.sine,
+        "cos": angles.cosine,
         "random_bits": _random_bits,
         "conv": windows.other_conv,
         "conv_weight_grad": windows.weight_gradient,
@@ -55,17 +51,14 @@ _REWRITES = ir.OpTable[Callable[..., Rewritten]](
 )
 
 
-def _unroll(graph: ir.Graph) -> ir.Graph:
-    unrolled = unroll_short_loops(graph, _MOST_UNROLLED_NODES)
-    return graph if unrolled is graph else passes.optimize(unrolled)
-
-
 class Tosa(Target):
     name = "tosa"
-    limits = Limits(DTYPES, max_rank=6, empty_tensors=False, dynamic_sizes=False, channels_last=True)
+    limits = Limits(
+        DTYPES, max_rank=6, empty_tensors=False, dynamic_sizes=False, channels_last=True, wraps_sums=False
+    )
 
     def early_passes(self) -> list[Pass]:
-        return [Pass("unroll-short-loops", _unroll), passes.UNSHARE_PREFIXES]
+        return [unrolling(_MOST_UNROLLED_NODES), passes.UNSHARE_PREFIXES, passes.VARY_TERMS]
 
     def supports(self, node: ir.Node) -> bool:
         return RULES.supports(node) and not _is_too_large(node)

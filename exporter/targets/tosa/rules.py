@@ -9,7 +9,7 @@ from iree.compiler import ir as mlir
 
 from exporter import ir
 from exporter.ir import DType, Node
-from exporter.passes.fallbacks.weaker import PLAIN_POW, PLAIN_TANH, RECIPROCAL, WHOLE_TO_INT
+from exporter.passes.fallbacks.weaker import PLAIN_POW, PLAIN_TANH, RECIPROCAL, SMALL_SIN, WHOLE_TO_INT
 from exporter.passes.folding import splat_of
 from exporter.targets.mlir import RuleTable
 
@@ -33,7 +33,7 @@ def _direct(name: str, operation: str, dtypes: Collection[DType], swapped: bool 
     RULES(name, dtypes=dtypes)(emit)
 
 
-for _name in ("exp", "log", "rsqrt", "sin", "cos", "erf", "floor", "ceil"):
+for _name in ("exp", "log", "rsqrt", "erf", "floor", "ceil"):
     _direct(_name, _name, FLOATS)
 for _name in ("add", "sub", "abs", "maximum", "minimum"):
     _direct(_name, _name, NUMBERS)
@@ -41,6 +41,7 @@ _direct("logistic", "sigmoid", FLOATS)
 _direct("tanh", "tanh", FLOATS - {DType.F32})
 _direct(RECIPROCAL.name, "reciprocal", FLOATS)
 _direct(PLAIN_TANH.name, "tanh", FLOATS)
+_direct(SMALL_SIN.name, "sin", FLOATS)
 _direct(PLAIN_POW.name, "pow", FLOATS)
 _direct(WHOLE_TO_INT.name, "cast", FLOATS)
 _direct("div", "intdiv", {DType.I32})

@@ -10,6 +10,7 @@ from exporter.passes.limits import Limits
 from exporter.passes.rewrite import Rewritten
 from exporter.targets.base import Entry, Target
 from exporter.targets.mlir import ModuleBuilder, RuleTable
+from exporter.targets.translate import unrolling
 
 from . import elementwise, integers, layers, movement
 from .emitter import WEIGHT_FILE, Emitter
@@ -17,6 +18,7 @@ from .emitter import WEIGHT_FILE, Emitter
 __all__ = ["TARGET"]
 
 RULES = RuleTable(elementwise.RULES, layers.RULES, movement.RULES)
+_MOST_UNROLLED_NODES = 100_000
 _WHOLE = [dtype for dtype in DType if not dtype.is_float]
 
 
@@ -36,7 +38,7 @@ class TpuTop(Target):
         truncate = Pass(
             "explicit-truncation", lambda graph: passes.rewrite(graph, integers.explicit_truncation)
         )
-        return [passes.FUSE, truncate]
+        return [unrolling(_MOST_UNROLLED_NODES), passes.FUSE, truncate]
 
     def supports(self, node: ir.Node) -> bool:
         return RULES.supports(node)
@@ -50,7 +52,7 @@ class TpuTop(Target):
     def notices(self, graph: ir.Graph) -> list[str]:
         if not integers.to_watch(graph):
             return []
-        return ["tpu-top holds integers as float32, exact below 2^24; its runtimes refuse larger integers"]
+        return ["tpu-top holds integers as float32, exact below 2^24; a call with larger integers is refused"]
 
     def emit(self, entry: Entry) -> dict[str, Content]:
         with ModuleBuilder(unregistered_dialects=True) as builder:

@@ -49,7 +49,9 @@ def _specs(names, role, stored, real):
 
 def manifest_of(target, graph, legal):
     inputs = _specs([it.name for it in graph.inputs], "input", legal.inputs, graph.inputs)
-    outputs = _specs([f"y{at}" for at in range(len(graph.outputs))], "output", legal.outputs, graph.outputs)
+    count = len(graph.outputs)
+    outputs = _specs([f"y{at}" for at in range(count)], "output", legal.outputs[:count], graph.outputs)
+    outputs += _specs(["check"] * (len(legal.outputs) - count), "check", *[legal.outputs[count:]] * 2)
     manifest = Manifest(target.name, "forward", target.module_file, inputs, outputs, None, None)
     return dataclasses.replace(manifest, notices=tuple(target.notices(legal)))
 
@@ -67,8 +69,9 @@ def compare(run, manifest, graph, owners, cases):
         random = np.random.default_rng(0)
         arrays += [operand.array(random, {}) for operand in case.inputs]
     with np.errstate(all="ignore"):
-        actual = map(from_stored, manifest.outputs, run(list(map(to_stored, manifest.inputs, arrays))))
-        return [
+        actual = list(map(from_stored, manifest.outputs, run(list(map(to_stored, manifest.inputs, arrays)))))
+        actual, statuses = actual[: len(owners)], actual[len(owners) :]
+        return [f"check {status} failed" for status in statuses if status] + [
             f"{owner.name} #{index - owners.index(owner)}: {problem}"
             for index, (owner, *pair) in enumerate(
                 zip(owners, actual, ir.interpret(graph, arrays), strict=True)

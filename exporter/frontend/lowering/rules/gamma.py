@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from typing import Any
 
 from exporter import ir
@@ -93,7 +94,10 @@ def zeta(s: Value, q: Value) -> Value:
     negative = ir.select(ir.eq(s, ir.floor(s)), sums[0] + below, math.nan)
     result = ir.select(q <= 0, ir.select(ir.eq(q, ir.floor(q)), math.inf, negative), sums[0])
     result = ir.select(ir.is_inf(s) & (q < 1), math.inf, result)
-    result = ir.select(ir.eq(q, math.inf) | (ir.is_inf(s) & (q > 1)), math.nan, result)  # As in PyTorch.
+    # As in PyTorch, whose series multiplies a vanished term by 23 factors of s, in float64.
+    result = ir.select(
+        ir.eq(q, math.inf) | ((s > sys.float_info.max ** (1 / 23)) & (q > 1)), math.nan, result
+    )
     return ir.select(ir.eq(s, 1), math.inf, ir.select(s < 1, math.nan, result))
 
 

@@ -73,4 +73,4 @@ def isfinite(x: Value) -> Value:
 
 @rule(aten.signbit, prims.signbit)
 def signbit(x: Value) -> Value:
-    return ir.sign_bit(numeric(widen(x)))
+    return ir.stored_sign(numeric(widen(x)))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import enum
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +17,17 @@ _LINEAR, _NEAREST, _CUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
 
 
-def _bring_inside(place: Value, size: Size, padding: int, align_corners: bool) -> tuple[Value, Value]:
+class _Nan(enum.Enum):
+    """What clipping does with a NaN. Each of PyTorch's kernels has its own way."""
+
+    FIRST = enum.auto()
+    LAST = enum.auto()
+    OUTSIDE = enum.auto()
+
+
+def _bring_inside(
+    place: Value, size: Size, padding: int, align_corners: bool, nan: _Nan
+) -> tuple[Value, Value]:
     """The place that the padding stands for, and its slope. A clipped place has none."""
     slope = ir.constant(1, place.dtype)
     if padding == _REFLECTION:
@@ -27,21 +37,30 @@ def _bring_inside(place: Value, size: Size, padding: int, align_corners: bool) -
         place = ir.minimum(phase, 2 * span - phase) + low
     if padding != _ZEROS:
         slope = ir.select((place > 0) & (place < size - 1), slope, 0)
-        place = ir.select(place > 0, ir.minimum(place, size - 1), 0)
+        if nan is _Nan.FIRST:
+            place = ir.select(place > 0, ir.minimum(place, size - 1), 0)
+        elif nan is _Nan.LAST:
+            place = ir.select(place < size - 1, ir.maximum(place, 0), size - 1)
+        else:
+            place = ir.clamp(place, 0, size - 1)
     return place, slope
 
 
-def _axis_taps(unit: Value, size: Size, mode: int, padding: int, align_corners: bool) -> list[Value]:
+def _axis_taps(
+    unit: Value, size: Size, mode: int, padding: int, align_corners: bool, nan: _Nan
+) -> list[Value]:
     """For [batch, 1, points]: the places, weights and the weights' slopes, as [batch, taps, points]."""
     gain = ir.constant(size - align_corners, unit.dtype) * 0.5
     place = (unit + 1) * gain - (0 if align_corners else 0.5)
     if mode == _CUBIC:
-        places = ir.floor(place) + (ir.iota(4, unit.dtype) - 1)[:, None]
-        gap = ir.abs_(place - places)
+        offsets = (ir.iota(4, unit.dtype) - 1)[:, None]
+        # Far out, the four places round to one number, so the weights come from the fraction.
+        places, ahead = ir.floor(place) + offsets, place - ir.floor(place) - offsets
+        gap = ir.abs_(ahead)
         steepness = ir.select(gap < 1, (gap * 3.75 - 4.5) * gap, (gap * -2.25 + 7.5) * gap - 6)
-        slopes = ir.select(place < places, -steepness, steepness) * gain
-        return [_bring_inside(places, size, padding, align_corners)[0], cubic_kernel(gap), slopes]
-    place, slope = _bring_inside(place, size, padding, align_corners)
+        slopes = ir.select(ahead < 0, -steepness, steepness) * gain
+        return [_bring_inside(places, size, padding, align_corners, nan)[0], cubic_kernel(gap), slopes]
+    place, slope = _bring_inside(place, size, padding, align_corners, nan)
     if mode == _NEAREST:
         return [ir.round_(place), ir.full_like(place, 1), ir.full_like(place, 0)]
     left, slope = ir.floor(place), ir.broadcast(slope * gain, place.shape)
@@ -87,20 +106,19 @@ class _Taps:
 
 @widened(aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)
 def grid_sample(x: Value, grid: Value, *options: Any, out: TensorType) -> Value:
-    taps = _Taps(x, grid, *options)
+    taps = _Taps(x, grid, *options, _Nan.FIRST if x.rank == 4 else _Nan.LAST)
     weights = taps.weights if x.rank == 4 else ir.select(taps.inside, taps.weights, 0)
-    result = ir.reshape(ir.reduce_sum(taps.read(x) * weights, 2), out.shape)
-    if x.rank == 5 and options[1] == _ZEROS:
-        result = ir.select(ir.reduce_any(ir.is_nan(grid), -1)[:, None], math.nan, result)
-    return result
+    return ir.reshape(ir.reduce_sum(taps.read(x) * weights, 2), out.shape)
 
 
 @widened(aten.grid_sampler_2d_backward.default, aten.grid_sampler_3d_backward.default)
 def grid_sample_backward(grad: Value, x: Value, grid: Value, *options: Any) -> list[Value]:
-    taps = _Taps(x, grid, *options[:-1])
+    taps = _Taps(x, grid, *options[:-1], _Nan.FIRST if x.rank == 4 else _Nan.OUTSIDE)
     grad = ir.flatten(grad, 2)[:, :, None]
     shares = ir.flatten(ir.select(taps.inside, grad * taps.weights, 0), 2)
     for_input = ir.scatter(ir.flatten(ir.full_like(x, 0), 2), taps.places, shares, 2, "add")
     pull = ir.reduce_sum(taps.read(x) * grad, 1, keepdims=True)
-    for_grid = [ir.reduce_sum(pull * taps.slopes(axis), 2) for axis in reversed(range(x.rank - 2))]
+    slopes = [taps.slopes(axis) for axis in reversed(range(x.rank - 2))]
+    slopes = slopes if x.rank == 4 else [ir.select(taps.inside, slope, 0) for slope in slopes]
+    for_grid = [ir.reduce_sum(pull * slope, 2) for slope in slopes]
     return [ir.reshape(for_input, x.shape), ir.reshape(ir.stack(for_grid, -1), grid.shape)]

@@ -58,6 +58,8 @@ widened(aten.nanmedian.default, aten.nanmedian.dim)(_median(skip_nan=True))
 @widened(aten.mode.default)
 def mode(x: Value, dim: int, _: bool, *, out: Any) -> Any:
     """The smallest of the most frequent values, at its last place."""
+    if x.dtype.is_float:
+        ir.require(~ir.is_nan(x), "mode got a NaN, for which PyTorch's result depends on how it sorts")
     values, order = ir.sort(_sortable(x), dim)
     places = ir.broadcast(ir.positions(values.shape, dim), values.shape)
     starts = ir.select(ir.ne(values, ir.pad_axis(values, dim, 1, -1)), places, 0)

@@ -14,7 +14,7 @@ _HUGE = 2.0**28
 
 @pointwise(aten.copysign)
 def copysign(x: Value, sign: Value) -> Value:
-    return ir.select(ir.sign_bit(sign), -ir.abs_(x), ir.abs_(x))
+    return ir.select(ir.stored_sign(sign), -ir.abs_(x), ir.abs_(x))
 
 
 def odd(x: Value, of_magnitude: Value) -> Value:
