@@ -19,7 +19,8 @@ from exporter.checking.baseline import Baseline
 from exporter.checking.calls import Key, narrows_float64
 from exporter.checking.compare import Expectation
 from exporter.checking.report import Report
-from exporter.checking.training import Training, check_training
+from exporter.checking.training import check_training
+from exporter.checking.training_calls import Training
 from exporter.compiler.options import ExportOptions
 from exporter.compiler.stages import Stages, collector_paused
 from exporter.errors import ExportError, ModelError, UnsupportedError, UsageError
@@ -50,6 +51,8 @@ class Case:
     other_inputs: Sequence[Any] = ()
     seed: int = 0
     invalid_calls: Sequence[InvalidCall] = ()  # They are made between the calls that are compared.
+    # Samples and generated data leave an operator's domain on purpose. A whole model must give numbers.
+    nan_is_evidence: bool = True
     baseline: Baseline | None = field(default=None, init=False)  # Made with the first program.
     _stages: Stages | None = field(default=None, init=False)
 
@@ -74,7 +77,7 @@ class Case:
             self.baseline = Baseline.of(
                 program, self.model, tuple(self.args), self.kwargs, self.other_inputs, self.seed
             )
-        return self.baseline.check(program, runtime, options, lazy=True)
+        return self.baseline.check(program, runtime, options, lazy=True, nan_is_evidence=self.nan_is_evidence)
 
     def expectations(self, program: Program, runtime: Any, options: Mapping[str, str]) -> Expected:
         """What any right runtime gives in each call of the latest check."""
@@ -137,6 +140,7 @@ class TrainingCase(Case):
 
     def check(self, program: Program, runtime: Any, options: Mapping[str, str] | None, **more: Any) -> Report:
         first = self.training.batch(tuple(self.args), self.kwargs, self.labels)
+        more["nan_is_evidence"] = self.nan_is_evidence
         return check_training(
             program, self.training, first, self.other_inputs, None, runtime, options, lazy=True, **more
         )

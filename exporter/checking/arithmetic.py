@@ -1,4 +1,4 @@
-"""Two other ways to run eager PyTorch: wholly in float64, and with its roundings drawn afresh."""
+"""Other ways to run eager PyTorch: wholly in float64, and with its roundings drawn afresh."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from exporter.frontend.sandbox import WIDER
-from exporter.frontend.tensors import dtype_name
+from exporter.frontend.tensors import dtype_name, to_array
 from exporter.frontend.torch_private import (
     TorchDispatchMode,
     is_zero_tensor,
@@ -21,7 +21,7 @@ from exporter.frontend.torch_private import (
     with_real_zeros,
 )
 
-from .tolerance import NARROWED, PRECISIONS
+from .tolerance import NARROWED, PRECISIONS, typical_and_scale
 
 
 def _names(text: str) -> frozenset[str]:
@@ -50,6 +50,10 @@ _EXACT = _names(
 )
 # Operators that round once, correctly, on every machine.
 _BASIC = _names("add sub rsub mul div reciprocal sqrt leaky_relu multilabel_margin_loss_forward")
+# Operators whose error in an element follows that element's own terms, and not the rest of the tensor.
+_LOCAL = _BASIC | _names(
+    "mm addmm bmm baddbmm mv addmv dot convolution convolution_backward sum mean addcmul addcdiv lerp"
+)
 # Eager sums in a tree, where others may sum in a row.
 _SUMS = _names("sum nansum mean prod var std var_mean std_mean linalg_vector_norm")
 # Operators that cancel inside, where perturbing their operands and results does not show it.
@@ -90,7 +94,7 @@ def _floats(value: Any) -> list[torch.Tensor]:
     return [value] if _is_float(value) else []
 
 
-class _Mode(TorchDispatchMode):
+class EagerMode(TorchDispatchMode):
     """Reaches into the branches and bodies of control flow too."""
 
     supports_higher_order_operators = True
@@ -121,7 +125,7 @@ def _widen(value: Any) -> Any:
     return WIDER.get(value, value) if isinstance(value, torch.dtype) else value
 
 
-class _Float64(_Mode):
+class _Float64(EagerMode):
     def run(self, op: Any, args: Any, kwargs: Any) -> Any:
         if op is torch.ops.aten.view.dtype and (_is_float(args[0]) or args[1] in WIDER):
             raise TypeError("the model reads the bits of a float")
@@ -175,6 +179,11 @@ def _selects(name: str, args: Any, kwargs: Any) -> bool:
     return any(option in ("amax", "amin", "max", "min", "floor", "trunc") for option in options)
 
 
+def _is_exact(op: Any, args: Any, kwargs: Any) -> bool:
+    name = _name_of(op)
+    return op.is_view or name in _EXACT or name.endswith("_copy") or _selects(name, args, kwargs)
+
+
 def _error_in_a_row(name: str, x: torch.Tensor, args: Any, result: torch.Tensor) -> torch.Tensor | None:
     """What adding one term after another loses. Equal terms round the same way, unlike random noise."""
     power, axes = (args[0] if args else 2, args[1:2]) if name == "linalg_vector_norm" else (2, args[:1])
@@ -198,7 +207,7 @@ def _error_in_a_row(name: str, x: torch.Tensor, args: Any, result: torch.Tensor)
     return torch.from_numpy(error).nan_to_num(0, 0, 0).view(result.shape)
 
 
-class Perturbed(_Mode):
+class Perturbed(EagerMode):
     """Moves each inexact operator's operands and results by about one rounding.
 
     Runs 2n and 2n + 1 move in opposite directions, so a near-tie flips in one of the two.
@@ -216,10 +225,12 @@ class Perturbed(_Mode):
 
     def run(self, op: Any, args: Any, kwargs: Any) -> Any:
         name = _name_of(op)
-        if op.is_view or name in _EXACT or name.endswith("_copy") or _selects(name, args, kwargs):
+        if _is_exact(op, args, kwargs):
             return op(*args, **kwargs)
         if name in _FUSED and not schema_of(op).is_mutable and (parts := library_decomposition(op)):
             return self._run_fused(op, parts, args, kwargs)
+        if name == "euclidean_dist":
+            return self._run_distances(op, *args)
         operands = _floats(args)
         rounds_operands = self._float32_as or any(
             operand.is_complex() or self._is_narrowed(operand) for operand in operands
@@ -267,6 +278,13 @@ class Perturbed(_Mode):
                 tensor.add_((after - before).nan_to_num(0, 0, 0))
         return self._settle(result, 1, everywhere=False)
 
+    def _run_distances(self, op: Any, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        """`cdist` takes the root of |a|^2 + |b|^2 - 2ab, so a distance of zero is the root of a rounding."""
+        result = op(a, b)
+        terms = a.square().sum(-1).unsqueeze(-1) + b.square().sum(-1).unsqueeze(-2)
+        squares = result.square() + (self._move(terms.clone(), 2, everywhere=True) - terms)
+        return result.copy_(torch.where(squares.isfinite(), squares.clamp(min=0).sqrt(), result))
+
     def _settle(self, result: Any, steps: float, everywhere: bool) -> Any:
         for tensor in _floats(result):
             if 0 not in tensor.stride():
@@ -313,3 +331,81 @@ class Perturbed(_Mode):
 
     def _draw(self, count: int) -> torch.Tensor:
         return torch.empty(count, dtype=torch.float32).uniform_(-1, 1, generator=self._generator)
+
+
+class Rough(Perturbed):
+    """Also makes the errors that do not shrink with an element, which a small slice beside large ones needs.
+
+    Those are the error of an approximated function in its tail, what an algorithm such as an FFT leaves of
+    the large elements in the small ones, and the coarse steps of float16 near zero.
+    """
+
+    def __init__(self, run: int, float32_as: str | None, narrowed: bool, strength: int) -> None:
+        super().__init__(run, float32_as, narrowed)
+        self._sign *= strength
+
+    def run(self, op: Any, args: Any, kwargs: Any) -> Any:
+        result, name = super().run(op, args, kwargs), _name_of(op)
+        if name in _LOCAL or name.startswith("foreach") or _is_exact(op, args, kwargs):
+            return result
+        is_function = torch.Tag.pointwise in op.tags and "backward" not in name
+        for tensor in _floats(result):
+            scale = 1.0 if is_function else typical_and_scale(to_array(tensor))[1]
+            is_double = _as_real(tensor).dtype is torch.float64 and not self._narrowed
+            self._push(tensor, scale * PRECISIONS["float64" if is_double else "float32"].relative)
+        return result
+
+    def _move(self, tensor: torch.Tensor, steps: float, everywhere: bool) -> torch.Tensor:
+        if tensor.is_complex():
+            return super()._move(tensor, steps, everywhere)
+        with _within_one(tensor):
+            super()._move(tensor, steps, everywhere)
+        if tensor.dtype is torch.float16 or self._float32_as == "float16":
+            self._push(tensor, PRECISIONS["float16"].tiny * (tensor != 0))
+        return tensor
+
+    def _push(self, tensor: torch.Tensor, size: float | torch.Tensor) -> None:
+        """Away from zero, so that a positive value stays in the domain of `log` and `sqrt`."""
+        if 0 not in tensor.stride():
+            with _within_one(real := _as_real(tensor)):
+                real.add_((self._draw(real.numel()).view(real.shape) * size).copysign(real).to(real.dtype))
+
+
+@contextlib.contextmanager
+def _within_one(tensor: torch.Tensor) -> Iterator[None]:
+    """Probabilities and cosines stay valid."""
+    inside = tensor.abs() <= 1
+    yield
+    tensor.copy_(torch.where(inside, tensor.clamp(-1, 1), tensor))
+
+
+class Rounded(EagerMode):
+    """Rounds the operands and results of every operator to a narrower dtype, as the program does.
+
+    Unlike noise, that makes close values equal: a variance collapses to zero, and a selection meets ties.
+    """
+
+    def __init__(self, dtypes: dict[torch.dtype, torch.dtype], underflows: bool) -> None:
+        """`dtypes` says what each dtype is rounded to. Nothing overflows, as that is more than rounding."""
+        super().__init__()
+        self._dtypes, self._underflows = dtypes, underflows
+
+    def run(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if op.is_view:
+            return op(*args, **kwargs)
+        if "batch_norm" in _name_of(op):  # Its statistics are written to, and keep their precision.
+            args = (self._rounded(args[0]), *args[1:])
+        elif not schema_of(op).is_mutable and "as_strided" not in _name_of(op):
+            args = _map(self._rounded, args)
+        result = op(*args, **kwargs)
+        for tensor in _floats(result):
+            if 0 not in tensor.stride():
+                tensor.copy_(self._rounded(tensor))
+        return result
+
+    def _rounded(self, value: Any) -> Any:
+        if not _is_float(value) or (narrow := self._dtypes.get(value.dtype)) is None:
+            return value
+        rounded = value.to(narrow).to(value.dtype)
+        in_range = rounded.isfinite() & (self._underflows | (value.abs() >= torch.finfo(narrow).tiny))
+        return value.clone().copy_(torch.where(in_range, rounded, value))

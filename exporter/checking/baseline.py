@@ -21,14 +21,32 @@ from exporter.frontend.signatures import Model
 from exporter.frontend.tensors import dtype_name
 from exporter.runtimes import RuntimeSpec
 
+from .all_nan import blank_outputs
 from .arithmetic import in_float64
-from .calls import Calls, Key, Observed, as_array, initial_seed, split_call
-from .compare import INCONCLUSIVE, PASS, Comparison, Expectation, compare, computable, is_exact, mismatch
-from .plain_kernels import better_of
+from .calls import Calls, EagerRun, Key, Observed, as_array, initial_seed, split_call
+from .compare import (
+    INCONCLUSIVE,
+    PASS,
+    WRONG,
+    Comparison,
+    Expectation,
+    compare,
+    computable,
+    is_exact,
+    mismatch,
+)
+from .open_choices import ExportedChoices
+from .plain_kernels import better_of, plain_kernels
 from .report import Report, Row
+from .slice_check import SliceCheck
 from .tolerance import Evidence, typical_and_scale
 
 PERTURBED_RUNS = 16
+_OPEN = "PyTorch leaves this open"
+_UNSTABLE = (
+    "inconclusive: eager's own result moves as much when it rounds differently or runs in float64;"
+    " try other inputs"
+)
 
 
 def calls_of(
@@ -124,8 +142,12 @@ class Baseline:
         options: Mapping[str, str] | None = None,
         *,
         lazy: bool = False,
+        nan_is_evidence: bool = False,
     ) -> Report:
-        """With `lazy`, the float64 run is left out when the results are within rounding of eager's."""
+        """With `lazy`, the float64 run is left out when the results are within rounding of eager's.
+
+        `nan_is_evidence` is for calls that probe an operator's domain, where all-NaN is a result to match.
+        """
         rows = [
             Row("output", Role.OUTPUT, (), "", np.inf, 0.0, "wrong", call, difference)
             for call, difference in enumerate(self._differences)
@@ -140,12 +162,15 @@ class Baseline:
         remarks = compiled.notes
         if compiled.precision not in (None, self.calls.computed_in):
             running: Any = Running(compiled)
-            report = self._computed_in(compiled.precision).check(running, lazy=lazy)
+            report = self._computed_in(compiled.precision).check(
+                running, lazy=lazy, nan_is_evidence=nan_is_evidence
+            )
             remark = f"the runtime computes in {compiled.precision}, so results were judged at that precision"
             return dataclasses.replace(report, notes=(*report.notes, remark, *remarks))
         announce("running the program")
         found: dict[Key, Comparison] = {}
         pending: dict[Key, np.ndarray] = {}
+        slices = SliceCheck(self.calls, self.evidence, self._add_reference)
         for call, results in enumerate(self.calls.run_program(compiled, program.manifest)):
             for key in dict.fromkeys([*results, *(key for key in self.evidence if key.call == call)]):
                 if problem := self._malformed(key, results.get(key)):
@@ -153,19 +178,65 @@ class Baseline:
                     continue
                 actual = as_array(results.pop(key))
                 found[key] = self._judge(actual, self.evidence[key])
-                if found[key].verdict != PASS:
+                if found[key].verdict != PASS or slices.doubts(key, actual):
                     pending[key] = actual.copy()
         del compiled
-        notes = self._look_closer(pending, found) if pending else []
+        notes = self._settle(pending, found)
         self._passed_on_plain = self._judge_on_plain_kernels(pending, found) if pending else []
         if count := len(self._passed_on_plain):
             notes.append(
                 f"{count} tensor{'s' * (count != 1)} matched eager only with oneDNN and NNPACK switched off"
             )
+        if pending := {key: actual for key, actual in pending.items() if found[key].verdict != PASS}:
+            notes.append(self._judge_open_choices(pending, found))
+        if any(found[key].verdict == INCONCLUSIVE and _OPEN not in found[key].detail for key in pending):
+            notes.append(_UNSTABLE)
+        if not nan_is_evidence:
+            blank, note = blank_outputs(self.calls, self.evidence)
+            unproven = Comparison(INCONCLUSIVE, detail="NaN in eager too")
+            found |= {key: unproven for key in blank if found[key].verdict == PASS}
+            notes.append(note)
         if self.calls.narrowed:
             notes.append("the target narrows float64, so float64 results were judged at float32's precision")
         rows = [self._row(key, comparison) for key, comparison in found.items()]
         return Report(tuple(rows), tuple(filter(None, [self._reference_note, *notes, *remarks])))
+
+    def _settle(self, pending: dict[Key, np.ndarray], found: dict[Key, Comparison]) -> list[str]:
+        """Gather evidence on tensors that missed or have a doubted slice. Those that pass leave `pending`."""
+        missed = {key: actual for key, actual in pending.items() if found[key].verdict != PASS}
+        notes = self._look_closer(missed, found) if missed else []
+        SliceCheck(self.calls, self.evidence, self._add_reference).judge(pending, found)
+        for key in [key for key in pending if found[key].verdict == PASS]:
+            del pending[key]
+        return notes
+
+    def _judge_open_choices(self, pending: Mapping[Key, np.ndarray], found: dict[Key, Comparison]) -> str:
+        """Judge again the tensors that hang on a choice that PyTorch leaves open, and name the choice."""
+        choices = ExportedChoices()
+        try:
+            other = Baseline(self.calls.on_kernels(lambda: choices))
+        except ModelError:
+            return ""
+        open_choices = " and ".join(choices.differing)
+        affected = {
+            key: actual
+            for key, actual in pending.items()
+            if open_choices
+            and other._dtypes.get(key) == self._dtypes[key]
+            and compare(other.evidence[key].eager, Expectation(self.evidence[key].eager)).verdict != PASS
+        }
+        second = {key: other._judge(actual, other.evidence[key]) for key, actual in affected.items()}
+        other._settle(affected, second)
+        for key, comparison in second.items():
+            explained = dataclasses.replace(
+                found[key], verdict=INCONCLUSIVE, detail=f"{found[key].detail}; {_OPEN}"
+            )
+            found[key] = comparison if comparison.verdict == WRONG else explained
+        if all(comparison.verdict == WRONG for comparison in second.values()):
+            return ""
+        return (
+            f"inconclusive: PyTorch leaves open {open_choices}, and the program chooses otherwise than eager"
+        )
 
     def _computed_in(self, precision: str | None) -> Baseline:
         calls = copy.copy(self.calls)
@@ -176,7 +247,7 @@ class Baseline:
     def _plain(self) -> Baseline | None:
         """The same calls on PyTorch's plain kernels, or None if the model does not run alike on them."""
         try:
-            plain = Baseline(self.calls.on_plain_kernels())
+            plain = Baseline(self.calls.on_kernels(plain_kernels))
         except ModelError:
             return None
         return None if any(plain._differences) else plain
@@ -199,6 +270,8 @@ class Baseline:
                 disputed[key] = actual
         if disputed:
             plain._look_closer(disputed, second)
+        passed = {key: pending[key] for key in second if second[key].verdict == PASS}
+        SliceCheck(plain.calls, plain.evidence, plain._add_reference).judge(passed, second)
         found |= {key: better_of(found[key], comparison) for key, comparison in second.items()}
         return [key for key in second if found[key].verdict == PASS]
 
@@ -259,6 +332,9 @@ class Baseline:
                 self._add_perturbed(run, {key: evidence[key] for key in pending})
             runs += 2
             judge_again(evidence)
+        if pending:
+            self._add_rounded({key: evidence[key] for key in pending})
+            judge_again(evidence)
         return [*_notes(evidence, found, runs), self._perturbed_note * bool(pending)]
 
     def _add_reference(self) -> None:
@@ -289,12 +365,22 @@ class Baseline:
             each.add_reference(references.get(key))
 
     def _add_perturbed(self, run: int, evidence: Mapping[Key, Evidence]) -> None:
+        add = functools.partial(Evidence.add_perturbed, shifted=self.calls.is_shifted(run))
+        self._add_run(lambda keep: self.calls.run_perturbed(keep, run), add, evidence)
+
+    def _add_rounded(self, evidence: Mapping[Key, Evidence]) -> None:
+        if mode := self.calls.rounded_arithmetic():
+            self._add_run(lambda keep: self.calls.run_rough(keep, mode), Evidence.add_rounded, evidence)
+
+    def _add_run(
+        self, run: EagerRun, add: Callable[[Evidence, np.ndarray], None], evidence: Mapping[Key, Evidence]
+    ) -> None:
         def keep(observed: Observed) -> None:
             for key in observed.tensors.keys() & evidence.keys():
-                evidence[key].add_perturbed(as_array(observed.tensors[key]), self.calls.is_shifted(run))
+                add(evidence[key], as_array(observed.tensors[key]))
 
         try:
-            self.calls.run_perturbed(keep, run)
+            run(keep)
         except Exception as error:  # For example, a perturbed value leaves an operator's domain.
             self._perturbed_note = (
                 f"limits are tighter, because an eager run with other roundings failed: {_one_line(error)}"
@@ -326,11 +412,6 @@ def _notes(evidence: Mapping[Key, Evidence], found: Mapping[Key, Comparison], ru
         notes.append(
             f"the limits of {passed} tensor{'s' * (passed != 1)} come from up to {runs} more eager runs"
             " with other roundings"
-        )
-    if any(found[key].verdict == INCONCLUSIVE for key in evidence):
-        notes.append(
-            "inconclusive: eager's own result moves as much when it rounds differently or runs in float64;"
-            " try other inputs"
         )
     return notes
 

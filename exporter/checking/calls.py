@@ -24,17 +24,20 @@ from exporter.frontend.capture.module_state import ModuleState
 from exporter.frontend.capture.session import STRAY_PREFIX
 from exporter.frontend.sandbox import WIDER, Copier, sandbox
 from exporter.frontend.signatures import Model
-from exporter.frontend.structure import Tree
 from exporter.frontend.tensors import dtype_name, to_array
 from exporter.frontend.torch_private import with_real_zeros
 
-from .arithmetic import Perturbed
+from .arithmetic import EagerMode, Perturbed, Rough, Rounded
 from .compare import distances, join_pairs
-from .plain_kernels import plain_kernels
-from .tolerance import NARROWED
+from .naming import name_results, state_names
+from .tolerance import MULTIPLE, NARROWED, PRECISIONS
 
 Tensors = dict[str, torch.Tensor]
 Arithmetic = Callable[[], contextlib.AbstractContextManager[Any]]
+
+# For each rough run: how many roundings it moves a value by, and how many times its error is allowed.
+# The strong runs are there to flip the near-ties that the others have missed.
+_ROUGH_RUNS = [(1, MULTIPLE)] * 12 + [(4, 1.5)] * 4
 
 
 class Key(NamedTuple):
@@ -51,6 +54,10 @@ class Observed:
 
     tensors: dict[Key, torch.Tensor] = field(default_factory=dict)
     difference: str = ""  # How the result's structure differs from the program's.
+
+
+# Runs eager, and hands the results of each call to the function that it is given.
+EagerRun = Callable[[Callable[[Observed], None]], None]
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
@@ -79,27 +86,6 @@ def split_call(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return (tuple(inputs) if type(inputs) in (tuple, list) else (inputs,)), {}
 
 
-def _difference(exported: Tree, eager: Tree, path: str, numbers: Tensors) -> str:
-    """Where two result trees differ. A number that the program computes is collected, to be compared."""
-    if exported.get("number") and isinstance(number := eager.get("value"), (bool, int, float, dict)):
-        numbers[exported["tensor"]] = torch.from_numpy(np.array(trees.unflatten(eager, {}) or number))
-        return ""
-    forms = [_describe(tree) for tree in (exported, eager)]
-    if forms[0] != forms[1]:
-        return f"{path} is {forms[0]}, but should be {forms[1]}"
-    pairs = zip(exported.get("items", ()), eager.get("items", ()), strict=True)
-    found = [_difference(one, other, f"{path}.{key}", numbers) for (key, one), (_, other) in pairs]
-    return next(filter(None, found), "")
-
-
-def _describe(tree: Tree) -> str:
-    if "items" in tree:
-        # A model file is a module of another name each time that it is loaded.
-        kind = tree.get("class", tree["kind"]).rpartition(":")[2]
-        return f"a {kind} with the items {[key for key, _ in tree['items']]}"
-    return "a tensor" if "tensor" in tree else repr(tree["value"])
-
-
 class Calls:
     """State carries over from each call to the next. Another kind of program overrides `step`."""
 
@@ -117,6 +103,7 @@ class Calls:
         self.narrowed = narrows_float64(manifest)
         self._kernels: Arithmetic = contextlib.nullcontext
         self._key = key  # The program's random seed before the first call, if it has one.
+        self._state_names = state_names(manifest, self.own_state())
         self.inputs = [self._name_inputs(*call) for call in calls]
         # By output name. They are drawn in the first run, when the outputs' shapes are known.
         self.cotangents: list[Tensors] = [{} for _ in calls]
@@ -129,23 +116,41 @@ class Calls:
         named = trees.name_arguments(tree, args, kwargs)
         return {name: tensor for name, tensor, _ in structure.match(tree, named, "")}
 
-    def on_plain_kernels(self) -> Self:
-        """The same calls and cotangents, with vendor kernels switched off in every eager run."""
+    def on_kernels(self, kernels: Arithmetic) -> Self:
+        """The same calls and cotangents, with every eager run inside `kernels()`."""
         calls = copy.copy(self)
-        calls._kernels = plain_kernels
+        calls._kernels = kernels
         return calls
 
     def precision_of(self, tensor: torch.Tensor) -> str:
         """The dtype whose rounding the tensor is judged by."""
-        name = dtype_name(tensor.dtype)
-        return NARROWED.get(name, name) if self.narrowed else name
+        return self.judged_as(dtype_name(tensor.dtype))
+
+    def judged_as(self, dtype: str) -> str:
+        return NARROWED.get(dtype, dtype) if self.narrowed else dtype
+
+    @property
+    def coarsest_step(self) -> float:
+        """The size of one rounding in the narrowest dtype that the program is known to compute in."""
+        specs = (*self.manifest.inputs, *self.manifest.outputs)
+        dtypes = {self.computed_in, (self.manifest.training or {}).get("autocast")}
+        dtypes |= {self.judged_as(spec.model_dtype) for spec in specs}
+        return max((each.step for name, each in PRECISIONS.items() if name in dtypes), default=0.0)
 
     def roots(self) -> tuple[object, ...]:
         """The objects that an eager run may change."""
         return (self.model,)
 
-    def state(self) -> Tensors:
+    def own_state(self) -> Tensors:
+        """The tensors that the model holds now, by the model's own names."""
         return ModuleState(self.model).tensors()
+
+    def by_manifest_name(self, state: Mapping[str, torch.Tensor]) -> Tensors:
+        return {self._state_names.get(name, name): tensor for name, tensor in state.items()}
+
+    def starting_state(self) -> Tensors:
+        """The state before the first call. Only for use outside an eager run."""
+        return {name: tensor.data for name, tensor in self.by_manifest_name(self.own_state()).items()}
 
     @contextlib.contextmanager
     def same_draws(self, index: int) -> Iterator[None]:
@@ -163,7 +168,7 @@ class Calls:
         wide: bool = False,
     ) -> None:
         """The tensors that `receive` gets may change when it returns."""
-        before = {name: tensor.data for name, tensor in self.state().items()}
+        before = self.starting_state()
         with sandbox(*self.roots(), wide=wide), warnings.catch_warnings(action="ignore"), self._kernels():
             for index, given in enumerate(self.inputs):
                 observed = self.step(index, Copier(wide), arithmetic, {**before, **given})
@@ -173,6 +178,23 @@ class Calls:
     def run_perturbed(self, receive: Callable[[Observed], None], run: int) -> None:
         """An eager run that rounds in another way."""
         mode = Perturbed(run, self.computed_in, self.narrowed)
+        self.run_eager(receive, lambda: mode)
+
+    def rounded_arithmetic(self, underflows: bool = False) -> EagerMode | None:
+        """Real roundings to the program's dtypes, where those are narrower than the model's."""
+        dtypes = {torch.float64: torch.float32} if self.narrowed else {}
+        if self.computed_in not in (None, "float32"):
+            dtypes[torch.float32] = getattr(torch, str(self.computed_in))
+        return Rounded(dtypes, underflows) if dtypes else None
+
+    def rough_arithmetics(self) -> Iterator[tuple[EagerMode, float]]:
+        """The ways to round that show the error of small slices, each with the multiple that is allowed."""
+        if rounded := self.rounded_arithmetic(underflows=True):
+            yield rounded, MULTIPLE
+        for run, (strength, multiple) in enumerate(_ROUGH_RUNS):
+            yield Rough(run, self.computed_in, self.narrowed, strength), multiple
+
+    def run_rough(self, receive: Callable[[Observed], None], mode: EagerMode) -> None:
         self.run_eager(receive, lambda: mode)
 
     def is_shifted(self, run: int) -> bool:
@@ -195,21 +217,20 @@ class Calls:
             }
             args, kwargs = structure.unflatten_arguments(self.manifest.arguments, inputs)
             with arithmetic(), self.same_draws(index):
-                outputs, tree = structure.flatten(self.model(*args, **kwargs), "output")
+                outputs, difference = name_results(self.manifest.results, self.model(*args, **kwargs))
+                if difference:
+                    return Observed(difference=difference)
                 gradients = self._gradients(index, outputs, leaves) if with_gradients else {}
-        after = {**self.state(), **inputs}
+        after = {**self.by_manifest_name(self.own_state()), **inputs}
         if any(spec.rebinds for spec in self.manifest.outputs):
             after |= structure.flatten_arguments(self.model, args, kwargs)[0]
-        return self.observe(index, tree, outputs, self._updates(before, after, copier), gradients)
+        return self.observe(index, outputs, self._updates(before, after, copier), gradients)
 
-    def observe(
-        self, index: int, tree: Tree, outputs: Tensors, updates: Tensors, gradients: Tensors
-    ) -> Observed:
-        numbers: Tensors = {}
-        observed = Observed(difference=_difference(self.manifest.results, tree, "output", numbers))
+    def observe(self, index: int, outputs: Tensors, updates: Tensors, gradients: Tensors) -> Observed:
+        observed = Observed()
         if self._key is not None:
             updates = {**updates, SEED_NAME: next_seed(self._key, index + 1)}
-        roles = {Role.OUTPUT: outputs | numbers, Role.UPDATE: updates, Role.GRADIENT: gradients}
+        roles = {Role.OUTPUT: outputs, Role.UPDATE: updates, Role.GRADIENT: gradients}
         for role, tensors in roles.items():
             observed.tensors |= {Key(index, role, name): tensor.detach() for name, tensor in tensors.items()}
         return observed
@@ -229,8 +250,9 @@ class Calls:
         return updates
 
     def _gradients(self, index: int, outputs: Tensors, leaves: Tensors) -> Tensors:
-        parameters = self.model.named_parameters() if isinstance(self.model, torch.nn.Module) else ()
-        wanted = {name: tensor for name, tensor in (*parameters, *leaves.items()) if tensor.requires_grad}
+        parameters = dict(self.model.named_parameters()) if isinstance(self.model, torch.nn.Module) else {}
+        sources = self.by_manifest_name(parameters) | leaves
+        wanted = {name: tensor for name, tensor in sources.items() if tensor.requires_grad}
         cotangents = {
             name: self._cotangent(index, name, output)
             for name, output in outputs.items()

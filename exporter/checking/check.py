@@ -12,7 +12,8 @@ from exporter.runtimes import RuntimeSpec
 
 from .baseline import Baseline
 from .report import Report
-from .training import Training, check_training
+from .training import check_training
+from .training_calls import Training
 
 
 def check(

@@ -121,6 +121,12 @@ class Evidence:
         if not shifted:
             self._noise = self.spread if are_one else widened(self._noise)
 
+    def add_rounded(self, values: np.ndarray) -> None:
+        """A run with the program's own roundings. Drawn ones are larger, so this tells what noise swamps."""
+        self.add_perturbed(values)
+        if values.shape == self.eager.shape:
+            self._noise = _each(distances, values, self.eager)
+
     def expectation(self, call_scale: float = 0.0) -> Expectation:
         """`call_scale` is how large the other tensors of the call are."""
         precision = self.precision

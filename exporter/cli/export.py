@@ -44,7 +44,7 @@ OUTCOMES = {
     "inconclusive": (
         4,
         "yellow",
-        "check inconclusive: eager PyTorch is too unstable here to judge {runtime}",
+        "check inconclusive: eager PyTorch cannot judge {runtime} here; the notes say why",
     ),
 }
 _EPILOG = "\n".join([

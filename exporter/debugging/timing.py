@@ -14,7 +14,7 @@ import torch
 from exporter.artifact.contents import Artifact
 from exporter.artifact.manifest import Role
 from exporter.checking.calls import Calls
-from exporter.checking.training import Training, TrainingCalls
+from exporter.checking.training_calls import Training, TrainingCalls
 from exporter.execution.program import Program
 from exporter.frontend import structure
 from exporter.frontend.capture.training import compute_gradients

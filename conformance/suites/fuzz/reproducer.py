@@ -19,7 +19,7 @@ from exporter.artifact.padding import check_and_pad
 from exporter.artifact.storage import to_stored
 from exporter.checking.baseline import Baseline
 from exporter.checking.calls import Key, initial_seed
-from exporter.checking.training import TrainingCalls
+from exporter.checking.training_calls import TrainingCalls
 from exporter.errors import ExportError, UsageError
 from exporter.execution.program import Program
 from exporter.frontend.tensors import to_array

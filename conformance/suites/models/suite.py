@@ -91,7 +91,9 @@ def run(item: Item, context: Context) -> Iterator[Result]:
     flags = (*["--gradients"] * (mode == "gradients"), *job.export_arguments)
     if item.data["kind"] == "architecture":
         model, inputs = build(name, dtype, job.seed)
-        outcome = oracle.judge(oracle.Case(model, (), inputs, mode, seed=job.seed), context)
+        outcome = oracle.judge(
+            oracle.Case(model, (), inputs, mode, seed=job.seed, nan_is_evidence=False), context
+        )
         source = _SOURCE.format(name=name, dtype=dtype, seed=job.seed)
         reproducer = Reproducer(source, ("export-mlir", "{folder}/model.py", *flags))
     else:
@@ -123,4 +125,5 @@ def _judge_file(spec: str, mode: str, context: Context) -> oracle.Outcome:
         case = oracle.Case(
             file.model, file.args, file.kwargs, mode, file.dynamic_shapes, file.other_inputs, context.job.seed
         )
+        case.nan_is_evidence = False
         return oracle.judge(case, context)
