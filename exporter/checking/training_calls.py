@@ -16,7 +16,7 @@ from exporter.execution.program import Program
 from exporter.execution.write_back import model_tensors, write_state
 from exporter.frontend import structure
 from exporter.frontend.capture.draws import next_seed
-from exporter.frontend.capture.optimizer import STARTED_KEY, parameter_names
+from exporter.frontend.capture.optimizer import STARTED_KEY, parameter_names, rate_name
 from exporter.frontend.capture.training import LOSS_NAME, StepSettings, compute_gradients
 from exporter.frontend.sandbox import Copier
 from exporter.frontend.signatures import LossFunction, Model
@@ -200,12 +200,17 @@ class TrainingCalls(Calls):
                 parameter.grad = self._weighed(name, parameter.grad, copier.wide)
         is_exact = self._update_is_exact or (self.manifest.precision and not copier.wide)
         with contextlib.nullcontext() if is_exact else arithmetic():
-            # The class's own method, as a scheduler's wrapper would note the step in the scheduler.
-            type(optimizer).step(optimizer)
+            optimizer.step()
         after = {**self.by_manifest_name(self.own_state()), **inputs}
         after |= {
             str(name): torch.tensor(True) for name in self._updated if str(name).endswith(f".{STARTED_KEY}")
         }
+        for number, group in enumerate(optimizer.param_groups):
+            if rate_name(number) in self._updated:  # The step changes its own learning rate.
+                wide = copier.wide or any(parameter.dtype is torch.float64 for parameter in group["params"])
+                after[rate_name(number)] = torch.tensor(
+                    float(group["lr"]), dtype=torch.float64 if wide else None
+                )
         return self.observe(
             index, outputs, self._updates(before, after, copier), self.by_manifest_name(gradients)
         )

@@ -318,6 +318,9 @@ class Wrapper(torch.optim.Optimizer):
         self.inner = torch.optim.SGD(parameters, lr, momentum=0.9)
         self.param_groups, self.state, self.defaults = self.inner.param_groups, self.inner.state, {}
 
+    def zero_grad(self):
+        self.inner.zero_grad()
+
     def step(self):
         self.inner.step()
 
@@ -345,12 +348,14 @@ def test_state_in_an_optimizer_or_a_loss_is_refused(optimizer, loss_fn, name):
 
 @pytest.mark.parametrize("kind", [Counting, Decaying, Wrapper])
 def test_a_subclass_or_a_wrapper_of_an_optimizer_is_followed(kind):
+    torch.manual_seed(0)
     model = nn.Linear(2, 2)
     twin = copy.deepcopy(model)
     optimizer = kind(twin.parameters(), 0.1)
-    program = exporter.export_train_step(
-        model, squared_error, kind(model.parameters(), 0.1), (X,), X, target="onnx"
-    )
+    exported = kind(model.parameters(), 0.1)
+    program = exporter.export_train_step(model, squared_error, exported, (X,), X, target="onnx")
+    report = exporter.check(program, model, (X,), loss_fn=squared_error, optimizer=exported, labels=X)
+    assert report.passed, str(report)
     step = program.compile()
     for _ in range(4):
         step(X, X)
