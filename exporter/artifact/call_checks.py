@@ -75,11 +75,15 @@ def check_values(spec: TensorSpec, array: np.ndarray, sizes: Mapping[str, int]) 
         if outside.size:
             value = outside[0] if outside[0] < low else outside[-1]
             value = int(value) if np.isfinite(value) else value  # A target may hold integers as floats.
-            others = "".join(f", or {number}" for number in check.also)
-            place = f", at {check.place}" if check.place else ""
-            raise InvalidValue(
-                f"{spec.name} holds {value}, but it is used as an index from {low} to {high}{others}{place}"
-            )
+            raise InvalidValue(f"{spec.name} holds {value}, but {_allowed(check, low, high)}")
+
+
+def _allowed(check: ValueCheck, low: int, high: int) -> str:
+    is_count = high >= np.iinfo(np.int64).max
+    text = f"it must be {low} or more" if is_count else f"it is used as an index from {low} to {high}"
+    return (
+        text + "".join(f", or {number}" for number in check.also) + f", at {check.place}" * bool(check.place)
+    )
 
 
 def check_status(signature: Signature, results: Mapping[str, np.ndarray]) -> None:

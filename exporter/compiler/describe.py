@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import importlib.metadata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from exporter import ir
-from exporter.artifact.manifest import FailureSpec, Role, SymbolSpec, TensorSpec
+from exporter.artifact.manifest import FailureSpec, Role, SymbolSpec, TensorSpec, ValueCheck
 from exporter.errors import UnsupportedError
 from exporter.frontend.capture import Slot
 from exporter.frontend.structure import unique_name
 from exporter.frontend.tensors import dtype_name
-from exporter.ir import Trait
-from exporter.ir.sizes import Guard, Term, to_json
-from exporter.passes.checks import Failure
-from exporter.passes.folding import splat_of
+from exporter.ir.sizes import Guard, to_json
+from exporter.passes.checks import Demand, Failure
 from exporter.targets.base import Target
 
 
@@ -34,7 +33,6 @@ def tensor_specs(
     slots: Sequence[Slot],
     values: Sequence[ir.Value],
     unpadded: Sequence[ir.Value],
-    ranges: dict[str, tuple[Term, Term]],
 ) -> tuple[TensorSpec, ...]:
     return tuple(
         TensorSpec(
@@ -46,7 +44,6 @@ def tensor_specs(
             logical_dtype=None if (logical := dtype_name(slot.fake.dtype)) == value.dtype.value else logical,
             logical_shape=tuple(map(to_json, real.shape)) if _is_padded(value, real) else None,
             reshaped_from=_reshaped_from(slot.name, value, real),
-            value_range=ranges.get(slot.name) if slot.role == Role.INPUT and real.numel != 0 else None,
             rebinds=slot.rebinds,
             aliases=slot.aliases,
         )
@@ -140,42 +137,27 @@ def data_dependent_symbols(scope: ir.Scope) -> list[SymbolSpec]:
     ]
 
 
-def index_ranges(graph: ir.Graph) -> dict[str, tuple[Term, Term]]:
-    """The valid values of each input that is used whole as an index.
-
-    PyTorch raises on an index out of range, but a runtime may read another element, so calls are checked.
-    """
-    ranges: dict[str, tuple[ir.Size, ir.Size]] = {}
-    for node in graph.nodes:
-        if node.has(Trait.INDEXED):
-            size = node.inputs[0].shape[node.attrs["axis"]]
-            source, wraps = _index_source(node.inputs[1], size)
-            if source.name and ir.sizes.example(size) is not None:
-                low, high = -size if wraps else 0, size - 1
-                known_low, known_high = ranges.get(source.name, (low, high))
-                ranges[source.name] = ir.smax(low, known_low), ir.smin(high, known_high)
-    return {name: (to_json(low), to_json(high)) for name, (low, high) in ranges.items()}
-
-
-def _index_source(index: ir.Value, size: ir.Size) -> tuple[ir.Value, bool]:
-    """Where the index's elements come from, and whether negative ones count from the end."""
-    wraps = False
-    while (node := index.node) is not None:
-        widens = node.is_a("convert") and node.inputs[0].dtype.is_integer and index.dtype is ir.DType.I64
-        if widens or (node.has(Trait.VIEW) and not node.is_a("slice")):
-            index = node.inputs[0]
-        elif node.is_a("select") and not wraps and _wraps_negatives(node, size):
-            index, wraps = node.inputs[2], True
-        else:
-            break
-    return index, wraps
-
-
-def _wraps_negatives(select: ir.Node, size: ir.Size) -> bool:
-    test, shifted, index = select.inputs[0].made_by("lt"), select.inputs[1].made_by("add"), select.inputs[2]
-    return bool(
-        test
-        and shifted
-        and test.inputs[0] is shifted.inputs[0] is index
-        and (splat_of(test.inputs[1]), splat_of(shifted.inputs[1])) == (0, size)
+def with_value_checks(spec: TensorSpec, checks: Mapping[ir.Node, Sequence[Demand]]) -> TensorSpec:
+    """The argument's spec with the checks that its caller makes. Equal checks keep the first one's line."""
+    places: dict[Demand, str] = {}
+    for node, demands in checks.items():
+        for demand in demands:
+            if demand.value.name == spec.name:
+                places.setdefault(demand, str(node.origin))
+    listed = tuple(
+        ValueCheck(
+            to_json(demand.low),
+            to_json(demand.high),
+            place,
+            demand.also,
+            tuple((to_json(start), to_json(stop), step) for start, stop, step in demand.part or ()) or None,
+        )
+        for demand, place in places.items()
     )
+    # A reader that knows only `value_range` applies it to every element, with no exceptions.
+    plain = [demand for demand in places if not (demand.also or demand.part) and spec.role == Role.INPUT]
+    if plain:
+        low = functools.reduce(ir.smax, (demand.low for demand in plain))
+        high = functools.reduce(ir.smin, (demand.high for demand in plain))
+        spec = dataclasses.replace(spec, value_range=(to_json(low), to_json(high)))
+    return dataclasses.replace(spec, value_checks=listed) if listed else spec

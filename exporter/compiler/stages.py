@@ -89,9 +89,27 @@ class Stages:
             Pass("refuse-float64", lambda graph: refuse_own_float64(graph, self.captured, self.target.name))
         ]
 
+    def _argument_checks(self, graph: ir.Graph) -> dict[ir.Node, list[checks.Demand]]:
+        """The checks that the manifest states, so that the module has no result for them."""
+        updated = {slot.of for slot in self.captured.outputs if slot.role == Role.UPDATE}
+        slots = self.captured.inputs
+        weights = {
+            slot.name: self.weights.arrays.get(slot.name)
+            for slot in slots
+            if slot.role not in CALLER_ROLES and slot.name not in updated
+        }
+        return checks.argument_checks(
+            graph, {slot.name for slot in slots if slot.role == Role.INPUT}, weights
+        )
+
+    def _without_argument_checks(self, graph: ir.Graph) -> ir.Graph:
+        clamps = not self.target.limits.checks_indices
+        return checks.drop_checks(graph, self._argument_checks(graph), clamps)
+
     def _legalization(self) -> list[Pass]:
         return [
             *self._refusals(),
+            Pass("leave-checks-to-caller", self._without_argument_checks),
             Pass("report-sizes", lambda graph: passes.report_sizes(graph, self.reported_sizes)),
             *legalization(self.target, self.options.keep, self.options.expand, self._failures),
         ]
@@ -162,12 +180,12 @@ class Stages:
         captured = self.captured
         symbols, guards = self.size_ranges
         real = self.optimized
-        inputs = describe.tensor_specs(
-            captured.inputs, graph.inputs, real.inputs, describe.index_ranges(real)
+        left_to_caller = self._argument_checks(real)
+        inputs = tuple(
+            describe.with_value_checks(spec, left_to_caller)
+            for spec in describe.tensor_specs(captured.inputs, graph.inputs, real.inputs)
         )
-        outputs = describe.tensor_specs(
-            captured.outputs, graph.outputs[: len(real.outputs)], real.outputs, {}
-        )
+        outputs = describe.tensor_specs(captured.outputs, graph.outputs[: len(real.outputs)], real.outputs)
         if graph is not real and graph is not self.lowered:
             sizes = graph.outputs[len(real.outputs) :][: len(self.reported_sizes)]
             outputs += describe.size_specs(self.reported_sizes, sizes, inputs + outputs)

@@ -16,6 +16,7 @@ import numpy as np
 
 from exporter._support.interrupts import deferred_interrupts
 from exporter.artifact import padding, storage
+from exporter.artifact.call_checks import check_values
 from exporter.artifact.contents import Artifact
 from exporter.artifact.manifest import Role, Signature, TensorSpec
 from exporter.artifact.sizes import describe_shape
@@ -62,6 +63,8 @@ class Session:
     def __init__(self, artifact: Artifact, executable: Executable) -> None:
         self.signature = signature = artifact.manifest.signature
         self._executable = executable
+        for spec in signature.weights:
+            check_values(spec, artifact.weights[spec.name], {})
         self._weights = {spec.name: executable.put(artifact.weights[spec.name]) for spec in signature.weights}
         self._updates = {name: spec for name, spec in signature.updates.items() if name in self._weights}
         self.lock = threading.RLock()
@@ -111,6 +114,7 @@ class Session:
             raise UsageError(
                 f"{weight.name} has shape {list(weight.shape)}, and cannot be set to {list(array.shape)}"
             )
+        check_values(weight, array, {})
         with self.lock:
             self._commit({weight.name: self._executable.put(np.array(array, order="C"))})
 

@@ -27,6 +27,7 @@ from exporter.frontend.capture import Slot
 from exporter.frontend.capture.regions import live_nodes
 from exporter.frontend.capture.replay import Replay
 from exporter.frontend.tensors import dtype_name, to_array
+from exporter.passes.checks import drop_checks
 from exporter.runtimes import get_runtime
 
 from .nodes import origin_of
@@ -92,6 +93,8 @@ class Probe:
         stages = Stages(dataclasses.replace(self.captured, outputs=outputs), self.stages.options)
         stages.weights, stages.size_ranges = self.stages.weights, self.stages.size_ranges
         stages.embedded = self.stages.embedded
+        # A wrong value may fail a later check, which would hide the very values that show the fault.
+        stages.lowering = dataclasses.replace(stages.lowering, graph=drop_checks(stages.lowered))
         with collector_paused():
             artifact = Program.of(stages).artifact
         compiled = CompiledProgram(artifact, self.runtime.load(artifact, self.options))

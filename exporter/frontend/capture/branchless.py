@@ -1,6 +1,6 @@
 """Functions whose own code branches on data, written so that one graph can follow them.
 
-Where eager checks the data and raises an error, the result here is NaN.
+Where eager checks the data and raises an error, the graph gets a run-time check.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from exporter.frontend import torch_private
+from exporter.frontend.raising import require, require_indices
 
 aten: Any = torch.ops.aten
 
@@ -34,7 +35,8 @@ def _gaussian_nll_loss(
         var = torch.full_like(x, var)
     if var.shape != x.shape and var.shape == x.shape[:-1]:
         var = var.unsqueeze(-1)
-    floored = var.masked_fill(var < 0, math.nan)
+    require(~(var < 0), "a variance of gaussian_nll_loss is negative")
+    floored = var.clone()
     floored.detach().clamp_(min=eps)  # The gradient passes through the floor.
     loss = 0.5 * (floored.log() + (x - target) ** 2 / floored)
     loss = loss + 0.5 * math.log(math.tau) if full else loss
@@ -53,14 +55,17 @@ def _cov(x: Tensor, *, correction: int = 1, fweights: Any = None, aweights: Any 
     weights = torch.ones(x.shape[1], dtype=x.dtype.to_real())
     for given in (fweights, aweights):
         if given is not None:
+            require(given >= 0, "a weight of cov is negative")
             weights = weights * given
     total = weights.sum()
+    if fweights is not None or aweights is not None:
+        require(total != 0, "the weights of cov add up to zero")
     freedom = total - correction * ((weights * aweights).sum() / total if aweights is not None else 1)
     if aweights is not None and fweights is None and correction == 1 and x.shape[1] == 1:
         freedom = torch.zeros_like(freedom)
     centred = x - (x * weights).sum(1, keepdim=True) / total
     result = centred @ (centred * weights).mH / freedom.masked_fill(freedom <= 0, 0)
-    return result.masked_fill((weights < 0).any(), math.nan).squeeze()
+    return result.squeeze()
 
 
 def _combinations(x: Tensor, r: int = 2, with_replacement: bool = False) -> Tensor:
@@ -75,14 +80,26 @@ def _combinations(x: Tensor, r: int = 2, with_replacement: bool = False) -> Tens
 def _narrow(x: Tensor, dim: int, start: Tensor, length: Any) -> Tensor:
     if start.dim() or start.is_floating_point():
         raise RuntimeError("narrow needs a whole number as its start")
-    return x.index_select(dim, torch.where(start < 0, start + x.shape[dim], start) + torch.arange(length))
+    first = torch.where(start < 0, start + x.shape[dim], start)
+    if not isinstance(length, int) or length == 0:  # An empty result reads no element that could be checked.
+        require_indices(first, x.shape[dim] + 1)
+    return x.index_select(dim, first + torch.arange(length))
 
 
 def _one_hot(labels: Tensor, num_classes: Any = -1) -> Tensor:
     if isinstance(num_classes, int) and num_classes == -1:
         num_classes = labels.max().item() + 1
         torch_private.assume(num_classes > 0)
+    require_indices(labels, num_classes)
     return (labels.unsqueeze(-1) == torch.arange(num_classes)).long()
+
+
+def _with_checked_levels(quantile: Any) -> Callable[..., Tensor]:
+    def call(x: Tensor, levels: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        require((levels >= 0) & (levels <= 1), "a level of quantile is not between 0 and 1")
+        return torch_private.call_autograd_kernel(quantile, x, levels, *args, **kwargs)
+
+    return call
 
 
 # Replaced where the model calls them.
@@ -98,4 +115,5 @@ OPERATORS: dict[Any, Callable[..., Any]] = {
     aten.combinations.default: _combinations,
     aten.narrow.Tensor: _narrow,
     aten.one_hot.default: _one_hot,
+    **{op: _with_checked_levels(op) for op in (aten.quantile.default, aten.nanquantile.default)},
 }

@@ -16,6 +16,7 @@ from torch import Tensor
 from exporter import ir
 from exporter.artifact.seed import seed_words
 from exporter.frontend import torch_private
+from exporter.frontend.raising import require
 
 from .origins import in_full_precision
 
@@ -76,6 +77,7 @@ class _Source:
         return ((radius.log() * -2).sqrt() * (turn * math.tau).cos()).to(dtype)
 
     def chance(self, shape: Any, probability: Any) -> Tensor:
+        require((probability >= 0) & (probability <= 1), "a probability is not between 0 and 1")
         if isinstance(probability, Tensor):
             return self.uniform(shape) < probability
         return self.bits(shape) & 0xFFFFFF < round(probability * 2**24)
@@ -83,6 +85,7 @@ class _Source:
     def integers(self, shape: Any, low: Any, high: Any, dtype: torch.dtype) -> Tensor:
         if high is None or high - low > 2**48:
             raise ir.Inexpressible("random integers from a range wider than 2**48 are not supported")
+        require(low < high, "the range of the random integers is empty")
         upper, lower = self.bits([2, *shape]).long() & 0x7FFFFFFF
         return ((upper << 31 | lower) % (high - low) + low).to(dtype)
 
@@ -99,6 +102,7 @@ def _dropout(source: _Source, x: Tensor, rate: float, train: bool | None) -> tup
 
 
 def _normal(source: _Source, mean: Any, std: Any = 1.0, size: Any = None, **options: Any) -> Tensor:
+    require(std >= 0, "a standard deviation is negative or NaN")
     tensors = [operand for operand in (mean, std) if isinstance(operand, Tensor)]
     shape = torch.broadcast_shapes(*(tensor.shape for tensor in tensors)) if tensors else size
     return source.normal(shape, _made(options, *tensors[:1])) * std + mean
@@ -106,6 +110,8 @@ def _normal(source: _Source, mean: Any, std: Any = 1.0, size: Any = None, **opti
 
 def _multinomial(source: _Source, weights: Tensor, count: int, replacement: bool = False) -> Tensor:
     """The first of several exponential clocks to ring is chosen in proportion to its rate."""
+    require((weights >= 0) & (weights < math.inf), "a weight of multinomial is negative, infinite or NaN")
+    require(weights.sum(-1) > 0, "the weights of multinomial add up to zero")
     if not replacement:
         return (weights / -source.inside(weights.shape).log()).topk(count).indices
     totals = weights.cumsum(-1)
@@ -144,6 +150,15 @@ _FILLS: dict[str, Callable[..., Tensor]] = {
         ((s.inside(x.shape) - 0.5) * math.pi).tan() * scale + median
     ),
     "random": lambda s, x, *bounds: s.integers(x.shape, *_range(bounds), x.dtype),
+}
+# Whether a fill's numbers are ones that eager accepts.
+_VALID_FILLS: dict[str, Callable[..., bool]] = {
+    "uniform": lambda low=0.0, high=1.0: low <= high,
+    "normal_functional": lambda mean=0.0, std=1.0: std >= 0,
+    "log_normal": lambda mean=1.0, std=2.0: std > 0,
+    "exponential": lambda rate=1.0: rate > 0,
+    "geometric": lambda p: 0 < p < 1,
+    "cauchy": lambda median=0.0, scale=1.0: scale > 0,
 }
 _DRAWS: dict[str, Callable[..., Any]] = {
     "rand": lambda s, size, **options: s.uniform(size, _made(options)),
@@ -203,6 +218,8 @@ class SeededDraws(torch_private.TorchDispatchMode):
             return kwargs["out"].resize_(result.shape).copy_(result) if "out" in kwargs else result
         in_place = op.overloadpacket.__name__.endswith("_")
         rest = args[1:] or ((0.5,) if name == "bernoulli" and in_place else ())
+        if name in _VALID_FILLS:
+            require(_VALID_FILLS[name](*rest, **options), f"{op} cannot draw with the parameters {rest}")
         values = _FILLS[name](self._source, args[0], *rest, **options)
         written = args[0] if in_place else kwargs.get("out")
         return values.to(args[0].dtype) if written is None else written.copy_(values)

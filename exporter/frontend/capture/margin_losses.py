@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from exporter.frontend.raising import require_indices
+
 aten: Any = torch.ops.aten
 
 
@@ -34,6 +36,7 @@ def _multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[
     rows, labels = torch.atleast_2d(x, target)
     if rows.dim() != 2 or labels.shape != rows.shape:
         raise RuntimeError("multilabel_margin_loss needs labels in the shape of its input")
+    require_indices(labels.masked_fill(labels == -1, 0), rows.shape[1])
     listed = (labels < 0).cumsum(1) == 0  # The first negative label ends a row's list.
     labels = labels * listed
     is_target = torch.zeros_like(labels).scatter_add(1, labels, listed.long()) > 0

@@ -15,6 +15,7 @@ import torch
 from torch import fx
 
 from exporter.frontend import torch_private
+from exporter.frontend.raising import ASSERTIONS
 from exporter.frontend.tensors import SYMBOLIC
 from exporter.ir import Inexpressible, Origin
 
@@ -116,14 +117,6 @@ class Recorder(torch_private.TorchDispatchMode):
         node.meta["origin"] = self._origin()
         self._track(result, node)
 
-    def _ask_for_check(self, info: torch.Tensor) -> None:
-        """Marks the factorization behind this status tensor as raising in eager when it fails."""
-        node = self.node_of(info).args[0]
-        if any(
-            argument.name == "check_errors" for argument in torch_private.schema_of(node.target).arguments
-        ):
-            torch_private.set_arguments(node, node.args, {**node.kwargs, "check_errors": True})
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func.namespace == "prim":  # Asks for a device or a layout.
@@ -131,8 +124,8 @@ class Recorder(torch_private.TorchDispatchMode):
         if _is_implicit_composite(func) and not func.__name__.startswith("sym_"):
             with self:
                 return func.decompose(*args, **kwargs)
-        if func is aten._linalg_check_errors.default:
-            return self._ask_for_check(args[0])
+        if func in ASSERTIONS:
+            return self.record(func, args, kwargs, None, func.overloadpacket.__name__)
         result = FAKES.get(func, func)(*args, **kwargs)
         if self._zeros.absorbs(func, args, result):
             func, args, kwargs = ZEROS, [result.shape], {"dtype": result.dtype}

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from exporter.frontend import torch_private
+from exporter.frontend.raising import raising_nodes
 from exporter.ir import Inexpressible
 
 from . import regions
@@ -77,7 +78,8 @@ class StepTracer:
         outputs = [self._recorder.node_of(torch_private.from_functional(result)) for result in results]
         for node in outputs:
             node.meta["returned"] = True
-        return Region(inputs, regions.live_nodes(list(self._recorder.graph.nodes), outputs), outputs)
+        nodes = list(self._recorder.graph.nodes)
+        return Region(inputs, regions.live_nodes(nodes, [*outputs, *raising_nodes(nodes)]), outputs)
 
     def admit(self, tensor: Tensor) -> Tensor:
         """The stand-in for a tensor that the user's function is about to use."""

@@ -7,11 +7,12 @@ import dataclasses
 import functools
 import operator
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import sympy
 import torch
 from torch import fx
 
@@ -21,6 +22,7 @@ from exporter.frontend import torch_private
 from exporter.frontend.capture import Captured
 from exporter.frontend.capture.regions import Control, Region, defines_symbols, live_nodes, mutates
 from exporter.frontend.extensions import USER_RULES
+from exporter.frontend.raising import raising_nodes
 from exporter.frontend.tensors import SYMBOLIC, to_array
 from exporter.ir.ops.checks import require, same_type
 
@@ -30,6 +32,7 @@ from .overlap import refuse_overlapping_write
 from .pairs import Complex, packed, part_of, unpacked
 from .promotion import dtype_of
 from .registry import COMPLEX_RULES, FALLBACK_RULES, PARTWISE, RULES, Rule
+from .stated_checks import require_stated_checks
 from .symbols import Symbols
 from .unknown_sizes import cotangent_type, fitted_cotangent, refuse_hidden_assumptions
 
@@ -44,6 +47,8 @@ _ELEMENTS = frozenset((
     "self", "input", "weight", "tensors", "src", "source", "values", "value", "fill_value", "other", "s", "a",
     "b", "inp", "grad", "grad_in", "grad_output",
 ))  # fmt: skip
+# These operators raise on an index out of range even if their result has no elements.
+_CHECKED_WHEN_EMPTY = frozenset({torch.ops.aten.index_select.default, torch.ops.aten.embedding.default})
 
 
 @dataclass
@@ -80,6 +85,7 @@ def lower(captured: Captured) -> Lowered:
                 for result in lowering.run(captured.graph, values, [slot.node for slot in captured.outputs])
             ]
             lowering.fit_cotangents([slot.node for slot in captured.inputs], values)
+            lowering.require_stated_checks(())
     if lowering.refusals:
         raise UnsupportedError.listing(lowering.refusals, _ADVICE)
     try:
@@ -151,17 +157,25 @@ class Lowering:
         results = output.args[0] if results is None else results
         wanted: list[fx.Node] = []
         fx.map_arg(results, wanted.append)
-        self._run_nodes(live_nodes(nodes, wanted), values)
+        self._run_nodes(live_nodes(nodes, [*wanted, *raising_nodes(nodes)]), values)
         self.fit_cotangents(wanted, values)
         return self._argument(results, values, False)
 
     def run_region(self, region: Region, arguments: Sequence[Any], outer: Any) -> list[Any]:
         values = ChainMap(dict(zip(region.inputs, arguments, strict=True)), outer)
         origin = ir.cursor().origin
+        outer_symbols = self.symbols.known()
         with self.symbols.local():
             self._run_nodes(region.nodes, values)
+            self.require_stated_checks(outer_symbols)
         ir.cursor().origin = origin
         return self._argument(region.outputs, values, False)
+
+    def require_stated_checks(self, outer_symbols: Collection[sympy.Expr]) -> None:
+        try:
+            require_stated_checks(self.symbols, outer_symbols)
+        except ir.Inexpressible as error:
+            self.refusals.append(Refusal("torch._check", str(error), str(ir.cursor().origin)))
 
     def _run_nodes(self, nodes: Sequence[fx.Node], values: MutableMapping[fx.Node, Any]) -> None:
         cursor = ir.cursor()
@@ -228,7 +242,7 @@ class Lowering:
         is_empty = isinstance(fake, torch.Tensor) and any(
             isinstance(size, int) and size == 0 for size in fake.shape
         )
-        if is_empty and not defines_symbols(node):
+        if is_empty and not defines_symbols(node) and node.target not in _CHECKED_WHEN_EMPTY:
             empty = self.stored_type(fake)
             return unpacked(ir.full(empty.shape, 0, empty.dtype), fake)
         if _is_complex([node, *node.args, *node.kwargs.values()]):

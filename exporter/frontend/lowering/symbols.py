@@ -35,6 +35,7 @@ _ROUNDINGS = {
     "ceiling": "ceil",
 }
 _TRUE_DIVISIONS = ("IntTrueDiv", "FloatTrueDiv")
+_DIVISIONS = (*_TRUE_DIVISIONS, "FloorDiv", "Mod", "PythonMod")
 _POWERS = ("Pow", "PowByNatural", "FloatPow")
 _JSON_OPERATORS = {
     **{name: name.lower() for name in ("Add", "Mul", "FloorDiv", "Mod", "Min", "Max", "And", "Or", "Not")},
@@ -140,6 +141,10 @@ class Symbols:
             self.define_size(number, size)
         self.scalars.update(dict.fromkeys(symbols, value))
 
+    def known(self) -> set[sympy.Expr]:
+        """PyTorch's symbols that have a size or a value by now."""
+        return {*self.sizes, *self.scalars}
+
     def depends_on_data(self, number: Any) -> bool:
         return not isinstance(number, int) and not number.node.expr.free_symbols <= self._inputs
 
@@ -192,9 +197,9 @@ class Symbols:
         if number.node.pytype is int and expr.free_symbols <= self.sizes.keys() - self.scalars.keys():
             return self._size(expr)
         dtype = {int: ir.DType.I64, float: ir.DType.F64, bool: ir.DType.BOOL}[number.node.pytype]
-        return ir.convert(self._value(expr), dtype)
+        return ir.convert(self.value(expr), dtype)
 
-    def _value(self, expr: Any) -> ir.Value:
+    def value(self, expr: Any) -> ir.Value:
         kind = _kind(expr)
         if expr in self.scalars:
             return self.scalars[expr]
@@ -202,7 +207,9 @@ class Symbols:
             return ir.constant(self._size(expr), ir.DType.I64)
         if expr.is_Number:
             return ir.constant(float(expr), ir.DType.F64)
-        operands = [self._value(operand) for operand in expr.args]
+        operands = [self.value(operand) for operand in expr.args]
+        if kind in _DIVISIONS and not expr.args[1].free_symbols <= self._inputs:
+            ir.require(ir.ne(operands[1], 0), "a Python number is divided by zero")
         if kind == "Not":
             return ~operands[0]
         if kind in _REAL_FUNCTIONS or any(operand.dtype.is_float for operand in operands):

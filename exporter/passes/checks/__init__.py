@@ -1,5 +1,6 @@
 """Passes over run-time checks: proving them, making operations safe, and gathering what is left."""
 
+from .arguments import Demand, argument_checks
 from .gathering import Failure, gather_checks
 from .overflow import check_overflow
 from .proofs import drop_checks, prove_checks
@@ -8,7 +9,9 @@ from .signs import check_nan_signs
 from .wrapping import wrap_sums, wrapping
 
 __all__ = [
+    "Demand",
     "Failure",
+    "argument_checks",
     "check_nan_signs",
     "check_overflow",
     "drop_checks",

@@ -22,28 +22,19 @@ def prove_checks(graph: ir.Graph) -> ir.Graph:
         if node.has(Trait.CHECKS)
         and (_cannot_fail(node, ranges) or (node in always_run and _limit_sizes(node, ranges)))
     }
-    if not proved:
-        return graph
-    graph = rewrite_nodes(
-        graph, proved, lambda _, node: node.inputs[0] if node.is_a("in_range") else _token()
-    )
-    return remove_dead_code(merge_common_subexpressions(graph))
+    return merge_common_subexpressions(drop_checks(graph, proved, clamps=False)) if proved else graph
 
 
-def drop_checks(graph: ir.Graph, checks: Collection[ir.Node] | None = None) -> ir.Graph:
-    """The graph without these checks, or without any. Values that a check clamped are still clamped."""
+def drop_checks(graph: ir.Graph, checks: Collection[ir.Node] | None = None, clamps: bool = True) -> ir.Graph:
+    """The graph without these checks, or without any. With `clamps`, checked values are still clamped."""
 
     def unchecked(_: ir.Node, node: ir.Node) -> Rewritten:
-        if node.is_a("in_range"):
-            return ir.clamp(node.inputs[0], node.attrs["low"], node.attrs["high"])
-        return _token()
+        if node.is_a("require"):
+            return ir.constant(True)
+        return ir.clamp(node.inputs[0], node.attrs["low"], node.attrs["high"]) if clamps else node.inputs[0]
 
     chosen = {node for node in graph.walk() if node.has(Trait.CHECKS)} if checks is None else checks
     return remove_dead_code(rewrite_nodes(graph, chosen, unchecked)) if chosen else graph
-
-
-def _token() -> Value:
-    return ir.constant(True)
 
 
 def _allowed(check: ir.Node) -> Range:
@@ -51,7 +42,27 @@ def _allowed(check: ir.Node) -> Range:
 
 
 def _cannot_fail(check: ir.Node, ranges: Ranges) -> bool:
-    return 0 in check.inputs[0].shape or ranges[check.inputs[0]].within(*_allowed(check))
+    (x,) = check.inputs
+    return 0 in x.shape or ranges[x].within(*_allowed(check)) or _passes_on_constants(check)
+
+
+def _passes_on_constants(check: ir.Node) -> bool:
+    """Runs a check on a table that the graph computes from nothing, such as one of relative positions."""
+    pending, ordered = [(check, False)], dict[ir.Node, None]()
+    while pending:
+        node, is_ready = pending.pop()
+        if is_ready:
+            ordered[node] = None
+        elif node not in ordered:
+            sources = [value.node for value in node.inputs if value.node]
+            if len(sources) < len(node.inputs) or node.regions or node.symbolic_sizes():
+                return False
+            pending += [(node, True), *((source, False) for source in sources)]
+    try:
+        ir.interpret(ir.Graph(nodes=list(ordered)), [])
+    except (IndexError, ir.CheckFailure, ir.Inexpressible):
+        return False
+    return True
 
 
 def _limit_sizes(check: ir.Node, ranges: Ranges) -> bool:

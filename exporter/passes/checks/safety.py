@@ -15,6 +15,9 @@ def make_safe(graph: ir.Graph, limits: Limits) -> ir.Graph:
     """Clamps indices and replaces integer divisors, except where their ranges prove that needless."""
     ranges = Ranges(graph, limits.integer_bits)
     unsafe = {node for node in graph.walk() if _is_unsafe(node, ranges)}
+    # With checks in the graph, the runtime's own error would hide the one that names the model's line.
+    if limits.checks_indices and not any(node.can_fail for node in graph.nodes):
+        unsafe = {node for node in unsafe if not node.has(Trait.INDEXED)}
 
     def repair(old: ir.Node, node: ir.Node) -> Rewritten:
         if node.has(Trait.INDEXED):

@@ -26,6 +26,8 @@ class Limits:
     scalars: bool = True
     empty_tensors: bool = True
     dynamic_sizes: bool = True
+    # An index out of range is an error that the runtime reports, so it is safe without a clamp.
+    checks_indices: bool = False
     # Convolutions and pools reach `emit` as "conv_channels_last" and so on; see `to_channels_last`.
     channels_last: bool = False
     # If not, the overflow of an int32 sum is undefined, and sums are rewritten so that none occurs.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from exporter import ir, passes
 from exporter.artifact.contents import Content
 from exporter.passes import Pass
+from exporter.passes.limits import Limits
 from exporter.passes.rewrite import Rewritten
 from exporter.targets.base import Entry, Target
 
@@ -22,6 +23,7 @@ class OnnxTarget(Target):
     text_file = TEXT_FILE
     embeds_weights = True
     has_data_dependent_sizes = True
+    limits = Limits(checks_indices=True)
 
     def early_passes(self) -> list[Pass]:
         return [passes.FUSE]

@@ -142,9 +142,7 @@ def test_a_handle_feeds_the_next_run_and_leaves_the_argument_alone():
     assert executable.get(handles[0]).tolist() == [3, 3] and not start.any()
 
 
-def test_failures_and_bad_options_are_clear(capfd, monkeypatch):
-    # Without its clamp, Gather fails on an index out of range.
-    monkeypatch.setattr("exporter.passes.checks.make_safe", lambda graph, limits: graph)
+def test_failures_and_bad_options_are_clear(capfd):
     artifact = artifact_of(TARGET, graph_of(ir.take, x=((2,), F32), at=((1,), I64)))
     for runtime in (ORT, REFERENCE):
         with pytest.raises(RuntimeFailure, match="out of"):

@@ -44,7 +44,7 @@ def with_batch(a: Value, *others: Value) -> Value:
 
 
 def nan_where(failed: Value, result: Value) -> Value:
-    """Where eager raises, the result is NaN throughout. `failed` has one flag for each matrix."""
+    """The result, with NaN throughout each matrix whose flag in `failed` is set."""
     return ir.select(ir.reshape(failed, failed.shape + (1,) * (result.rank - failed.rank)), math.nan, result)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from exporter import ir
 from exporter.frontend.lowering.registry import aten, rule, widened
+from exporter.frontend.lowering.validation import checked_indices
 from exporter.ir import DType, Size, TensorType, Value
 
 from .interpolation import spread_taps
@@ -107,4 +108,4 @@ for _spatial in (2, 3):
 def max_unpool(x: Value, places: Value, size: Sequence[Size], *_: Any, out: TensorType) -> Value:
     parts = (ir.full(out.shape, 0, x.dtype), places, x)
     zeros, places, x = (ir.flatten(part, x.rank - len(size)) for part in parts)
-    return ir.reshape(ir.scatter(zeros, places, x, -1), out.shape)
+    return ir.reshape(ir.scatter(zeros, checked_indices(places, zeros.shape[-1]), x, -1), out.shape)

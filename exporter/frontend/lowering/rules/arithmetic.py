@@ -10,6 +10,7 @@ from exporter import ir
 from exporter.frontend.lowering.driver import Site
 from exporter.frontend.lowering.promotion import numeric, widen
 from exporter.frontend.lowering.registry import aten, pointwise, prims, widened
+from exporter.frontend.lowering.validation import checked_divisor
 from exporter.ir import DType, TensorType, Value
 
 _DIRECT = {
@@ -38,8 +39,18 @@ def _factor(operand: Any, out: TensorType) -> Value:
 
 
 widened(aten.mul, prims.mul)(lambda a, b, out: _rounded(a, out) * _factor(b, out))
-widened(aten.fmod, prims.fmod)(lambda a, b, out: ir.rem(_rounded(a, out), _rounded(b, out)))
-widened(aten.remainder, prims.remainder)(lambda a, b, out: ir.modulo(_rounded(a, out), _rounded(b, out)))
+
+
+def _remainder(divide: Callable[[Value, Value], Value]) -> Callable[..., Value]:
+    def lower(a: ir.Operand, b: ir.Operand, *, out: TensorType) -> Value:
+        dividend = _rounded(a, out)
+        return divide(dividend, checked_divisor(dividend, _rounded(b, out)))
+
+    return lower
+
+
+widened(aten.fmod, prims.fmod)(_remainder(ir.rem))
+widened(aten.remainder, prims.remainder)(_remainder(ir.modulo))
 
 
 def _rounding(round_float: Callable[[Value], Value]) -> Callable[[Value], Value]:
@@ -79,7 +90,8 @@ def rsub(a: Value, b: Value, alpha: Any = 1) -> Value:
 
 @widened(aten.div)
 def div(a: Any, b: Any, *, rounding_mode: str | None = None, out: TensorType) -> Value:
-    a, b = _rounded(a, out), _factor(b, out)
+    a = _rounded(a, out)
+    b = checked_divisor(a, _factor(b, out))
     if rounding_mode == "floor":
         return _floor_divide(a, b)
     if rounding_mode and a.dtype.is_float:
@@ -147,6 +159,9 @@ _FIXED_POWERS: dict[float, Callable[[Value], Value]] = {
 @pointwise(aten.pow.Tensor_Scalar)
 def power_by_number(x: Value, exponent: Value, *, site: Site) -> Value:
     number = site.node.args[1]
+    if x.dtype.is_integer:
+        is_natural = ir.constant(number >= 0) if isinstance(number, int) else exponent >= 0
+        ir.require(is_natural, "an integer is raised to a negative power")
     shortcut = _FIXED_POWERS.get(number) if isinstance(number, (int, float)) else None
     return shortcut(x) if shortcut else power(x, exponent)
 

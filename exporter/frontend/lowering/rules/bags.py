@@ -6,7 +6,9 @@ import math
 from typing import Any
 
 from exporter import ir
+from exporter.frontend.lowering.driver import Site
 from exporter.frontend.lowering.registry import aten, widened
+from exporter.frontend.lowering.validation import checked_counts, checked_indices
 from exporter.ir import DType, Size, TensorType, Value
 
 from .indexing import embedding_backward
@@ -36,12 +38,31 @@ class _Bags:
         return bags / ir.convert(ir.maximum(self.sizes, 1), bags.dtype)[:, None]
 
 
+def _check_offsets(offsets: Value, length: Size, is_ordered: bool) -> None:
+    problem = "the offsets of embedding_bag must rise from 0 to at most the number of indices"
+    ir.in_range(offsets[:1], 0, 0, problem)
+    ir.in_range(offsets, 0, length, problem)
+    if not is_ordered:
+        ir.require(offsets[:-1] <= offsets[1:], problem)
+
+
 @widened(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
 def embedding_bag(
-    table: Value, indices: Value, offsets: Value, _: bool, mode: int, *rest: Any, out: list[TensorType]
+    table: Value,
+    indices: Value,
+    offsets: Value,
+    _: bool,
+    mode: int,
+    *rest: Any,
+    out: list[TensorType],
+    site: Site,
 ) -> Any:
-    _, weights, _, padding_row = rest
+    _, weights, has_last_offset, padding_row = rest
+    # For a matrix of indices PyTorch makes the offsets with `arange`, and those are in order.
+    _check_offsets(offsets, indices.shape[0], site.node.args[2].target == aten.arange.start_step)
     bags = _Bags(indices, offsets, out[0].shape[0], padding_row)
+    used = ir.select(bags.owners < bags.count, indices, 0) if has_last_offset else indices
+    indices = checked_indices(used, table.shape[0])
     rows, winners = ir.take(table, indices), None
     if mode == _MAX:
         # A later row wins only if it is greater, so NaN counts just in a bag's first row.
@@ -120,7 +141,14 @@ _COMBINE = {
 
 
 @widened(aten.segment_reduce.default)
-def segment_reduce(data: Value, reduce: str, *, lengths: Any, offsets: Any, initial: Any, **_: Any) -> Value:
+def segment_reduce(
+    data: Value, reduce: str, *, lengths: Any, offsets: Any, initial: Any, unsafe: bool, **_: Any
+) -> Value:
+    if lengths is not None and not unsafe:
+        totals = ir.reduce_sum(checked_counts(lengths, "a length of segment_reduce is negative"), -1)
+        ir.require(
+            ir.eq(totals, data.shape[lengths.rank - 1]), "the segments' lengths do not add up to the data's"
+        )
     segments = _Segments(data, lengths, offsets)
     result = segments.combine(data, _COMBINE[reduce], initial)
     if reduce != "mean":

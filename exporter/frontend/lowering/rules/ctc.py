@@ -7,6 +7,7 @@ from typing import Any
 
 from exporter import ir
 from exporter.frontend.lowering.registry import aten, widened
+from exporter.frontend.lowering.validation import checked_indices
 from exporter.ir import DType, Size, TensorType, Value
 
 
@@ -39,6 +40,7 @@ class _Lattice:
         is_label = ir.eq(order & 1, 1) & (order < lengths * 2)
         labels = ir.pad_axis(ir.convert(ir.flatten(targets), DType.I64), 0, 1, 0, blank)
         labels = ir.take(labels, ir.select(is_label, starts + order / 2 + 1, 0))
+        labels = checked_indices(labels, scores.shape[2])
         self.may_skip = ir.ne(labels, _shifted(labels, 2, blank))
         self.labels = ir.broadcast(labels, (scores.shape[0], *labels.shape))
         self.scores = ir.select(order <= lengths * 2, ir.gather(scores, self.labels, 2), -math.inf)
@@ -68,6 +70,14 @@ def ctc_loss(
     scores: Value, targets: Value, steps: Any, lengths: Any, blank: int, _: bool, *, out: Any
 ) -> Any:
     states = out[1].shape[2]
+    ir.in_range(_column(steps), 0, scores.shape[0], "an input length of ctc_loss is out of range")
+    counts = ir.in_range(
+        _column(lengths), 0, targets.shape[-1], "a target length of ctc_loss is out of range"
+    )
+    if targets.rank == 1:
+        ir.require(
+            ir.eq(ir.reduce_sum(counts), targets.numel), "the target lengths do not add up to the targets'"
+        )
     lattice = _Lattice(scores, targets, steps, lengths, blank, states)
     arrivals, last = lattice.sweep(ir.iota(states) < 1, 1)
     peak, rest = _log_total(ir.select(lattice.is_final, last, -math.inf), 1)

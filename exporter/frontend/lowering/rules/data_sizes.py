@@ -9,6 +9,7 @@ from exporter import ir
 from exporter.frontend.lowering.driver import Site
 from exporter.frontend.lowering.promotion import numeric, widen
 from exporter.frontend.lowering.registry import aten, fallback_rule, rule
+from exporter.frontend.lowering.validation import checked_counts, checked_from_end
 from exporter.ir import DType, Size, TensorType, Value
 
 
@@ -96,8 +97,12 @@ rule(aten.unique_consecutive.default)(
 
 @rule(aten.repeat_interleave.Tensor)
 def repeated_indices(counts: Value, *, output_size: Size | None) -> Value:
-    ends = ir.cumsum(ir.convert(counts, DType.I64), 0)
-    total = ir.size_from(ir.reduce_sum(ir.convert(counts, DType.I64))) if output_size is None else output_size
+    repeats = checked_counts(counts, "a count of repeat_interleave is negative")
+    ends = ir.cumsum(repeats, 0)
+    if (total := output_size) is None:
+        total = ir.size_from(ir.reduce_sum(repeats))
+    else:
+        ir.require(ir.eq(ir.reduce_sum(repeats), total), "the counts do not add up to output_size")
     # An index goes up by one for each run that ends at or before its place.
     marks = ir.put(ir.full([total + 1], 0, DType.I64), ends, ir.constant(1, DType.I64), 0, "add")
     return ir.convert(ir.cumsum(ir.slice_axis(marks, 0, 0, total), 0), counts.dtype)
@@ -105,7 +110,7 @@ def repeated_indices(counts: Value, *, output_size: Size | None) -> Value:
 
 @rule(aten.bincount.default)
 def bincount(x: Value, weights: Value | None, least: Size) -> Value:
-    x = ir.convert(x, DType.I64)
+    x = checked_counts(x, "bincount meets a negative number")
     size = ir.size_from(ir.reduce_max(ir.pad_axis(x + 1, 0, 0, 1, least)))
     dtype = DType.I64 if weights is None else DType.F32 if weights.dtype is DType.F32 else DType.F64
     return ir.put(
@@ -139,7 +144,7 @@ def slice_scatter_by_data(x: Value, source: Value, dim: int, start: Size | None,
 def _place(site: Site, position: int, size: Size) -> Value:
     """The index in that argument, counted from the start."""
     index = ir.as_value(site.lowering.symbols.scalar(site.node.args[position]), DType.I64)
-    return ir.select(index < 0, index + size, index)
+    return checked_from_end(index, size)
 
 
 @fallback_rule(aten.select.int, aten.select_copy.int)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from .sorting import bisect
 def _limits(x: Value, given: Sequence[Any] | None, margin: float, empty: float) -> tuple[Value, Value]:
     """The outer edges, which `margin` moves apart where they meet. Without data they are 0 and `empty`."""
     if given is None and 0 not in x.shape:
+        ir.require(ir.abs_(x) < math.inf, "a histogram without limits meets an infinity or a NaN")
         low, high = ir.reduce_min(x), ir.reduce_max(x)
     else:
         low, high = (ir.as_value(bound, x.dtype) for bound in given or (0, empty))

@@ -10,6 +10,12 @@ import numpy as np
 from exporter import ir
 from exporter.frontend.lowering.promotion import numeric, widen
 from exporter.frontend.lowering.registry import aten, rule, widened
+from exporter.frontend.lowering.validation import (
+    checked_from_end,
+    checked_indices,
+    from_end,
+    where_used,
+)
 from exporter.ir import DType, Size, TensorType, Value
 
 from .distances import vector_norm
@@ -20,14 +26,9 @@ def as_vector(x: Value) -> Value:
     return x if x.rank else x[None]
 
 
-def from_end(indices: Value, size: Size) -> Value:
-    """Negative indices count from the end."""
-    return ir.select(indices < 0, indices + size, indices)
-
-
 @rule(aten.embedding)
 def embedding(weight: Value, indices: Value, *_: Any) -> Value:
-    return ir.take(weight, indices)
+    return ir.take(weight, checked_indices(indices, weight.shape[0]))
 
 
 @widened(aten.embedding_dense_backward)
@@ -45,7 +46,7 @@ def embedding_backward(
 @widened(aten.embedding_renorm.default)
 def embedding_renorm(weight: Value, indices: Value, longest: float, p: float) -> Value:
     used = ir.full(weight.shape[:1], False, DType.BOOL)
-    used = ir.put(used, from_end(indices, weight.shape[0]), ir.constant(True))
+    used = ir.put(used, checked_from_end(indices, weight.shape[0]), ir.constant(True))
     norms = vector_norm(weight, p)
     return ir.select(
         (used & (norms > longest))[:, None], weight * (longest / (norms + 1e-7))[:, None], weight
@@ -54,7 +55,8 @@ def embedding_renorm(weight: Value, indices: Value, longest: float, p: float) ->
 
 @rule(aten.index_select)
 def index_select(x: Value, dim: int, indices: Value, *, out: TensorType) -> Value:
-    return ir.reshape(ir.take(as_vector(x), as_vector(indices), dim), out.shape)
+    x = as_vector(x)
+    return ir.reshape(ir.take(x, checked_indices(as_vector(indices), x.shape[dim]), dim), out.shape)
 
 
 def leading_part(x: Value, indices: Value, dim: int) -> Value:
@@ -65,6 +67,7 @@ def leading_part(x: Value, indices: Value, dim: int) -> Value:
 @rule(aten.gather)
 def gather(x: Value, dim: int, indices: Value, *, sparse_grad: bool, out: TensorType) -> Value:
     x, indices = as_vector(x), as_vector(indices)
+    indices = checked_indices(indices, x.shape[dim])
     return ir.reshape(ir.gather(leading_part(x, indices, dim), indices, dim), out.shape)
 
 
@@ -72,6 +75,7 @@ def scatter_into(original: Value, dim: int, indices: Value, source: Any, combine
     if 0 in indices.shape:
         return original
     x, indices = as_vector(original), as_vector(indices)
+    indices = checked_indices(indices, x.shape[dim])
     if isinstance(source, Value) and source.rank:
         source = ir.slice_(source, [0] * x.rank, indices.shape)
     x, source = (x, source) if combine == "set" else (numeric(widen(x)), source)
@@ -103,7 +107,7 @@ def _is_mask(index: Value | None) -> bool:
 class _Selection:
     """Advanced indexing as one index into the indexed axes, which are merged into one."""
 
-    def __init__(self, x: Value, indices: Sequence[Value | None]) -> None:
+    def __init__(self, x: Value, indices: Sequence[Value | None], checked: bool) -> None:
         spans = [index.rank if index is not None and _is_mask(index) else 1 for index in indices]
         given = [
             (sum(spans[:place]), spans[place], index)
@@ -121,22 +125,30 @@ class _Selection:
         self.merged = ir.reshape(
             moved, (*moved.shape[: self.axis], merged, *moved.shape[self.axis + len(axes) :])
         )
+        places = [
+            ir.nonzero(ir.convert(index, DType.BOOL)) if _is_mask(index) else ir.convert(index, DType.I64)
+            for _, _, index in given
+        ]
+        shape = ir.broadcast_shapes(*(place.shape for place in places))
         self.index = ir.constant(0, DType.I64)
-        for first, span, index in given:
+        for (first, span, index), place in zip(given, places, strict=True):
             size = ir.product(x.shape[first : first + span])
-            if _is_mask(index):
-                self.index = self.index * size + ir.nonzero(ir.convert(index, DType.BOOL))
-            else:
-                self.index = self.index * size + from_end(ir.convert(index, DType.I64), size)
+            if not _is_mask(index):
+                place = checked_from_end(where_used(place, shape), size) if checked else from_end(place, size)
+            self.index = self.index * size + place
 
     def restore(self, merged: Value) -> Value:
         return ir.transpose(ir.reshape(merged, self._moved_shape), np.argsort(self._order).tolist())
 
 
-@rule(aten.index.Tensor, aten._unsafe_index.Tensor)
-def index(x: Value, indices: Sequence[Value | None]) -> Value:
-    selection = _Selection(x, indices)
+@rule(aten.index.Tensor)
+def index(x: Value, indices: Sequence[Value | None], checked: bool = True) -> Value:
+    selection = _Selection(x, indices, checked)
     return ir.take(selection.merged, selection.index, selection.axis)
+
+
+# Decompositions use the unsafe operators for indices that they know to be in range.
+rule(aten._unsafe_index.Tensor)(lambda x, indices: index(x, indices, checked=False))
 
 
 def _fill_where(x: Value, mask: Value, inner: int, values: Value, accumulate: bool) -> Value:
@@ -149,8 +161,10 @@ def _fill_where(x: Value, mask: Value, inner: int, values: Value, accumulate: bo
     return ir.select(ir.convert(mask, DType.BOOL), values, x)
 
 
-@rule(aten.index_put.default, aten._unsafe_index_put)
-def index_put(x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool) -> Value:
+@rule(aten.index_put.default)
+def index_put(
+    x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool, checked: bool = True
+) -> Value:
     *skipped, mask = indices
     if (
         mask is not None
@@ -160,10 +174,15 @@ def index_put(x: Value, indices: Sequence[Value | None], values: Value, accumula
         inner = x.rank - len(skipped) - mask.rank
         if values.rank <= inner or values.shape[-inner - 1] == 1:
             return _fill_where(x, ir.reshape(mask, (*mask.shape, *[1] * inner)), inner, values, accumulate)
-    selection = _Selection(numeric(widen(x)) if accumulate else x, indices)
+    selection = _Selection(numeric(widen(x)) if accumulate else x, indices, checked)
     target = selection.merged
     while values.rank > target.rank + selection.index.rank - 1:
         values = ir.squeeze(values, 0)
     combine = "add" if accumulate else "set"
     written = ir.put(target, selection.index, ir.convert(values, target.dtype), selection.axis, combine)
     return ir.convert(selection.restore(written), x.dtype)
+
+
+rule(aten._unsafe_index_put)(
+    lambda x, indices, values, adds: index_put(x, indices, values, adds, checked=False)
+)

@@ -1,4 +1,4 @@
-"""torch.linalg. Where eager raises on a matrix, the results for that matrix are NaN."""
+"""torch.linalg. A factorization's status is checked where eager checks it."""
 
 from __future__ import annotations
 
@@ -16,9 +16,15 @@ from exporter.frontend.lowering.matrices.parts import diagonal, grid, identity, 
 from exporter.frontend.lowering.registry import aten, complex_rule, decomposition, widened
 from exporter.ir import DType, TensorType, Value
 
+from .assertions import factorization_succeeded
+
 
 def _flipped(a: Value, flip: bool = True) -> Value:
     return ir.swap_axes(a) if flip else a
+
+
+def _checked_pivots(pivots: Value, rows: ir.Size) -> Value:
+    return ir.in_range(pivots, 1, rows, "a pivot is not the number of a row")
 
 
 def _empty(out: TensorType) -> Value:
@@ -29,6 +35,8 @@ def _empty(out: TensorType) -> Value:
 @widened(aten.linalg_cholesky_ex.default)
 def cholesky_ex(a: Value, *, upper: bool, check_errors: bool = True) -> tuple[Value, Value]:
     factor, status = elimination.cholesky(_flipped(a, upper))
+    if check_errors:
+        factorization_succeeded(status, "cholesky")
     return nan_where(status > 0, _flipped(factor, upper)), status
 
 
@@ -46,7 +54,8 @@ def cholesky_solve(b: Value, factor: Value, upper: bool) -> Value:
 @widened(aten.cholesky_inverse.default)
 def cholesky_inverse(factor: Value, upper: bool) -> Value:
     inverse = substitute(_flipped(factor, upper), identity(factor.shape, factor.dtype), upper=False)
-    return nan_where(ir.reduce_any(ir.eq(diagonal(factor), 0), -1), _flipped(inverse) @ inverse)
+    ir.require(ir.ne(diagonal(factor), 0), "cholesky_inverse: a factor is singular")
+    return _flipped(inverse) @ inverse
 
 
 @widened(aten.linalg_solve_triangular.default)
@@ -65,11 +74,12 @@ def lu_factor(a: Value, *, pivot: bool, check_errors: bool) -> tuple[Value, Valu
     if not pivot:
         raise ir.Inexpressible("LU without pivoting is not supported")
     factors, pivots, status = elimination.lu(a)
-    return nan_where(status > 0, factors) if check_errors else factors, pivots, status
+    if check_errors:
+        factorization_succeeded(status, "linalg.lu_factor")
+    return factors, pivots, status
 
 
-@widened(aten.lu_unpack.default)
-def lu_unpack(
+def _unpacked(
     factors: Value, pivots: Value, with_data: bool, with_pivots: bool, *, out: list[TensorType]
 ) -> list[Value]:
     results = [_empty(result) for result in out]
@@ -82,23 +92,36 @@ def lu_unpack(
     return results
 
 
+@widened(aten.lu_unpack.default)
+def lu_unpack(
+    factors: Value, pivots: Value, with_data: bool, with_pivots: bool, *, out: list[TensorType]
+) -> list[Value]:
+    pivots = _checked_pivots(pivots, factors.shape[-2]) if with_pivots else pivots
+    return _unpacked(factors, pivots, with_data, with_pivots, out=out)
+
+
 @widened(aten.linalg_lu.default)
 def lu(a: Value, *, pivot: bool, out: list[TensorType]) -> list[Value]:
-    return lu_unpack(*lu_factor(a, pivot=pivot, check_errors=False)[:2], True, True, out=out)
+    return _unpacked(*lu_factor(a, pivot=pivot, check_errors=False)[:2], True, True, out=out)
+
+
+def _solved(factors: Value, pivots: Value, b: Value, *, left: bool, adjoint: bool = False) -> Value:
+    x = elimination.lu_solve(factors, pivots, _flipped(b, not left), transposed=adjoint == left)
+    return _flipped(x, not left)
 
 
 @widened(aten.linalg_lu_solve.default)
-def lu_solve(factors: Value, pivots: Value, b: Value, *, left: bool, adjoint: bool = False) -> Value:
-    x = elimination.lu_solve(factors, pivots, _flipped(b, not left), transposed=adjoint == left)
-    return _flipped(x, not left)
+def lu_solve(factors: Value, pivots: Value, b: Value, *, left: bool, adjoint: bool) -> Value:
+    return _solved(factors, _checked_pivots(pivots, factors.shape[-2]), b, left=left, adjoint=adjoint)
 
 
 @widened(aten._linalg_solve_ex.default)
 def solve(a: Value, b: Value, *, left: bool, check_errors: bool) -> tuple[Value, ...]:
     factors, pivots, status = elimination.lu(a)
     vectors = b.rank == 1 or (b.rank == a.rank - 1 and b.shape == a.shape[:-1])
-    x = lu_solve(factors, pivots, b[..., None] if vectors else b, left=left)
-    x = ir.select((status > 0)[..., None, None], math.nan, x) if check_errors else x
+    x = _solved(factors, pivots, b[..., None] if vectors else b, left=left)
+    if check_errors:
+        factorization_succeeded(status, "linalg.solve")
     return x[..., 0] if vectors else x, factors, pivots, status
 
 
@@ -131,11 +154,14 @@ def slogdet(a: Value, *, site: Site) -> tuple[Value, ...]:
 @widened(aten.linalg_ldl_factor_ex.default)
 def ldl_factor(a: Value, *, hermitian: bool, check_errors: bool) -> tuple[Value, Value, Value]:
     factors, pivots, status = indefinite.factor(a)
-    return nan_where(status > 0, factors) if check_errors else factors, pivots, status
+    if check_errors:
+        factorization_succeeded(status, "linalg.ldl_factor")
+    return factors, pivots, status
 
 
 @widened(aten.linalg_ldl_solve.default)
 def ldl_solve(factors: Value, pivots: Value, b: Value, *, hermitian: bool) -> Value:
+    _checked_pivots(ir.abs_(pivots), factors.shape[-2])
     return indefinite.solve(factors, pivots, b)
 
 
@@ -166,7 +192,11 @@ def qr(a: Value, mode: str, *, out: list[TensorType]) -> tuple[Value, Value]:
 def eigh(a: Value, triangle: str, with_vectors: bool, *, out: list[TensorType]) -> list[Value]:
     if 0 in a.shape:
         return [_empty(result) for result in out]
-    values, vectors = jacobi.eigh(_flipped(a, triangle.upper() == "U"))
+    a, (rows, columns) = _flipped(a, triangle.upper() == "U"), grid(a)
+    # LAPACK reads one triangle, and solves up to two rows directly, so that it cannot fail on those.
+    is_iterated = ir.constant(a.shape[-1], DType.I64) > 2
+    ir.require(~(ir.is_nan(a) & (rows >= columns) & is_iterated), "linalg.eigh: a matrix holds a NaN")
+    values, vectors = jacobi.eigh(a)
     return [values, vectors if with_vectors else _empty(out[1])]
 
 
@@ -177,6 +207,7 @@ def svd(a: Value, full: bool, with_vectors: bool, *, driver: Any, out: list[Tens
             identity(result.shape, result.dtype) if with_vectors and result is not out[1] else _empty(result)
             for result in out
         ]
+    ir.require(~ir.is_nan(a), "linalg.svd: a matrix holds a NaN")
     wide = a.shape[-2] < a.shape[-1]
     a = _flipped(a, wide)
     if not with_vectors:

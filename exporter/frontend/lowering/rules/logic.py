@@ -9,6 +9,7 @@ from typing import Any
 from exporter import ir
 from exporter.frontend.lowering.promotion import numeric, promote, widen
 from exporter.frontend.lowering.registry import aten, pointwise, prims, rule
+from exporter.frontend.lowering.validation import checked_fill
 from exporter.ir import DType, TensorType, Value
 
 
@@ -53,7 +54,7 @@ def where(condition: Value, a: Any, b: Any, *, out: TensorType) -> Value:
 
 @rule(aten.masked_fill)
 def masked_fill(x: Value, mask: Value, fill: Any) -> Value:
-    return ir.select(mask, ir.as_value(fill, x.dtype), x)
+    return ir.select(mask, checked_fill(fill, x.dtype), x)
 
 
 @rule(aten.isnan)

@@ -29,4 +29,5 @@ def per_tensor_if_enabled(x: Value, scale: Value, zero: Value, enabled: Value, l
 def per_channel(x: Value, scale: Value, zero: Value, axis: int, low: int, high: int) -> Any:
     if zero.dtype.is_float:
         raise ir.Inexpressible("the zero points must be integers")
+    zero = ir.in_range(ir.convert(zero, ir.DType.I32), low, high, "a zero point is outside the levels")
     return per_tensor(x, ir.along(scale, axis, x.rank), ir.along(zero, axis, x.rank), low, high)

@@ -8,6 +8,7 @@ from typing import Any
 from exporter import ir
 from exporter.frontend.lowering.promotion import numeric, widen
 from exporter.frontend.lowering.registry import aten, prims, rule, widened
+from exporter.frontend.lowering.validation import require_elements, with_elements
 from exporter.ir import DType, TensorType, Value
 
 Dims = Sequence[int] | int | None
@@ -21,6 +22,8 @@ def axes_of(x: Value, dims: Dims) -> list[int]:
 
 def _reduction(reduce: Callable[..., Value]) -> Callable[..., Value]:
     def lower(x: Value, dims: Dims = None, keepdim: bool = False, *, out: TensorType) -> Value:
+        if reduce in (ir.reduce_max, ir.reduce_min):
+            require_elements(x, axes_of(x, dims))
         result = reduce(numeric(widen(ir.convert(x, out.dtype))), axes_of(x, dims), keepdim)
         return ir.convert(result, out.dtype)
 
@@ -36,6 +39,8 @@ rule(aten.amin, aten.min.default)(_reduction(ir.reduce_min))
 
 def _exact_axes(reduce: Callable[..., Value]) -> Callable[..., Value]:
     def lower(x: Value, dims: Sequence[int], *, output_dtype: DType | None) -> Value:
+        if reduce in (ir.reduce_max, ir.reduce_min):
+            require_elements(x, dims)
         return reduce(numeric(x), dims)
 
     return lower
@@ -60,10 +65,8 @@ widened(aten.all)(_truth(ir.reduce_all))
 
 def _position(find: Callable[[Value, int], Value]) -> Callable[..., Value]:
     def lower(x: Value, dim: int | None, _: bool, *, out: TensorType) -> Value:
-        whole = dim is None or not x.rank
-        return ir.reshape(
-            find(numeric(widen(ir.flatten(x) if whole else x)), 0 if whole else dim or 0), out.shape
-        )
+        x, axis = (ir.flatten(x), 0) if dim is None or not x.rank else (x, dim)
+        return ir.reshape(find(with_elements(numeric(widen(x)), axis), axis), out.shape)
 
     return lower
 

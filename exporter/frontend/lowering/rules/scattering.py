@@ -8,10 +8,11 @@ from typing import Any
 from exporter import ir
 from exporter.frontend.lowering.promotion import numeric, widen
 from exporter.frontend.lowering.registry import aten, rule, widened
+from exporter.frontend.lowering.validation import checked_fill, checked_from_end, checked_indices
 from exporter.ir import DType, TensorType, Value
 
 from .arithmetic import scaled
-from .indexing import as_vector, from_end, scatter_into
+from .indexing import as_vector, scatter_into
 
 _COMBINE = {"sum": "add", "mean": "add", "prod": "mul", "amax": "max", "amin": "min"}
 
@@ -29,7 +30,8 @@ def identity_among(combine: str, values: Value) -> Any:
 
 def _put_slices(x: Value, dim: int, indices: Value, source: Any, combine: str) -> Value:
     updates = ir.as_value(source, x.dtype)
-    return ir.reshape(ir.put(as_vector(x), as_vector(indices), updates, dim, combine), x.shape)
+    indices = checked_indices(as_vector(indices), as_vector(x).shape[dim])
+    return ir.reshape(ir.put(as_vector(x), indices, updates, dim, combine), x.shape)
 
 
 def _reducing(write: Callable[..., Value]) -> Callable[..., Value]:
@@ -65,18 +67,20 @@ def index_copy(x: Value, dim: int, indices: Value, source: Value) -> Value:
 
 @rule(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
 def index_fill(x: Value, dim: int, indices: Value, fill: Any) -> Value:
-    return _put_slices(x, dim, from_end(indices, as_vector(x).shape[dim]), fill, "set")
+    return _put_slices(
+        x, dim, checked_from_end(indices, as_vector(x).shape[dim]), checked_fill(fill, x.dtype), "set"
+    )
 
 
 @rule(aten.take.default)
 def take(x: Value, indices: Value) -> Value:
-    return ir.take(ir.flatten(x), from_end(indices, x.numel))
+    return ir.take(ir.flatten(x), checked_from_end(indices, x.numel))
 
 
 @rule(aten.put.default)
 def put(x: Value, indices: Value, source: Value, accumulate: bool) -> Value:
     flat = ir.flatten(numeric(widen(x)) if accumulate else x)
-    places = from_end(ir.flatten(indices), x.numel)
+    places = checked_from_end(ir.flatten(indices), x.numel)
     written = _put_slices(flat, 0, places, ir.flatten(source), "add" if accumulate else "set")
     return ir.reshape(ir.convert(written, x.dtype), x.shape)
 
@@ -89,7 +93,9 @@ def _ranks(mask: Value, shape: ir.Shape) -> Value:
 
 @rule(aten.masked_scatter.default)
 def masked_scatter(x: Value, mask: Value, source: Value, *, out: TensorType) -> Value:
-    picked = ir.take(ir.pad_axis(ir.flatten(source), 0, 1, 0), _ranks(mask, out.shape))
+    problem = "the source of masked_scatter has fewer elements than the mask selects"
+    ranks = ir.in_range(_ranks(mask, out.shape), 0, source.numel, problem)
+    picked = ir.take(ir.pad_axis(ir.flatten(source), 0, 1, 0), ranks)
     return ir.select(mask, ir.reshape(picked, out.shape), x)
 
 

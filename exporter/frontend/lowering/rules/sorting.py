@@ -9,6 +9,7 @@ from typing import Any
 from exporter import ir
 from exporter.frontend.lowering.promotion import numeric, promote, widen
 from exporter.frontend.lowering.registry import aten, rule, widened
+from exporter.frontend.lowering.validation import checked_indices, with_elements
 from exporter.ir import DType, Size, TensorType, Value
 
 
@@ -27,19 +28,22 @@ def sort(x: Value, dim: int, descending: bool, *, stable: Any = None, out: Any) 
 
 @widened(aten.topk.default)
 def topk(x: Value, k: Size, dim: int, largest: bool, _: bool, *, out: Any) -> Any:
-    return _shaped(ir.top_k(_sortable(x), dim, k, largest), out)
+    return _shaped(ir.top_k(with_elements(_sortable(x), dim, k), dim, k, largest), out)
 
 
 @widened(aten.kthvalue.default)
 def kthvalue(x: Value, k: Size, dim: int, _: bool, *, out: Any) -> Any:
-    return _shaped([ir.slice_axis(part, dim, k - 1, k) for part in ir.sort(_sortable(x), dim)], out)
+    ordered = ir.sort(with_elements(_sortable(x), dim, k), dim)
+    return _shaped([ir.slice_axis(part, dim, k - 1, k) for part in ordered], out)
 
 
 def _median(skip_nan: bool) -> Callable[..., Any]:
     def lower(x: Value, dim: int | None = None, _: bool = False, *, out: Any) -> Any:
         if dim is None and 0 in x.shape:
             return ir.constant(math.nan if x.dtype.is_float else 0, x.dtype)
-        x, axis = (ir.flatten(x), 0) if dim is None else (_sortable(x), dim)
+        x, axis = (ir.flatten(x), 0) if dim is None else (with_elements(_sortable(x), dim), dim)
+        if ir.sizes.example(x.shape[axis]) is None and dim is None:  # The median of nothing is NaN.
+            x = ir.resize_axis(x, 0, ir.smax(x.shape[0], 1), math.nan if x.dtype.is_float else 0)
         ordered = ir.sort(x, axis)
         numbers = ir.reduce_sum(ir.convert(~ir.is_nan(x), DType.I64), axis, keepdims=True)
         place = ir.maximum(numbers - 1, 0) / 2
@@ -60,7 +64,7 @@ def mode(x: Value, dim: int, _: bool, *, out: Any) -> Any:
     """The smallest of the most frequent values, at its last place."""
     if x.dtype.is_float:
         ir.require(~ir.is_nan(x), "mode got a NaN, for which PyTorch's result depends on how it sorts")
-    values, order = ir.sort(_sortable(x), dim)
+    values, order = ir.sort(with_elements(_sortable(x), dim), dim)
     places = ir.broadcast(ir.positions(values.shape, dim), values.shape)
     starts = ir.select(ir.ne(values, ir.pad_axis(values, dim, 1, -1)), places, 0)
     (starts,) = ir.prefix_scan(lambda a, b: [ir.maximum(a, b)], [starts], [0], dim)
@@ -87,7 +91,7 @@ def searchsorted(
 ) -> Value:
     boundaries, x = (numeric(widen(operand)) for operand in promote(boundaries, x))
     if sorter is not None:
-        boundaries = ir.gather(boundaries, sorter, -1)
+        boundaries = ir.gather(boundaries, checked_indices(sorter, boundaries.shape[-1]), -1)
     return ir.convert(bisect(boundaries, x, right or side == "right"), DType.I32 if out_int32 else DType.I64)
 
 

@@ -114,13 +114,13 @@ def test_ldl_of_indefinite_matrices():
     agree(model, (a, a[0] + 1), gradients=False, targets=["onnx"])
 
 
-def test_where_eager_raises_the_result_is_nan():
-    def model(a):
-        return linalg.cholesky(a), linalg.inv(a), linalg.solve(a, a[0]), linalg.lu_factor(a).LU
-
+def test_a_singular_matrix_is_an_error_only_where_eager_raises():
     a = torch.tensor([[[2.0, 1], [1, 2]], [[1, 2], [2, 4]]])
-    for result in exporter.export(model, (a,), target="onnx").compile()(a):
-        assert result[0].isfinite().all() and result[1].isnan().all()
+    for model in (linalg.cholesky, linalg.inv, lambda a: linalg.solve(a, a[0]), linalg.lu_factor):
+        run = exporter.export(lambda a, model=model: model(a), (a,), target="onnx").compile()
+        torch.testing.assert_close(run(a[[0, 0]]), model(a[[0, 0]]))
+        with pytest.raises(exporter.InvalidValue, match=r"singular|not positive definite"):
+            run(a)
     agree(
         lambda a: (linalg.lu_factor_ex(a), linalg.cholesky_ex(a).info, linalg.det(a)), (a,), gradients=False
     )
