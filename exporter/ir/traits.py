@@ -24,4 +24,5 @@ class Trait(enum.StrEnum):
     HAS_EFFECTS = "Two equal nodes may give different results, so none is merged or folded."
     CHECKS = "Has the effect of failing the call on some values, so it stays even if its result is unused."
     NARROWED = "A variant that gives 32 bits where the original operation gives 64."
+    FILLS_ROW = "A variant of `put` that sets one row of a loop's table, which nothing else reads."
     CHANNELS_LAST = "A variant of a windowed operation, over [batch, *spatial, channels]."

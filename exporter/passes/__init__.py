@@ -19,9 +19,11 @@ from .reported_sizes import report_sizes, sizes_to_report
 from .rewrite import Rewritten, rewrite
 from .shared_prefixes import unshare_prefixes
 from .simplify import simplify
+from .stacks import mark_row_writes
 
 __all__ = [
     "FUSE",
+    "MARK_ROW_WRITES",
     "OPTIMIZATIONS",
     "PROVE_CHECKS",
     "UNSHARE_PREFIXES",
@@ -68,3 +70,4 @@ PROVE_CHECKS = Pass("prove-checks", prove_checks)
 FUSE = Pass("fuse", fuse)
 UNSHARE_PREFIXES = Pass("unshare-prefixes", unshare_prefixes)
 VARY_TERMS = Pass("vary-terms", vary_terms)
+MARK_ROW_WRITES = Pass("mark-row-writes", mark_row_writes)

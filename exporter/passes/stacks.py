@@ -9,10 +9,13 @@ import collections
 from typing import NamedTuple
 
 from exporter import ir
-from exporter.ir import Size, Value
+from exporter.ir import Size, Trait, Value
 
 from .folding import splat_of
 from .ranges import counter_limit
+from .rewrite import rewrite_nodes
+
+_FILL_ROW = ir.OPS["put"].variant(Trait.FILLS_ROW)
 
 
 class Stack(NamedTuple):
@@ -39,6 +42,13 @@ def stacks_of(loop: ir.Node) -> dict[int, Stack]:
             if line in ((1, 0), (-1, count - 1)):
                 found[place] = Stack(row, backwards=line != (1, 0))
     return found
+
+
+def mark_row_writes(graph: ir.Graph) -> ir.Graph:
+    """For a target that can set a row in place, where its general `put` visits every element."""
+    loops = [node for node in graph.walk() if node.is_a("while")]
+    writes = {loop.attrs["body"].outputs[place].node for loop in loops for place in stacks_of(loop)}
+    return rewrite_nodes(graph, writes, lambda _, node: _FILL_ROW(*node.inputs, **node.attrs))
 
 
 def _line(value: Value, counter: Value | None) -> tuple[int, Size] | None:

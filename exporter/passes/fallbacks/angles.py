@@ -49,7 +49,9 @@ def _fraction(x: Value) -> Value:
 
 def _turns(size: Value) -> tuple[Value, Value, Value]:
     """The fraction of a turn in an angle of 0.75 or more, as three terms of which the first is exact."""
-    exponent = ir.select(size < math.inf, _nearest(ir.log(ir.maximum(size, 1)) * (1 / math.log(2))), 0)
+    # Of a quarter of the angle, since one chip's logarithm is wrong for the largest floats.
+    exponent = _nearest(ir.log(ir.maximum(size, 1) * 0.25) * (1 / math.log(2)) + 2)
+    exponent = ir.select(size < math.inf, exponent, 0)
     column = ir.convert(ir.clamp(exponent, 0, _HIGHEST_EXPONENT), DType.I32)
     scale, first, second, third, fourth, rest = (ir.take(ir.constant(row), column) for row in _table())
     whole = size * scale

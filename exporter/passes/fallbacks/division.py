@@ -40,7 +40,7 @@ def _corrected(estimate: Value, correction: Value) -> Value:
     return ir.select((size > 0) & (size < math.inf), estimate + correction, estimate)
 
 
-def _rescaled(a: Value, b: Value) -> tuple[Value, Value]:
+def rescaled(a: Value, b: Value) -> tuple[Value, Value]:
     """Operands of the same quotient, where the divisor's reciprocal neither vanishes nor overflows.
 
     The dividend leaves the dtype's range only where the quotient does.
@@ -56,7 +56,7 @@ def quotient(a: Value, b: Value) -> Value | None:
     if not a.dtype.is_float:
         return None
     if splat_of(a) != 1:
-        a, b = _rescaled(a, b)
+        a, b = rescaled(a, b)
     return a * RECIPROCAL(b)
 
 
@@ -65,7 +65,7 @@ def square_root(x: Value) -> Value:
 
 
 def _sharp_quotient(a: Value, b: Value) -> Value:
-    a, b = _rescaled(a, b)
+    a, b = rescaled(a, b)
     inverse = RECIPROCAL(b)
     estimate = a * inverse
     return _corrected(estimate, _less_product(a, _halves(estimate), _halves(b)) * inverse)

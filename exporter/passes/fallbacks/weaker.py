@@ -41,3 +41,5 @@ WHOLE_TO_INT = _weaker(
     "Converts whole floats to int32. How other floats round is unspecified.",
     DType.I32,
 )
+ROUGH_SIN = _weaker("rough_sin", np.sin, None, "A sine whose error grows with the angle.")
+ROUGH_COS = _weaker("rough_cos", np.cos, None, "A cosine whose error grows with the angle.")

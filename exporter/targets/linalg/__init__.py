@@ -27,6 +27,7 @@ class Linalg(Target):
     def late_passes(self, keep: frozenset[str]) -> list[Pass]:
         return [
             passes.UNSHARE_PREFIXES,
+            passes.MARK_ROW_WRITES,
             Pass("linalg-forms", forms.to_forms),
             Pass("fuse-groups", loops.fuse_groups),
         ]

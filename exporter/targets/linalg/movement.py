@@ -64,6 +64,23 @@ def _slice(e: Emitter, node: Node, x: mlir.Value, starts: Shape, limits: Shape, 
     return e.segmented("tensor.extract_slice", [type], [[x], *dynamic], **attributes).result
 
 
+@RULES("put", when=lambda node: node.has(ir.Trait.FILLS_ROW))
+def _fill_row(
+    e: Emitter, node: Node, x: mlir.Value, index: mlir.Value, row: mlir.Value, **_: ir.Attribute
+) -> mlir.Value:
+    shape = node.inputs[2].shape
+    start = e.clamped(e.element(node.inputs[1], index), node.output.shape[0])
+    static_sizes, sizes = e.mixed(shape)
+    return e.segmented(
+        "tensor.insert_slice",
+        [x.type],
+        [[e.cast(row, e.builder.type_of(node.inputs[2]))], [x], [start], sizes, []],
+        static_offsets=e.builder.integers([mlir.ShapedType.get_dynamic_size(), *[0] * (len(shape) - 1)]),
+        static_sizes=static_sizes,
+        static_strides=e.builder.integers([1] * len(shape)),
+    ).result
+
+
 @RULES("pad", when=lambda node: not any(node.attrs["interior"]))
 def _pad(
     e: Emitter, node: Node, x: mlir.Value, fill: mlir.Value, low: Shape, high: Shape, interior: Shape

@@ -66,6 +66,8 @@ def write(node: ir.Node, x: Value, indices: Value, updates: Value, axis: int, co
     """`put` or `scatter`."""
     if 0 in updates.shape:
         return x
+    if node.has(ir.Trait.FILLS_ROW):
+        return None
     if x.dtype.is_half and combine in ("add", "mul"):
         return widened(node)
     slices = node.is_a("put")

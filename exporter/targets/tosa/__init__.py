@@ -58,7 +58,12 @@ class Tosa(Target):
     )
 
     def early_passes(self) -> list[Pass]:
-        return [unrolling(_MOST_UNROLLED_NODES), passes.UNSHARE_PREFIXES, passes.VARY_TERMS]
+        return [
+            unrolling(_MOST_UNROLLED_NODES),
+            passes.UNSHARE_PREFIXES,
+            passes.VARY_TERMS,
+            passes.MARK_ROW_WRITES,
+        ]
 
     def supports(self, node: ir.Node) -> bool:
         return RULES.supports(node) and not _is_too_large(node)

@@ -199,6 +199,17 @@ def _gather(e: Emitter, node: Node, x: Tensor, indices: Tensor, axis: int) -> Te
     return e.reshape(e.transpose(e.reshape(found, places.shape), (0, 2, 1)), node.output.shape)
 
 
+@RULES("put", dtypes=DTYPES - {DType.BOOL}, when=lambda node: node.has(ir.Trait.FILLS_ROW))
+def _fill_row(e: Emitter, node: Node, x: Tensor, index: Tensor, row: Tensor, **_: ir.Attribute) -> Tensor:
+    """A single index cannot repeat, so `scatter` is defined."""
+    width = ir.product(x.shape[1:])
+    table = e.reshape(x, (1, x.shape[0], width))
+    filled = e.op(
+        "scatter", table.shape, x.dtype, table, e.reshape(index, (1, 1)), e.reshape(row, (1, 1, width))
+    )
+    return e.reshape(filled, x.shape)
+
+
 @RULES("matmul", dtypes=FLOATS)
 def _matmul(e: Emitter, node: Node, *operands: Tensor) -> Tensor:
     left, right = (

@@ -12,7 +12,7 @@ from exporter.targets.base import Entry, Target
 from exporter.targets.mlir import ModuleBuilder, RuleTable
 from exporter.targets.translate import unrolling
 
-from . import elementwise, integers, layers, movement
+from . import elementwise, far_arguments, integers, layers, movement
 from .emitter import WEIGHT_FILE, Emitter
 
 __all__ = ["TARGET"]
@@ -38,13 +38,14 @@ class TpuTop(Target):
         truncate = Pass(
             "explicit-truncation", lambda graph: passes.rewrite(graph, integers.explicit_truncation)
         )
-        return [unrolling(_MOST_UNROLLED_NODES), passes.FUSE, truncate]
+        rescale = Pass("rescale-quotients", lambda graph: passes.rewrite(graph, far_arguments.quotient))
+        return [unrolling(_MOST_UNROLLED_NODES), passes.FUSE, truncate, rescale]
 
     def supports(self, node: ir.Node) -> bool:
         return RULES.supports(node)
 
     def rewrite(self, node: ir.Node) -> Rewritten:
-        for rule in (integers.in_floats, layers.other_form, elementwise.other_form):
+        for rule in (integers.in_floats, layers.other_form, elementwise.other_form, far_arguments.wave):
             if (result := rule(node)) is not None:
                 return result
         return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from exporter import ir
+from exporter.passes.fallbacks.weaker import ROUGH_COS, ROUGH_SIN, SMALL_SIN
 from exporter.passes.folding import splat_of
 from exporter.passes.rewrite import Rewritten
 from exporter.targets.mlir import RuleTable
@@ -15,8 +16,9 @@ from .integers import NOT_INTEGERS, NOT_SMALL_INTEGERS, WHOLE, is_exact_conversi
 
 RULES = RuleTable()
 _UNARY = {
-    "abs": "Abs", "cos": "Cos", "erf": "Erf", "exp": "Exp", "floor": "Floor", "log": "Log",
-    "logistic": "Sigmoid", "sin": "Sin", "sqrt": "Sqrt", "tanh": "Tanh",
+    "abs": "Abs", "erf": "Erf", "exp": "Exp", "floor": "Floor", "log": "Log",
+    "logistic": "Sigmoid", "sqrt": "Sqrt", "tanh": "Tanh",
+    SMALL_SIN.name: "Sin", ROUGH_SIN.name: "Sin", ROUGH_COS.name: "Cos",
 }  # fmt: skip
 
 

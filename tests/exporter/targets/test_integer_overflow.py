@@ -102,6 +102,11 @@ def test_the_error_names_the_line_and_changes_no_state():
     assert run.state["total"].tolist() == [100_000]
 
 
+def test_outliers_that_a_histogram_leaves_out_are_no_overflow():
+    x = torch.tensor([0.2, 1e30, -torch.inf, 0.9])
+    assert interpreted(lambda x: x.histc(2, 0, 1), (x,), "tosa")(x).tolist() == [1, 1]
+
+
 def test_a_profile_without_int64_checks_too(tmp_path):
     profile = tmp_path / "small.toml"
     profile.write_text('target = "stablehlo"\ndtypes = ["float32", "int32"]\n')

@@ -34,8 +34,9 @@ def histc(x: Value, bins: Size, low: Any, high: Any) -> Value:
     if isinstance(low, Value) or isinstance(high, Value):
         raise ir.Inexpressible("the histogram's limits must be fixed numbers")
     low, high = _limits(x, None if low == high and 0 not in x.shape else (low, high), 1, 0)
-    places = ir.minimum(ir.convert((x - low) * bins / (high - low), DType.I64), bins - 1)
-    return _totals(places, (x >= low) & (x <= high), 1, bins, DType.I64)
+    counted = (x >= low) & (x <= high)
+    places = ir.convert(ir.select(counted, (x - low) * bins / (high - low), 0), DType.I64)
+    return _totals(ir.minimum(places, bins - 1), counted, 1, bins, DType.I64)
 
 
 @widened(aten._histogramdd_bin_edges.default)

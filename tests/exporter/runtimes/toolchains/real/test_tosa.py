@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 import torch
 
@@ -10,14 +12,11 @@ from tests.exporter.targets.narrow_cases import NARROW_CASES, failures
 
 pytestmark = pytest.mark.toolchain
 REFERENCE = "tosa-reference"
-# TOSA leaves an overflow of these undefined, and the reference model stops on one.
-OVERFLOWING = ("add[i32]", "sub[i32]", "neg[i32]", "abs_[i32]")
 
 
 @pytest.mark.parametrize("group", NARROW_CASES)
 def test_every_case_is_valid_and_right(group):
-    cases = [case for case in NARROW_CASES[group] if case.name not in OVERFLOWING]
-    assert not failures(get_target("tosa"), get_runtime(REFERENCE, "tosa"), cases)
+    assert not failures(get_target("tosa"), get_runtime(REFERENCE, "tosa"), NARROW_CASES[group])
 
 
 @pytest.mark.parametrize("make", [small_models.cnn, small_models.transformer])
@@ -26,8 +25,11 @@ def test_five_steps_of_training(make):
 
 
 def test_a_failure_is_short_and_names_its_log():
-    x = torch.tensor([2**31 - 1])
-    run = exporter.export(lambda x: x + 1, (x,), target="tosa").compile(REFERENCE)
+    class Overflowing(type(get_target("tosa"))):
+        limits = dataclasses.replace(get_target("tosa").limits, wraps_sums=True)
+
+    x = torch.tensor([2**31 - 1], dtype=torch.int32)
+    run = exporter.export(lambda x: x + 1, (x,), target=Overflowing()).compile(REFERENCE)
     with pytest.raises(RuntimeFailure, match=r"(?s)tosa_reference_model failed.*REQUIRE.*the full log is"):
         run(x)
 

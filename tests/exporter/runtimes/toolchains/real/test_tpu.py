@@ -96,3 +96,15 @@ def transformer_without_dropout():
 @pytest.mark.parametrize("make", [small_models.cnn, transformer_without_dropout])
 def test_five_steps_of_training_on_the_chip(make):
     small_models.check_training(make, TARGET, SIMULATOR)
+
+
+@pytest.mark.parametrize("mode", ["F32", "BF16"])
+def test_large_angles_and_divisors_on_the_chip(mode):
+    def model(x, a, b):
+        return x.sin(), x.cos(), a / b
+
+    angles = [1e7, -3e38, 3000.0, 1e5, -0.5, 17.0] if mode == "F32" else [-0.5, 3.0, 17.0, 40.0, -64.0, 100.0]
+    arguments = torch.tensor(angles), torch.tensor([1e38, 3e38, 1.0]), torch.tensor([2e38, 1e38, 3.0])
+    run = exporter.export(model, arguments, target="tpu-top").compile("tpu-simulator", options={"mode": mode})
+    rounding = 1e-5 if mode == "F32" else 2e-2
+    torch.testing.assert_close(run(*arguments), model(*arguments), rtol=rounding, atol=rounding)
