@@ -30,7 +30,8 @@ dividing("div:zero", lambda d, x: (x, divisor(d, x), {"rounding_mode": d.pick("f
 
 @computing.rule("F.one_hot:label")
 def _one_hot(d: Draft, x: Value) -> str:
-    return f"{x} * F.one_hot({d.index([1], x.shape[-1])}, {d.extent(x, -1)})[0]"
+    classes = d.size()
+    return f"{x}[..., None] * F.one_hot({d.index([1], classes)}, {classes})[0]"
 
 
 floating.where(ranks=(2,), sharp=True, half=False)(
@@ -46,10 +47,23 @@ def counts(d: Draft, size: int) -> Value:
     return d.spoil(d.among([size], [1, 2, 0, 3], "int64"), -1)
 
 
-computing("bincount:negative", lambda d, x: f"{x} + torch.bincount({counts(d, d.size())}).sum()")
-computing(
-    "repeat_interleave:negative", lambda d, x: f"{x}.repeat_interleave({counts(d, x.shape[0])}, 0).sum(0)"
-)
+def bounded(d: Draft, expression: str) -> Code:
+    """Most targets need a limit on a length that depends on data."""
+    result = d.let(expression)
+    d.lines.append(f"torch._check({result}.shape[0] <= 100)")
+    return result
+
+
+@computing.rule("bincount:negative")
+def _bincount(d: Draft, x: Value) -> str:
+    return f"{x} + {bounded(d, f'torch.bincount({counts(d, d.size())})')}.sum()"
+
+
+@computing.rule("repeat_interleave:negative")
+def _repeat(d: Draft, x: Value) -> str:
+    return f"{bounded(d, f'{x}.repeat_interleave({counts(d, x.shape[0])}, 0)')}.sum(0)"
+
+
 moving("select:item", lambda d, x: f"{x}.select(0, {d.index([1], x.shape[0])}.item())")
 moving("narrow:start", lambda d, x: f"{x}.narrow(0, {d.index([1], x.shape[0])}[0], 1)")
 

@@ -131,13 +131,27 @@ class Symbols:
             if known.upper < 2**62:
                 ir_sizes.assume("le", size, int(known.upper))
 
+    def _upper_bound(self, symbol: sympy.Symbol) -> ir.Size:
+        """The tightest limit that tracing put on a data-dependent symbol, as a size of the inputs."""
+        shape_env = self.dynamic.shape_env
+        upper = shape_env.var_to_range[symbol].upper
+        limits: list[ir.Size] = [int(upper)] if upper < 2**62 else []
+        for assertion in shape_env.deferred_runtime_asserts.get(symbol, ()):
+            bound = assertion.expr.reversed if _kind(assertion.expr) == "GreaterThan" else assertion.expr
+            if _kind(bound) == "LessThan" and bound.lhs == symbol and bound.rhs.free_symbols <= self._inputs:
+                limits.append(self._size(bound.rhs))
+        return functools.reduce(ir.smin, limits) if limits else int(ir.DType.I64.highest)
+
     def define_number(self, number: Any, value: ir.Value) -> None:
         """The result of `.item()`. An integer of unknown sign is the difference of two sizes."""
         symbols = self._names_of(number)
         if symbols and number.node.pytype is int:
-            size: ir.Size = ir.size_from(ir.maximum(value, 0))
-            if self.dynamic.shape_env.var_to_range[symbols[0]].lower < 0:
-                size -= ir.size_from(ir.maximum(-value, 0))
+            size: ir.Size
+            if (low := self.dynamic.shape_env.var_to_range[symbols[0]].lower) < 0:
+                size = ir.size_from(ir.maximum(value, 0)) - ir.size_from(ir.maximum(-value, 0))
+            else:  # The size stays in its range even when the call fails, so every later shape is valid.
+                message = "this number is out of range for the size that it is used as"
+                size = ir.size_from(ir.in_range(value, int(low), self._upper_bound(symbols[0]), message))
             self.define_size(number, size)
         self.scalars.update(dict.fromkeys(symbols, value))
 
