@@ -29,6 +29,7 @@ import exporter
 from exporter.targets import TARGET_NAMES
 
 from .benchmark_models import BUILDERS, NODES_PER_BLOCK, REAL_MODELS, build, stack
+from .unchecked import export_unchecked
 
 Row = dict[str, Any]
 Writer = Callable[[Any, Any, Path], None]
@@ -224,6 +225,27 @@ def eager_part(settings: argparse.Namespace, gradients: bool = False) -> Iterato
             yield _in_new_process(settings, _against_eager, name, target, gradients, settings)
 
 
+def _cost_of_checks(name: str, target: str, settings: argparse.Namespace) -> Row:
+    model, inputs = build(name)
+    programs = [exporter.export(model, inputs, target=target), export_unchecked(model, inputs, target)]
+    pairs = []
+    for turn in range(settings.repeats + 1):  # New sessions in each round, as in `_onnx_latency`.
+        order = slice(None, None, -1 if turn % 2 else 1)
+        compiled = [
+            program.compile(options={"threads": str(settings.threads)}) for program in programs[order]
+        ]
+        checked, unchecked = (functools.partial(run, *inputs) for run in compiled[order])
+        _require_agreement(checked(), unchecked())
+        pairs += _interleaved(checked, unchecked, settings.runs)
+    return {"model": name, "target": target, **_summary(pairs, "unchecked")}
+
+
+def checks_part(settings: argparse.Namespace) -> Iterator[Row]:
+    for name in settings.model or REAL_MODELS:
+        for target in settings.target:
+            yield _in_new_process(settings, _cost_of_checks, name, target, settings)
+
+
 def depth_part(settings: argparse.Namespace) -> Iterator[Row]:
     for target in settings.target:
         before = None
@@ -269,6 +291,7 @@ PARTS: dict[str, Callable[[argparse.Namespace], Iterator[Row]]] = {
     "latency": latency_part,
     "eager": eager_part,
     "gradients": functools.partial(eager_part, gradients=True),
+    "checks": checks_part,
     "depth": depth_part,
     "memory": memory_part,
 }
