@@ -113,6 +113,13 @@ class TensorSpec:
             "All the checks on an input's or a weight's elements, also those that value_range cannot state."
         ),
     ] = ()
+    strides: Annotated[
+        tuple[Expression, ...] | None,
+        _doc("For an input whose storage the model addresses: the strides that the results hold for."),
+    ] = None
+    storage_offset: Annotated[
+        Expression | None, _doc("With `strides`: the offset that the results hold for, if it matters.")
+    ] = None
     failures: Annotated[
         tuple[FailureSpec, ...],
         _doc("For a check: 0 means that the call is valid, and n that it failed the nth of these, from 1."),

@@ -158,6 +158,7 @@ class ExportedGraph:
         options, tensors = self._options, variant.tensors(values) or {}
         with torch.no_grad(), collector_paused():
             captured = capture_forward(variant, (), tensors, variant.dynamic_shapes)
+            captured.storage_lines = set()  # Dynamo guards the strides that the graph was traced with.
             if not options.has_own_float64:
                 captured.own_float64 = OwnFloat64()
             # A keep_f32 entry may be meant for another graph of the same model.

@@ -11,6 +11,7 @@ from exporter import ir
 from exporter.artifact.manifest import FailureSpec, Role, SymbolSpec, TensorSpec, ValueCheck
 from exporter.errors import UnsupportedError
 from exporter.frontend.capture import Slot
+from exporter.frontend.lowering.layouts import Layout
 from exporter.frontend.structure import unique_name
 from exporter.frontend.tensors import dtype_name
 from exporter.ir.sizes import Guard, to_json
@@ -135,6 +136,13 @@ def data_dependent_symbols(scope: ir.Scope) -> list[SymbolSpec]:
         for symbol in scope.symbols.values()
         if symbol.example is None
     ]
+
+
+def with_layout(spec: TensorSpec, layouts: Mapping[str, Layout]) -> TensorSpec:
+    if (layout := layouts.get(spec.name)) is None:
+        return spec
+    offset = None if layout.offset is None else to_json(layout.offset)
+    return dataclasses.replace(spec, strides=tuple(map(to_json, layout.strides)), storage_offset=offset)
 
 
 def with_value_checks(spec: TensorSpec, checks: Mapping[ir.Node, Sequence[Demand]]) -> TensorSpec:

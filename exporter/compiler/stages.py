@@ -182,7 +182,7 @@ class Stages:
         real = self.optimized
         left_to_caller = self._argument_checks(real)
         inputs = tuple(
-            describe.with_value_checks(spec, left_to_caller)
+            describe.with_layout(describe.with_value_checks(spec, left_to_caller), self.lowering.layouts)
             for spec in describe.tensor_specs(captured.inputs, graph.inputs, real.inputs)
         )
         outputs = describe.tensor_specs(captured.outputs, graph.outputs[: len(real.outputs)], real.outputs)

@@ -81,9 +81,13 @@ class CompiledProgram:
         return self._as_tensors(arrays, given)
 
     def _prepare(self, given: Mapping[str, Tensor]) -> Call:
-        specs = (spec for spec in self._signature.caller_inputs if spec.name in given)
+        specs = [spec for spec in self._signature.caller_inputs if spec.name in given]
         arrays = {spec.name: libraries.to_session(spec, given[spec.name]) for spec in specs}
-        return prepare_call(self._signature, arrays)
+        call = prepare_call(self._signature, arrays)
+        for spec in specs:
+            if spec.strides is not None:
+                libraries.library_of(given[spec.name]).require_layout(spec, given[spec.name], call.sizes)
+        return call
 
     def _as_tensors(self, arrays: Mapping[str, np.ndarray], given: Mapping[str, Tensor]) -> dict[str, Any]:
         library = self.state._follow_call(libraries.common_library(given.values()))

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
@@ -33,6 +33,9 @@ class Library(Protocol):
     def from_session(self, spec: TensorSpec, array: np.ndarray) -> Tensor:
         """A tensor of the model's dtype, which may share the array's memory."""
 
+    def require_layout(self, spec: TensorSpec, tensor: Any, sizes: Mapping[str, int]) -> None:
+        """Raises UsageError if the tensor's own layout would give the model another result."""
+
     def region_of(self, tensor: Any) -> Region: ...
 
     def is_writable(self, tensor: Any) -> bool: ...
@@ -49,6 +52,9 @@ class _NumPy:
 
     def from_session(self, spec: TensorSpec, array: np.ndarray) -> np.ndarray:
         return storage.to_numpy(spec, array)
+
+    def require_layout(self, spec: TensorSpec, tensor: np.ndarray, sizes: Mapping[str, int]) -> None:
+        """An array stands for its elements alone, as in a file."""
 
     def region_of(self, tensor: np.ndarray) -> Region:
         # A NumPy scalar has no memory that an array could share.

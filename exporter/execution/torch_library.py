@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 
 from exporter._support.overlap import Region
 from exporter.artifact.manifest import TensorSpec
+from exporter.artifact.sizes import evaluate
 from exporter.errors import UsageError
 from exporter.frontend.tensors import dtype_name, region_of, to_array, to_tensor
 
@@ -22,6 +25,20 @@ class Torch:
 
     def from_session(self, spec: TensorSpec, array: np.ndarray) -> torch.Tensor:
         return to_tensor(array, spec.logical_dtype)
+
+    def require_layout(self, spec: TensorSpec, tensor: torch.Tensor, sizes: Mapping[str, int]) -> None:
+        strides = [evaluate(stride, sizes) for stride in spec.strides or ()]
+        offset = (
+            tensor.storage_offset() if spec.storage_offset is None else evaluate(spec.storage_offset, sizes)
+        )
+        axes = zip(tensor.shape, tensor.stride(), strides, strict=True)
+        is_same = offset == tensor.storage_offset() and all(size == 1 or a == b for size, a, b in axes)
+        if tensor.numel() and not is_same:
+            raise UsageError(
+                f"{spec.name} has the strides {list(tensor.stride())} and the offset "
+                f"{tensor.storage_offset()}, but the model calls as_strided, "
+                f"so the program holds only for {strides} and {offset}"
+            )
 
     def region_of(self, tensor: torch.Tensor) -> Region:
         return region_of(tensor)

@@ -53,4 +53,6 @@ class Captured:
     pinned: Callable[[Mapping[str, int]], Captured] = field(init=False)
     notices: list[str] = field(default_factory=list)
     own_float64: OwnFloat64 = field(default_factory=OwnFloat64)
+    # The files and lines at which the model itself addresses a tensor's storage, with `as_strided`.
+    storage_lines: set[tuple[str, int]] = field(default_factory=set)
     training: dict[str, Any] | None = None

@@ -9,7 +9,7 @@ from torch import Tensor
 def least_squares(
     a: Tensor, b: Tensor, rcond: float | None = None, *, driver: str | None = None
 ) -> list[Tensor]:
-    """Where eager leaves the residuals out because a matrix lacks full rank, they are NaN."""
+    """Eager leaves the residuals out if a matrix lacks full rank. The operator's rule checks for that."""
     driver, (rows, columns) = (driver or "gelsy").lower(), a.shape[-2:]
     vectors = b.dim() == 1 or (b.dim() == a.dim() - 1 and b.shape == a.shape[:-1])
     b = b.unsqueeze(-1) if vectors else b
@@ -22,7 +22,6 @@ def least_squares(
     residuals, rank = values.new_empty(0), (~dropped).sum(-1)
     if rows > columns and driver != "gelsy":
         residuals = (a @ solution - b).abs().square().sum(-2)
-        residuals = residuals if driver == "gels" else torch.where(dropped.any(), torch.nan, residuals)
     return [
         solution.squeeze(-1) if vectors else solution,
         residuals,

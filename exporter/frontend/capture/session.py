@@ -348,6 +348,7 @@ class Session:
         return Captured(
             kind, graph, inputs, outputs, self.arguments, results, self.sizes, self.fake_mode, self.calls.log,
             notices=self.notices, own_float64=OwnFloat64(wide, self.calls.own_float64.lines),
+            storage_lines=self.calls.storage_lines,
         )  # fmt: skip
 
 

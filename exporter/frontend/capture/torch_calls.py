@@ -41,6 +41,7 @@ class TorchCalls(torch.overrides.TorchFunctionMode):
         self.rehearsal = Rehearsal()
         self._stand_in = stand_in
         self.own_float64 = OwnFloat64()
+        self.storage_lines: set[tuple[str, int]] = set()
         self._origin, self._keeps_log = origin, keeps_log
         self._numbers: dict[int, tuple[int, torch.Tensor]] = {}
 
@@ -66,8 +67,11 @@ class TorchCalls(torch.overrides.TorchFunctionMode):
             return _assign_data(*operands)
         else:
             result = self.rehearsal.watch(func, _STAND_INS.get(func, func), operands, keywords)
+        name = getattr(func, "__name__", "")
         if func is torch.Tensor.__setitem__ or (_makes_tensors(result) and func not in _UNLOGGED):
-            self.note(getattr(func, "__name__", ""), operands, keywords, result)
+            self.note(name, operands, keywords, result)
+        if name.startswith("as_strided"):
+            self.storage_lines.add((self._origin().file, self._origin().line))
         # `scalar_tensor` is how a Python float crosses a region's boundary, or becomes a result.
         if holds_float64(result) and func is not torch.scalar_tensor:
             self.own_float64.note(self._origin())

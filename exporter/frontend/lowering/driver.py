@@ -28,6 +28,7 @@ from exporter.ir.ops.checks import require, same_type
 
 from . import decompose
 from .custom_calls import custom_call
+from .layouts import Layout, addressed_layouts
 from .overlap import refuse_overlapping_write
 from .pairs import Complex, packed, part_of, unpacked
 from .promotion import dtype_of
@@ -65,6 +66,8 @@ class Lowered:
     graph: ir.Graph
     # The IR result of each FX node: a value or a `Complex`, or a list of them.
     values: dict[fx.Node, Any]
+    # By name, the inputs that must be laid out in memory as the examples were.
+    layouts: dict[str, Layout]
 
 
 def lower(captured: Captured) -> Lowered:
@@ -93,7 +96,7 @@ def lower(captured: Captured) -> Lowered:
     except ir.Inexpressible as error:
         raise UnsupportedError(f"the model cannot have dynamic sizes: {error}") from error
     refuse_hidden_assumptions(graph)
-    return Lowered(graph, values)
+    return Lowered(graph, values, addressed_layouts(captured, lowering.symbols))
 
 
 def _is_complex(item: Any) -> bool:
@@ -250,16 +253,20 @@ class Lowering:
         else:
             result = self._apply_real(node, values)
         if result is NotImplemented:
-            self._refuse_cycle(node)
-            if (expansion := decompose.expand(node, self.captured.fake_mode)) is None:
-                lack = "no lowering" + " for complex tensors" * _is_complex([node, *node.args])
-                raise ir.Inexpressible(
-                    f"the operator decomposes to {node.target}, which has {lack}"
-                    if self._expanding
-                    else f"the operator has {lack}"
-                )
-            result = self._inline(expansion, node, values)
+            result = self.decomposed(node, values)
         return self._checked(result, fake)
+
+    def decomposed(self, node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
+        """The results of the node's decomposition."""
+        self._refuse_cycle(node)
+        if (expansion := decompose.expand(node, self.captured.fake_mode)) is None:
+            lack = "no lowering" + " for complex tensors" * _is_complex([node, *node.args])
+            raise ir.Inexpressible(
+                f"the operator decomposes to {node.target}, which has {lack}"
+                if self._expanding
+                else f"the operator has {lack}"
+            )
+        return self._inline(expansion, node, values)
 
     def _apply_users(self, node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
         users, fake = USER_RULES[node.target], node.meta["val"]

@@ -64,11 +64,13 @@ class Complex:
     def __truediv__(self, other: Any) -> Complex:
         if not isinstance(other, Complex):
             return self.map(ir.div, other)
-        # Scaled by the divisor's larger part, so that no square overflows.
-        scale = ir.maximum(ir.abs_(other.real), ir.abs_(other.imag))
-        unit = other / scale
-        quotient = self * unit.conj() / (unit.real * other.real + unit.imag * other.imag)
-        return choose(ir.eq(scale, 0), self / scale, quotient)
+        # Smith's method, as in eager: no square overflows, and one infinite part in the divisor gives zero.
+        is_flat = ir.abs_(other.real) >= ir.abs_(other.imag)
+        top, bottom = (choose(is_flat, z, Complex(z.imag, -z.real)) for z in (self, other))
+        ratio = bottom.imag / bottom.real
+        turned = Complex(top.real + top.imag * ratio, top.imag - top.real * ratio)
+        quotient = turned / (bottom.real + bottom.imag * ratio)
+        return choose(is_flat & ir.eq(bottom.real, 0), self / ir.abs_(bottom.real), quotient)
 
 
 def choose(condition: ir.Value, chosen: Complex, otherwise: Complex) -> Complex:

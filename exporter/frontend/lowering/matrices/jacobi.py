@@ -21,8 +21,7 @@ _MOST_SWEEPS = 60
 Round = Callable[..., Sequence[Value]]
 
 
-def _sweep_until_settled(one_round: Round, matrices: Sequence[Value]) -> tuple[Value, list[Value]]:
-    """A flag for each matrix that did not settle, and the final matrices."""
+def _sweep_until_settled(one_round: Round, matrices: Sequence[Value]) -> list[Value]:
     size, batch = matrices[0].shape[-1], matrices[0].shape[:-2]
 
     def step(turn: Value, moved: Value, *matrices: Value) -> list[Value]:
@@ -38,7 +37,8 @@ def _sweep_until_settled(one_round: Round, matrices: Sequence[Value]) -> tuple[V
         sweep,
         [ir.constant(0, DType.I64), ir.full(batch, True, DType.BOOL), *matrices],
     )
-    return unsettled, results
+    ir.require(~unsettled, "the eigenvalues or singular values of a matrix do not converge")
+    return results
 
 
 def _tangent(own: Value, shared: Value, partners: Value) -> Value:
@@ -97,8 +97,8 @@ def eigh(a: Value) -> list[Value]:
             _rotate(vectors, tangent, partners, -1),
         ]
 
-    unsettled, (settled, vectors) = _sweep_until_settled(one_round, [a, identity(a.shape, a.dtype)])
-    failed = unsettled | ~(_peak(a) < math.inf)
+    settled, vectors = _sweep_until_settled(one_round, [a, identity(a.shape, a.dtype)])
+    failed = ~(_peak(a) < math.inf)
     return [
         nan_where(failed, result) for result in _in_order(diagonal(settled) * scale[..., 0], False, vectors)
     ]
@@ -122,7 +122,7 @@ def svd(a: Value, width: Size | None) -> list[Value]:
         return [far, *(_rotate(matrix, tangent, partners, -1) for matrix in (a, *right))]
 
     right = [] if width is None else [identity((*a.shape[:-2], size, size), a.dtype)]
-    unsettled, (settled, *right) = _sweep_until_settled(one_round, [a, *right])
+    settled, *right = _sweep_until_settled(one_round, [a, *right])
     values = ir.sqrt(ir.reduce_sum(settled * settled, -2)) * scale[..., 0]
     values, settled, *vectors = _in_order(values, True, settled, *right)
     if width is not None:
@@ -131,4 +131,4 @@ def svd(a: Value, width: Size | None) -> list[Value]:
         flipped = ir.pad_axis(diagonal(packed), -1, 0, width - size)[..., None, :] < 0
         left = leading_q(packed, weights, width)
         vectors.insert(0, ir.select(flipped, -left, left))
-    return [nan_where(unsettled | ~(_peak(a) < math.inf), result) for result in (values, *vectors)]
+    return [nan_where(~(_peak(a) < math.inf), result) for result in (values, *vectors)]

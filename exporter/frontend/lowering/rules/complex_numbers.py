@@ -109,6 +109,10 @@ def divide(a: Any, b: Any, *, out: TensorType) -> Complex:
     return Complex.of(a, out.dtype.accumulator) / _factor(b, out.dtype.accumulator)
 
 
+def _is_inf(z: Complex) -> Value:
+    return ir.is_inf(z.real) | ir.is_inf(z.imag)
+
+
 def _equal(a: Any, b: Any) -> Value:
     dtype = result_dtype(part_of(a, False), part_of(b, False), 0.0)
     a, b = Complex.of(a, dtype), Complex.of(b, dtype)
@@ -118,16 +122,22 @@ def _equal(a: Any, b: Any) -> Value:
 complex_rule(aten.eq, prims.eq)(_equal)
 complex_rule(aten.ne, prims.ne)(lambda a, b: ~_equal(a, b))
 complex_rule(aten.isnan)(lambda z: ir.is_nan(z.real) | ir.is_nan(z.imag))
-complex_rule(aten.isinf)(lambda z: ir.is_inf(z.real) | ir.is_inf(z.imag))
+complex_rule(aten.isinf)(_is_inf)
 complex_rule(prims.isfinite)(lambda z: (ir.abs_(z.real) < math.inf) & (ir.abs_(z.imag) < math.inf))
+
+
+def _magnitude_factors(z: Complex) -> tuple[Value, Value]:
+    """The larger part, and a factor from 1 to the root of 2. Their product may overflow where they do not."""
+    a, b = ir.abs_(z.real), ir.abs_(z.imag)
+    is_infinite = _is_inf(z)
+    large = ir.select(is_infinite, math.inf, ir.maximum(a, b))
+    ratio = ir.select(ir.eq(large, 0) | is_infinite, 0, ir.minimum(a, b) / large)
+    return large, ir.sqrt(ratio * ratio + 1)
 
 
 @complex_pointwise(aten.abs, prims.abs)
 def magnitude(z: Complex) -> Value:
-    a, b = ir.abs_(z.real), ir.abs_(z.imag)
-    large, small = ir.maximum(a, b), ir.minimum(a, b)
-    ratio = ir.select(ir.eq(large, 0), 0, small / large)
-    return ir.select(ir.is_inf(a) | ir.is_inf(b), math.inf, large * ir.sqrt(ratio * ratio + 1))
+    return ir.mul(*_magnitude_factors(z))
 
 
 @complex_pointwise(aten.angle)
@@ -153,18 +163,35 @@ def _reciprocal(z: Complex) -> Complex:
     return Complex.of(1, z.real.dtype) / z
 
 
+# Beyond this, exp(-x) is lost beside exp(x), and exp(x) alone may overflow where a product with it does not.
+_FAR = 40
+
+
+def _grown(turn: Complex, x: Value, near: Complex, far: Complex) -> Complex:
+    """Each part of `turn` times that of `near`, or times those of `far` and exp(x) if x is far."""
+    root = ir.exp(x / 2)
+    first, second = choose(x > _FAR, far * root, near), ir.select(x > _FAR, root, 1)
+    real, imag = turn.real * first.real * second, turn.imag * first.imag * second
+    return Complex(real, ir.select(ir.eq(turn.imag, 0) & ~(x <= _FAR), turn.imag, imag))
+
+
 def _exp(z: Complex) -> Complex:
-    result = _turn(z.imag) * ir.exp(z.real)
-    return Complex(result.real, ir.select(ir.eq(z.imag, 0), z.imag, result.imag))
+    growth, one = ir.exp(z.real), ir.full_like(z.real, 1)
+    result = _grown(_turn(z.imag), z.real, Complex(growth, growth), Complex(one, one))
+    is_gone = ir.eq(z.real, -math.inf) & ir.is_nan(result.real)
+    return choose(is_gone, Complex.of(0, z.real.dtype), result)
 
 
 def _expm1(z: Complex) -> Complex:
     half = ir.sin(z.imag / 2)
-    return Complex(ir.expm1(z.real) * ir.cos(z.imag) - 2 * half * half, _exp(z).imag)
+    near, far = ir.expm1(z.real) * ir.cos(z.imag) - 2 * half * half, _exp(z)
+    return Complex(ir.select(z.real > _FAR, far.real, near), far.imag)
 
 
 def _log(z: Complex) -> Complex:
-    return Complex(ir.log(magnitude(z)), angle(z))
+    large, factor = _magnitude_factors(z)
+    size = large * factor
+    return Complex(ir.select(ir.is_inf(size), ir.log(large) + ir.log(factor), ir.log(size)), angle(z))
 
 
 def _log1p(z: Complex) -> Complex:
@@ -174,8 +201,11 @@ def _log1p(z: Complex) -> Complex:
 
 
 def _sqrt(z: Complex) -> Complex:
-    large = ir.sqrt(magnitude(z) / 2 + ir.abs_(z.real) / 2)
+    part, factor = _magnitude_factors(z)
+    share = ir.select(part > ir.abs_(z.real), ir.abs_(z.real) / part, 1)
+    large = ir.sqrt(part) * ir.sqrt((factor + share) / 2)
     small = ir.select(ir.eq(large, 0), 0, ir.abs_(z.imag) / (2 * large))
+    small = ir.select(ir.is_inf(z.imag), math.inf, small)
     imag = ir.select(z.real < 0, large, small)
     return Complex(ir.select(z.real < 0, small, large), ir.select(ir.sign_bit(z.imag), -imag, imag))
 
@@ -187,18 +217,22 @@ def _hyperbolic(x: Value) -> tuple[Value, Value]:
 
 
 def _sinh(z: Complex) -> Complex:
-    cosh, sinh = _hyperbolic(z.real)
-    return Complex(sinh * ir.cos(z.imag), cosh * ir.sin(z.imag))
+    (cosh, sinh), half = _hyperbolic(z.real), ir.full_like(z.real, 0.5)
+    return _grown(
+        _turn(z.imag), ir.abs_(z.real), Complex(sinh, cosh), Complex(ir.select(z.real < 0, -half, half), half)
+    )
 
 
 def _cosh(z: Complex) -> Complex:
-    cosh, sinh = _hyperbolic(z.real)
-    return Complex(cosh * ir.cos(z.imag), sinh * ir.sin(z.imag))
+    (cosh, sinh), half = _hyperbolic(z.real), ir.full_like(z.real, 0.5)
+    return _grown(
+        _turn(z.imag), ir.abs_(z.real), Complex(cosh, sinh), Complex(half, ir.select(z.real < 0, -half, half))
+    )
 
 
 def _tanh(z: Complex) -> Complex:
-    cosh, sinh = _hyperbolic(ir.clamp(z.real, -40, 40))
-    turn = _turn(z.imag)
+    cosh, sinh = _hyperbolic(ir.clamp(z.real, -_FAR, _FAR))
+    turn = _turn(ir.select(ir.is_inf(z.real), 0, z.imag))
     return Complex(sinh * cosh, turn.real * turn.imag) / (sinh * sinh + turn.real * turn.real)
 
 
@@ -229,13 +263,23 @@ _FIXED_POWERS: dict[Any, Callable[[Complex], Complex]] = {
 }
 
 
+def _bearing(z: Complex) -> Complex:
+    """A finite number in the direction of z."""
+    of_infinity = z.map(lambda part: ir.select(ir.is_inf(part), ir.clamp(part, -1, 1), 0))
+    return choose(_is_inf(z), of_infinity, z.map(lambda part: ir.select(ir.is_nan(part), 0, part)))
+
+
 @complex_pointwise(aten.pow, prims.pow)
 def power(base: Complex, exponent: Complex, *, site: Site) -> Complex:
     number = site.node.args[1]
     if isinstance(number, (int, float, complex)) and number in _FIXED_POWERS:
         return _FIXED_POWERS[number](base)
-    vanishes = ir.eq(magnitude(base), 0) & (exponent.real > 0)
-    return choose(vanishes, Complex.of(0, base.real.dtype), _exp(exponent * _log(base)))
+    logarithm = _log(base)
+    product = exponent * logarithm
+    # C's product of an infinity is infinite even where both parts come out as NaN, and keeps its direction.
+    is_lost = ir.is_nan(product.real) & ir.is_nan(product.imag) & (_is_inf(exponent) | _is_inf(logarithm))
+    vanishes = is_lost & ((_bearing(exponent) * _bearing(logarithm)).real < 0)
+    return choose(vanishes, Complex.of(0, base.real.dtype), _exp(product))
 
 
 @complex_rule(aten.cumprod.default)

@@ -13,7 +13,7 @@ from exporter.frontend.lowering.driver import Site
 from exporter.frontend.lowering.matrices import elimination, indefinite, jacobi, reflections
 from exporter.frontend.lowering.matrices.elimination import substitute
 from exporter.frontend.lowering.matrices.parts import diagonal, grid, identity, nan_where, upper_part
-from exporter.frontend.lowering.registry import aten, complex_rule, decomposition, widened
+from exporter.frontend.lowering.registry import aten, complex_rule, decomposition, rule, widened
 from exporter.ir import DType, TensorType, Value
 
 from .assertions import factorization_succeeded
@@ -166,6 +166,19 @@ def ldl_solve(factors: Value, pivots: Value, b: Value, *, hermitian: bool) -> Va
 
 
 decomposition(aten.linalg_lstsq.default)(least_squares)
+
+
+@rule(aten.linalg_lstsq.default)
+def lstsq(a: Value, *_: Any, driver: str | None, site: Site) -> list[Value]:
+    solution, residuals, rank, values = site.lowering.decomposed(site.node, site.values)
+    is_read = any(user.args[1] == 1 and user.users for user in site.node.users)
+    if is_read and 0 not in residuals.shape and (driver or "").lower() != "gels":
+        ir.require(
+            ir.eq(rank, a.shape[-1]), "linalg.lstsq: a matrix lacks full rank, so there are no residuals"
+        )
+    return [solution, residuals, rank, values]
+
+
 widened(aten.geqrf.default)(reflections.triangularize)
 
 
@@ -196,6 +209,7 @@ def eigh(a: Value, triangle: str, with_vectors: bool, *, out: list[TensorType]) 
     # LAPACK reads one triangle, and solves up to two rows directly, so that it cannot fail on those.
     is_iterated = ir.constant(a.shape[-1], DType.I64) > 2
     ir.require(~(ir.is_nan(a) & (rows >= columns) & is_iterated), "linalg.eigh: a matrix holds a NaN")
+    ir.require(~(ir.is_inf(a) & (rows > columns) & is_iterated), "linalg.eigh: a matrix holds an infinity")
     values, vectors = jacobi.eigh(a)
     return [values, vectors if with_vectors else _empty(out[1])]
 

@@ -53,3 +53,56 @@ def test_mode_refuses_a_nan():
     assert run(torch.tensor([2.0, 1.0, 2.0])).values == 2
     with pytest.raises(InvalidValue, match="mode got a NaN"):
         run(torch.tensor([2.0, math.nan, 2.0]))
+
+
+def test_orthogonal_polynomials_that_overflow():
+    def model(x, degree):
+        return [
+            getattr(torch.special, name)(x, degree) for name in dir(torch.special) if "polynomial" in name
+        ]
+
+    x = torch.tensor([math.inf, -math.inf, math.nan, 3e38, -1e30, 1e10, 2.0**20])
+    x, degree = torch.cartesian_prod(x, torch.tensor([0.0, 1, 2, 3, 5, 9, 30, 100, math.inf])).T.contiguous()
+    found = exporter.export(model, (x, degree), target="onnx").compile()(x, degree)
+    torch.testing.assert_close(found, model(x, degree), equal_nan=True, rtol=1e-5, atol=0)
+
+
+PARTS = (0, 1, -2, 89, -89, 100, -100, 1e-30, 1e30, 3e38, math.inf, -math.inf, math.nan)
+UNARY = "exp expm1 log log1p sqrt rsqrt reciprocal sin cos tan sinh cosh tanh sigmoid"
+
+
+@pytest.mark.parametrize("name", [*UNARY.split(), "div", "pow"])
+def test_a_complex_result_is_finite_exactly_where_eagers_is(name):
+    def model(*operands):
+        return getattr(torch, name)(*operands)
+
+    z = torch.tensor([complex(real, imag) for real in PARTS for imag in PARTS])
+    operands = (z,) if name in UNARY.split() else (z[:, None], z)
+    found = exporter.export(model, operands, target="onnx").compile()(*operands)
+
+    def agrees(expected):
+        is_close = (expected.cdouble() - found).abs() <= 1e-4 * expected.cdouble().abs() + 1e-36
+        return torch.where(expected.isfinite(), is_close, ~found.isfinite())
+
+    # Eager's own intermediates may overflow or lose the angle, and then complex128 gives the right result.
+    assert (agrees(model(*operands)) | agrees(model(*(x.cdouble() for x in operands)).cfloat())).all()
+
+
+def test_an_infinity_that_stops_eigh_is_refused():
+    matrix = torch.eye(3) + 0.1
+    run = exporter.export(lambda a: torch.linalg.eigvalsh(a), (matrix,), target="onnx").compile()
+    matrix[2, 0] = math.inf
+    with pytest.raises(InvalidValue, match="holds an infinity"):
+        run(matrix)
+
+
+def test_the_residuals_of_a_deficient_matrix_are_refused_only_if_they_are_read():
+    def part(name):
+        return lambda a, b: getattr(torch.linalg.lstsq(a, b, driver="gelsd"), name)
+
+    full, deficient, b = torch.eye(4, 2) + 1, torch.ones(4, 2), torch.arange(4.0)[:, None]
+    assert_as_eager(part("residuals"), full, b)
+    assert_as_eager(part("solution"), deficient, b)
+    assert part("residuals")(deficient, b).numel() == 0
+    with pytest.raises(InvalidValue, match="lacks full rank"):
+        exporter.export(part("residuals"), (full, b), target="onnx").compile()(deficient, b)
