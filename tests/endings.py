@@ -4,6 +4,7 @@ import contextlib
 import os
 import resource
 import shlex
+import signal
 import subprocess
 import sys
 import time
@@ -20,15 +21,17 @@ HANGING_COMMAND = shlex.join(["sh", "-c", HANGING, "{module}", "{inputs}", "{out
 def start(words, folder, largest_file=None, output=None):
     """`python -m WORDS` in the folder, with `tmp` there as its temporary folder."""
 
-    def limit():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
+    def prepare():
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup, the child would inherit "ignore".
+        if largest_file:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
 
     (folder / "tmp").mkdir(exist_ok=True)
     environment = {"TMPDIR": str(folder / "tmp"), "PYTHONPATH": str(ROOT), "PYTHONDONTWRITEBYTECODE": "1"}
     return subprocess.Popen(
         [sys.executable, "-m", *words], cwd=folder, env=os.environ | environment, text=True,
         stdout=output or subprocess.DEVNULL, stderr=output or subprocess.PIPE,
-        preexec_fn=limit if largest_file else None,
+        preexec_fn=prepare,
     )  # fmt: skip
 
 

@@ -98,6 +98,8 @@ def read(folder: str | os.PathLike[str]) -> Artifact:
             manifest, listing = from_json(data), _listing(data)
             if manifest.module not in listing.files:
                 raise Damage(f"its module {manifest.module!r} is not one of the folder's files")
+            if manifest.text_file is not None and manifest.text_file not in listing.files:
+                raise Damage(f"its text_file {manifest.text_file!r} is not one of the folder's files")
         stamp = Stamp(folder, _with_own_files(listing.files))
         files = {name: _read_file(path_of(name), size) for name, size in listing.files.items()}
         with _blaming(weights_file := path_of(WEIGHTS_FILE)):

@@ -27,6 +27,7 @@ from exporter.debugging.trace.table import header_and_cells
 from exporter.errors import CheckFailed, UnsupportedError, UsageError
 from exporter.execution.compiled import CompiledProgram
 from exporter.execution.program import Program
+from exporter.frontend import torch_private
 from exporter.frontend.capture import capture_forward
 from exporter.frontend.capture.origins import located_at
 from exporter.frontend.capture.own_float64 import OwnFloat64
@@ -55,6 +56,9 @@ class _Replay(fx.Interpreter):
     def run_node(self, node: fx.Node) -> Any:
         with located_at(origin_of(node, self.backward)):
             return super().run_node(node)
+
+    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return super().call_function(torch_private.without_effect_tokens(target), args, kwargs)
 
 
 class _Variant:

@@ -16,6 +16,7 @@ import torch._weights_only_unpickler
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._export.utils import _compiling_state_context
+from torch._higher_order_ops.effects import with_effects, with_effects_dense
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import (
@@ -43,6 +44,11 @@ MOST_CACHED_CALLS = 10_000  # About 25 MB.
 # A recurrent layer lists its weights here, and lists them anew whenever a call finds other weights.
 RECURRENT_WEIGHT_LISTS = ("_flat_weights", "_flat_weight_refs")
 MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
+
+
+def without_effect_tokens(target: Callable[..., Any]) -> Callable[..., Any]:
+    """A graph's call target, with the wrapper that orders effects replaced by a plain call."""
+    return with_effects_dense if target is with_effects else target
 
 
 def weights_only_names() -> set[str]:

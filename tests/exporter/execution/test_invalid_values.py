@@ -99,7 +99,8 @@ def test_a_failed_check_changes_no_state():
 
 def test_a_table_of_positions_limits_the_length():
     config = transformers.GPT2Config(
-        n_layer=1, n_head=1, n_embd=8, vocab_size=20, n_positions=8, use_cache=False, bos_token_id=0, eos_token_id=0,
+        n_layer=1, n_head=1, n_embd=8, vocab_size=20, n_positions=8, use_cache=False,
+        bos_token_id=0, eos_token_id=0,
     )  # fmt: skip
     model, ids = transformers.GPT2LMHeadModel(config).eval(), torch.randint(20, (1, 12))
     program = exporter.export(model, (ids[:, :4].clone(),), dynamic_shapes={"input_ids": {1: "length"}})

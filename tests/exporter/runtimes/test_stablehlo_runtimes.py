@@ -39,7 +39,10 @@ def test_iree_takes_every_kind_of_array_and_compiles_for_each_shape():
 def test_the_interpreter_refuses_a_large_program_and_survives_an_abort():
     with pytest.raises(RuntimeUnavailable, match="too large for the interpreter"):
         runtime("interpreter").load(artifact(ir.matmul, rand(512, 512), rand(512, 512)), {})
-    executable = runtime("interpreter").load(artifact(ir.div, rand(dtype=I64), rand(dtype=I64)), {})
+    # The exporter guards its own divisions, so the one that aborts is written by hand.
+    dividing = artifact(ir.mul, rand(dtype=I64), rand(dtype=I64))
+    dividing.files = {"model.mlir": dividing.read("model.mlir").replace(b".multiply", b".divide")}
+    executable = runtime("interpreter").load(dividing, {})
     with pytest.raises(RuntimeCrash):
         executable([np.array(6), np.array(0)])
     assert executable([np.array(6), np.array(2)])[0] == 3

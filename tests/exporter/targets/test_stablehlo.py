@@ -1,9 +1,11 @@
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from exporter import ir
+from exporter.artifact.manifest import Role
 from exporter.errors import RuntimeUnavailable
 from exporter.runtimes import get_runtime, runtimes_for
 from exporter.targets import get_target
@@ -121,6 +123,12 @@ def test_an_updated_weight_is_donated_but_the_callers_array_is_left_alone():
     graph, _ = graph_of([Case("case", lambda x, total: [x * 2, total + x], (rand(64), rand(64)))])
     artifact = artifact_of(TARGET, graph, updates={1: "x1"})
     assert "tf.aliasing_output = 1" in artifact.read("model.mlir").decode()
+    (x, total), (y, update) = artifact.manifest.inputs, artifact.manifest.outputs
+    artifact.manifest = replace(
+        artifact.manifest,
+        inputs=(x, replace(total, role=Role.BUFFER)),
+        outputs=(y, replace(update, role=Role.UPDATE, of=total.name)),
+    )
     executable = XLA.load(artifact, {})
     memory = np.zeros(96, np.float32)
     start = memory[-memory.ctypes.data % 64 // 4 :][:64]  # Aligned, so that XLA does not copy it.
