@@ -9,6 +9,7 @@ from typing import Any
 
 from conformance._support.plain import through_json, to_plain
 from conformance.expectations import Expectations
+from exporter.compiler.options import ExportOptions
 from exporter.errors import ExportError, UsageError
 from exporter.runtimes import runtimes_for
 from exporter.runtimes.command import CommandRuntime
@@ -17,6 +18,7 @@ from exporter.targets import format_of, get_target
 GENERATING_SUITES = ("fuzz", "ops", "models")  # Those that export models, and so need PyTorch.
 ERRORS = "errors"  # The mode in which the ops suite runs the calls that PyTorch expects to raise.
 MODES = ("forward", "gradients", "train", ERRORS)
+_FORM = ("plain", "without", "target_options")
 DEFAULT_TIMEOUT = 60.0
 DEFAULT_MEMORY_LIMIT = 4 << 30
 
@@ -43,6 +45,21 @@ class Job:
     expectations: Expectations = field(default_factory=Expectations)
     optional: bool = False  # Whether the run may do without this job if its runtime cannot start.
     freeze: bool = False  # Whether each case that passes is returned with its files, for a corpus.
+    # As in ExportOptions.
+    plain: bool = False
+    without: tuple[str, ...] = ()
+    target_options: Mapping[str, str] = field(default_factory=dict)
+
+    @functools.cached_property
+    def export_options(self) -> ExportOptions:
+        """A case with float64 asks for narrowing, and its report says that it was judged as float32."""
+        return ExportOptions(self.target, precision="f32", **{name: getattr(self, name) for name in _FORM})
+
+    @property
+    def _form_arguments(self) -> tuple[str, ...]:
+        settings = (("--target-option", f"{key}={value}") for key, value in self.target_options.items())
+        pairs = (*(("--without", name) for name in self.without), *settings)
+        return (*("--plain",) * self.plain, *(word for pair in pairs for word in pair))
 
     @functools.cached_property
     def format(self) -> str:
@@ -61,9 +78,10 @@ class Job:
     @property
     def runtime_arguments(self) -> tuple[str, ...]:
         """The flags that choose this target and runtime, for a reproducer's command."""
+        target = ("--target", self.target, *self._form_arguments)
         if self.runtime_command:
-            return ("--target", self.target, "--runtime-command", self.runtime_command)
-        return ("--target", self.target, "--runtime", self.runtime_name)
+            return (*target, "--runtime-command", self.runtime_command)
+        return (*target, "--runtime", self.runtime_name)
 
     @property
     def export_arguments(self) -> tuple[str, ...]:
@@ -72,13 +90,16 @@ class Job:
         return (*("--precision", "f32") * narrows, *self.runtime_arguments)
 
     def __str__(self) -> str:
-        dtypes = f" ({', '.join(self.dtypes)})" if self.dtypes else ""
-        return f"{self.suite} on {self.target}/{self.runtime_name}{dtypes}"
+        details = [*self.dtypes, *[" ".join(self._form_arguments)] * bool(self._form_arguments)]
+        return f"{self.suite} on {self.target}/{self.runtime_name}" + f" ({', '.join(details)})" * bool(
+            details
+        )
 
     def to_json(self) -> dict[str, Any]:
-        """Every field but the expectations, which a run stores once."""
+        """Every field but the expectations, which a run stores once, and the default form of the module."""
         data = through_json(to_plain(replace(self, expectations=Expectations())))
-        return {name: value for name, value in data.items() if name != "expectations"}
+        left_out = {"expectations", *(name for name in _FORM if not data[name])}
+        return {name: value for name, value in data.items() if name not in left_out}
 
 
 def check_job(job: Job) -> None:
@@ -88,7 +109,7 @@ def check_job(job: Job) -> None:
     if job.runtime_command:
         CommandRuntime(job.runtime_command)
     if not job.optional:
-        format_of(job.target)
+        format_of(job.export_options.target)
     if unknown := set(job.modes) - set(MODES):
         raise UsageError(f"unknown mode {min(unknown)!r}; use {', '.join(MODES)}")
 

@@ -49,6 +49,10 @@ class RuntimeFailure(ExportError):
     exit_code = 1
 
 
+class MissingKernel(RuntimeFailure):
+    """The module is valid, but the runtime has no kernel for one of its operators on that dtype."""
+
+
 class RuntimeCrash(RuntimeFailure):
     """A runtime's process died."""
 

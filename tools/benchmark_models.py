@@ -14,7 +14,7 @@ REAL_MODELS = ("resnet-50", "distilgpt2", "bert-base")
 NODES_PER_BLOCK = 5
 
 
-class _OneResult(torch.nn.Module):
+class OneResult(torch.nn.Module):
     """Positional tensors in and one tensor out, which every exporter takes."""
 
     def __init__(self, model: torch.nn.Module, field: str, **options: Any) -> None:
@@ -40,29 +40,29 @@ def stack(blocks: int, width: int = 8) -> Example:
     return torch.nn.Sequential(*(_Block(width) for _ in range(blocks))).eval(), (torch.randn(2, width),)
 
 
-def _tokens() -> tuple[torch.Tensor, ...]:
+def tokens() -> tuple[torch.Tensor, ...]:
     return torch.randint(0, 30_000, (1, 128)), (torch.arange(128) < 120).long()[None]
 
 
 def _resnet() -> Example:
     model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
-    return _OneResult(model, "logits"), (torch.randn(1, 3, 224, 224),)
+    return OneResult(model, "logits"), (torch.randn(1, 3, 224, 224),)
 
 
 def _gpt2() -> Example:
     model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-    return _OneResult(model, "logits", use_cache=False), _tokens()
+    return OneResult(model, "logits", use_cache=False), tokens()
 
 
 def _bert() -> Example:
     model = transformers.AutoModel.from_pretrained("google-bert/bert-base-uncased", add_pooling_layer=False)
-    return _OneResult(model, "last_hidden_state"), _tokens()
+    return OneResult(model, "last_hidden_state"), tokens()
 
 
 def _llama_without_weights() -> Example:
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig())
-        return _OneResult(model, "logits", use_cache=False), _tokens()
+        return OneResult(model, "logits", use_cache=False), tokens()
 
 
 BUILDERS: dict[str, Callable[[], Example]] = {

@@ -181,6 +181,23 @@ case_options = options(
         default="stablehlo",
         help="The target to export to: a built-in name, a profile's .toml, or a vendor's target.",
     ),
+    click.option("--plain", is_flag=True, help="Export without work-arounds and run-time checks."),
+    click.option(
+        "--without",
+        metavar="NAME",
+        multiple=True,
+        callback=comma_separated,
+        help="Export without this work-around or exactness rule. Repeatable.",
+    ),
+    click.option(
+        "--target-option",
+        "target_options",
+        metavar="KEY=VALUE",
+        type=_key_and_value,
+        multiple=True,
+        help="An option for the target, such as opset=17. Repeatable.",
+    ),
+    click.option("--opset", metavar="N", type=int, help="Short for --target-option opset=N."),
     runtime_options,
     click.option(
         "--dtypes",
@@ -223,9 +240,12 @@ def make_job(
     expectations: Expectations,
     freeze: bool = False,
 ) -> Job:
-    names = ("target", "runtime", "runtime_command", "dtypes", "modes", "seed", "timeout", "memory_limit")
+    names = ["target", "runtime", "runtime_command", "dtypes", "modes", "seed", "timeout", "memory_limit"]
+    names += ["plain", "without"]
+    opset = {} if shared.get("opset") is None else {"opset": str(shared["opset"])}
     job = Job(
         suite,
+        target_options=dict(shared.get("target_options", ())) | opset,
         options=options,
         runtime_options=dict(shared["runtime_options"]),
         expectations=expectations,

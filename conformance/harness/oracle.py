@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from conformance.jobs import Job
 from conformance.results import Verdict
 from exporter._support.disk import full_disk_behind
 from exporter.checking.baseline import Baseline
@@ -30,6 +31,7 @@ from exporter.frontend.capture import Captured, capture_forward, capture_gradien
 from exporter.frontend.capture.training import StepSettings, capture_train_step
 from exporter.frontend.sandbox import sandbox
 from exporter.frontend.signatures import DynamicShapes, LossFunction, Model
+from exporter.passes.checks.departures import RUN_TIME_CHECKS
 
 from .invalid_calls import BadRefusal, InvalidCall, WithInvalidCalls
 from .work import Context
@@ -66,10 +68,9 @@ class Case:
     def _capture(self) -> Captured:
         return _CAPTURES[self.mode](self.model, tuple(self.args), dict(self.kwargs), self.dynamic_shapes)
 
-    def stages_for(self, target: str) -> Stages:
-        """A case with float64 asks for narrowing, and its report says that it was judged as float32."""
-        options = ExportOptions(target, precision="f32")
-        self._stages = self._stages.for_target(target) if self._stages else Stages(self.captured, options)
+    def stages_for(self, target: str | ExportOptions) -> Stages:
+        options = Job("", target).export_options if isinstance(target, str) else target
+        self._stages = self._stages.with_options(options) if self._stages else Stages(self.captured, options)
         return self._stages
 
     def check(self, program: Program, runtime: Any, options: Mapping[str, str] | None) -> Report:
@@ -180,14 +181,14 @@ def judge(case: Case, context: Context) -> Outcome:
     """Judge the case on the job's target and runtime."""
     # A corpus holds what a runtime must give, and so only the valid calls.
     job = context.job
-    outcome = judge_on(case, job.target, context.runtime, context.runtime_options, valid_only=job.freeze)
+    outcome = judge_on(case, job.export_options, context.runtime, context.runtime_options, job.freeze)
     context.judged(case, outcome)
     return outcome
 
 
 def judge_on(
     case: Case,
-    target: str,
+    target: str | ExportOptions,
     runtime: Any = None,
     options: Mapping[str, str] | None = None,
     valid_only: bool = False,
@@ -198,7 +199,8 @@ def judge_on(
         try:
             stages = case.stages_for(target)
             program = Program.of(stages)
-            calls = () if valid_only else case.invalid_calls
+            is_unchecked = RUN_TIME_CHECKS.name in program.manifest.may_differ
+            calls = () if valid_only or is_unchecked else case.invalid_calls
             report = case.check(WithInvalidCalls(program, calls) if calls else program, runtime, options)
         except BadRefusal as error:
             return Outcome(Verdict.WRONG, str(error), "", stages, program, error=error)
@@ -219,7 +221,7 @@ def judge_refusal(case: Case, context: Context) -> Outcome:
             return Outcome(Verdict.SKIPPED, "eager PyTorch does not raise on the CPU")
         try:
             try:
-                program = Program.of(case.stages_for(context.job.target))
+                program = Program.of(case.stages_for(context.job.export_options))
             except (ModelError, UsageError):
                 return Outcome(Verdict.PASS)
             compiled = program.compile(context.runtime, context.runtime_options)

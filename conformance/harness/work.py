@@ -80,7 +80,12 @@ class Context:
             return self
         if target not in self._others:
             job = dataclasses.replace(
-                self.job, target=target, runtime=None, runtime_command=None, runtime_options={}
+                self.job,
+                target=target,
+                runtime=None,
+                runtime_command=None,
+                runtime_options={},
+                target_options={},
             )
             self._others[target] = Context(job, on_begin=self._on_begin)
         return self._others[target]

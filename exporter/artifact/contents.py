@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -13,6 +13,7 @@ import numpy as np
 from exporter.errors import ArtifactError
 
 from .manifest import Manifest
+from .weights import row_major_chunks
 
 # The bytes of a file: as they are, on disk, made on demand, or as buffers that follow one another.
 Content: TypeAlias = bytes | Path | Callable[[], bytes] | list[Any]
@@ -23,7 +24,13 @@ def read_content(content: Content) -> bytes:
         return content
     if isinstance(content, Path):
         return content.read_bytes()
-    return content() if callable(content) else b"".join(content)
+    return content() if callable(content) else b"".join(buffers_of(content))
+
+
+def buffers_of(parts: list[Any]) -> Iterator[Any]:
+    """An array among the parts stands for its bytes in row-major order."""
+    for part in parts:
+        yield from row_major_chunks(part) if isinstance(part, np.ndarray) else [part]
 
 
 class Origin(enum.StrEnum):

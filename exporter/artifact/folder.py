@@ -19,13 +19,13 @@ from exporter._support.scratch import ScratchFolder
 from exporter._support.text import as_utf8
 from exporter.errors import ArtifactError
 
-from .contents import Artifact, Content, Origin, read_content
+from .contents import Artifact, Content, Origin, buffers_of, read_content
 from .manifest import FileListing, Manifest
 from .manifest_json import DEEPEST_MANIFEST, Damage, convert, from_json, require_known_version, to_json
 from .on_disk import LOCATIONS, Location, Stamp
 from .staging import STAGING_PREFIX, UnfinishedSwap, locked, publish, replace_one, staging_in, swap
 from .trained_state import mark_of, origin_of, would_lose_training
-from .weights import load_file, own_copy, read_weights, row_major_chunks, write_weights
+from .weights import load_file, own_copy, read_weights, write_weights
 
 MANIFEST_FILE = "manifest.json"
 WEIGHTS_FILE = "weights.safetensors"
@@ -248,8 +248,7 @@ def write_content(content: Content, path: Path) -> None:
         shutil.copyfile(content, path)
         return
     with path.open("wb") as file:
-        for part in content if isinstance(content, list) else [content() if callable(content) else content]:
-            file.writelines(row_major_chunks(part) if isinstance(part, np.ndarray) else [part])
+        file.writelines(buffers_of(content) if isinstance(content, list) else [read_content(content)])
 
 
 def _one_item_per_line(data: Mapping[str, object]) -> str:

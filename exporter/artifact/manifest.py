@@ -260,6 +260,19 @@ class Manifest:
     notices: Annotated[
         tuple[str, ...], _doc("One-line remarks for the user, such as that the model was in training mode.")
     ] = ()
+    workarounds: Annotated[
+        tuple[str, ...], _doc("The work-arounds for runtimes' faults that the module holds, by name.")
+    ] = ()
+    exactness_rules: Annotated[
+        tuple[str, ...], _doc("The rules that make the module exact where its format promises less, by name.")
+    ] = ()
+    may_differ: Annotated[
+        dict[str, str],
+        _doc(
+            "For each work-around or exactness rule that was left out: where results may differ from eager."
+        ),
+    ] = field(default_factory=dict)
+    half_arithmetic: Annotated[bool, _doc("Whether operations take or give float16 or bfloat16.")] = False
     text_file: Annotated[
         str | None,
         _doc("The file with the module as text. By default model.onnxtxt for ONNX, and else the module."),

@@ -25,6 +25,9 @@ class Options:
     trace: bool = False
     precision: str | None = None
     keep_f32: Collection[str] = ()
+    plain: bool = False
+    without: Collection[str] = ()
+    target_options: Mapping[str, object] = field(default_factory=dict)
     # Read from dynamo's graph, since later graphs do not tell a Python float from a float64 tensor.
     has_own_float64: bool = field(default=True, metadata={"derived": True})
 
@@ -41,4 +44,5 @@ class Options:
 
     @functools.cached_property
     def export(self) -> ExportOptions:
-        return ExportOptions(self.target, precision=self.precision, keep_f32=self.keep_f32)
+        names = ("precision", "keep_f32", "plain", "without", "target_options")
+        return ExportOptions(self.target, **{name: getattr(self, name) for name in names})

@@ -58,13 +58,17 @@ def spelled_options(*only: str, without: Collection[str] = ()) -> list[str]:
     return words
 
 
-def _group(name: str, kind: Any, *parameters: Decorator) -> Decorator:
-    """Adds the parameters to a command, and hands it their values as one `kind`, called `name`."""
+def _group(name: str, kind: Any, *parameters: Decorator, fields: Collection[str] = ()) -> Decorator:
+    """Adds the parameters to a command, and hands it their values as one `kind`, called `name`.
+
+    `kind` is a dataclass, or a function that takes the `fields`.
+    """
+    fields = fields or [field.name for field in dataclasses.fields(kind)]
 
     def decorate(function: Callable[..., Any]) -> Any:
         @functools.wraps(function)
         def gather(*args: Any, **values: Any) -> Any:
-            group = kind(**{field.name: values.pop(field.name) for field in dataclasses.fields(kind)})
+            group = kind(**{field: values.pop(field) for field in fields})
             return function(*args, **values, **{name: group})
 
         return functools.reduce(lambda inner, parameter: parameter(inner), reversed(parameters), gather)
@@ -214,9 +218,24 @@ def _names(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> tu
     return tuple(name.strip() for value in values for name in value.split(",") if name.strip())
 
 
+def _pairs(_: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
+    example = "opset=17" if parameter.name == "target_options" else "threads=4"
+    pairs = [value.partition("=") for value in values]
+    for key, equals, _rest in pairs:
+        if not key or not equals:
+            raise click.BadParameter(f"write the option as KEY=VALUE, as in {example}")
+    return {key: value for key, _equals, value in pairs}
+
+
+def _export_options(*, opset: int | None, target_options: dict[str, str], **others: Any) -> ExportOptions:
+    if opset is not None and target_options.setdefault("opset", str(opset)) != str(opset):
+        raise UsageError("--opset and --target-option opset= give different opsets")
+    return ExportOptions(target_options=target_options, **others)
+
+
 export_flags = _group(
     "export_options",
-    ExportOptions,
+    _export_options,
     click.option(
         "-t", "--target", type=target_spec, metavar="TARGET", default=TARGET_NAMES[0], show_default=True,
         help=f"The target: {', '.join(TARGET_NAMES)}, a profile's .toml, or a vendor's target.",
@@ -239,15 +258,21 @@ export_flags = _group(
         "--keep-f32", multiple=True, metavar="NAME", callback=_names,
         help="With --precision: a module, an operator or module:operator that stays float32. Repeatable.",
     ),
+    click.option(
+        "--plain", is_flag=True,
+        help="Write the target's own operators, with no work-arounds and no checks in the graph.",
+    ),
+    click.option(
+        "--without", multiple=True, metavar="NAME", callback=_names,
+        help="Switch off one work-around or exactness rule. Repeatable.",
+    ),
+    click.option(
+        "--target-option", "target_options", multiple=True, metavar="KEY=VALUE", callback=_pairs,
+        help="An option for the target, such as single_file=true for onnx. Repeatable.",
+    ),
+    click.option("--opset", type=int, metavar="N", help="Short for --target-option opset=N."),
+    fields=[*(field.name for field in dataclasses.fields(ExportOptions)), "opset"],
 )  # fmt: skip
-
-
-def _pairs(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
-    pairs = [value.partition("=") for value in values]
-    for key, equals, _rest in pairs:
-        if not key or not equals:
-            raise click.BadParameter("write the option as KEY=VALUE, as in threads=4")
-    return {key: value for key, _equals, value in pairs}
 
 
 @dataclass(frozen=True)

@@ -138,8 +138,9 @@ def _show_divergence(terminal: Terminal, found: Trace, folder: Path) -> dict[str
     file = divergence.reproducer.write(folder) if divergence.reproducer else None
     if file:
         options = spelled_options(
-            "target", "precision", "keep", "expand", "runtime", "runtime_command", "options"
-        )
+            "target", "precision", "keep", "expand", "plain", "without", "target_options", "opset",
+            "runtime", "runtime_command", "options",
+        )  # fmt: skip
         terminal.say(f"to reproduce: {shlex.join(['export-mlir', str(file), *options])}")
     else:
         terminal.say("no small group of nodes shows the fault by itself, so there is no reproducer")

@@ -8,7 +8,8 @@ import importlib.metadata
 from collections.abc import Mapping, Sequence
 
 from exporter import ir
-from exporter.artifact.manifest import FailureSpec, Role, SymbolSpec, TensorSpec, ValueCheck
+from exporter.artifact.manifest import FailureSpec, Manifest, Role, SymbolSpec, TensorSpec, ValueCheck
+from exporter.departures import Choices, ExactnessRule, WorkAround
 from exporter.errors import UnsupportedError
 from exporter.frontend.capture import Slot
 from exporter.frontend.lowering.layouts import Layout
@@ -77,6 +78,25 @@ def narrowing_notices(target: Target, graph: ir.Graph, specs: Sequence[TensorSpe
             notice = f"{target.name} narrows {wide.value} to {narrow.value}, so {effect}"
             notices.append(notice + f"; stored narrowed: {listed}" * bool(names))
     return notices
+
+
+def with_departures(
+    manifest: Manifest, choices: Choices, target: str, unaffordable: Mapping[str, str]
+) -> Manifest:
+    """`unaffordable` says, for the departures that a profile rules out, what the profile lacks."""
+    may_differ = {name: departure.differs for name, departure in sorted(choices.forgone.items())}
+    notices = [
+        f"{target} has no {unaffordable[name]}, so the plain form is written in place of {name}: {differs}"
+        for name, differs in may_differ.items()
+        if name in unaffordable and not choices.plain
+    ]
+    return dataclasses.replace(
+        manifest,
+        workarounds=choices.applied_of(WorkAround),
+        exactness_rules=choices.applied_of(ExactnessRule),
+        may_differ=may_differ,
+        notices=(*manifest.notices, *notices),
+    )
 
 
 def _is_padded(stored: ir.Value, real: ir.Value) -> bool:

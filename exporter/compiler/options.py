@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import difflib
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypedDict
 
+from exporter.departures import DEPARTURES
 from exporter.errors import UsageError
-from exporter.targets import TargetSpec, get_target
+from exporter.targets import TargetSpec, all_departures, get_target
 
 if TYPE_CHECKING:
     import torch
@@ -28,6 +30,9 @@ class ExportKeywords(TypedDict, total=False):
     expand: Collection[str]
     precision: str | torch.dtype | None
     keep_f32: Collection[str]
+    plain: bool
+    without: Collection[str]
+    target_options: Mapping[str, object]
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,10 @@ class ExportOptions:
         precision: "f16" or "bf16", to compute float32 in that type. "f32" lets a target without float64
             compute the model's float64 in float32.
         keep_f32: With a half `precision`, the modules and operators that stay float32.
+        plain: Write the target's own operator wherever it equals eager PyTorch on finite, valid inputs, with
+            no work-around, exactness rule or run-time check. The manifest says where results may differ.
+        without: Work-arounds and exactness rules to switch off, by name.
+        target_options: The target's own settings, such as ONNX's `opset`. They override a profile's.
     """
 
     target: TargetSpec = "stablehlo"
@@ -51,9 +60,12 @@ class ExportOptions:
     expand: Collection[str] = ()
     precision: str | torch.dtype | None = None
     keep_f32: Collection[str] = ()
+    plain: bool = False
+    without: Collection[str] = ()
+    target_options: Mapping[str, object] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for name in ("keep", "expand", "keep_f32"):
+        for name in ("keep", "expand", "keep_f32", "without"):
             given = getattr(self, name)
             object.__setattr__(self, name, (given,) if isinstance(given, str) else tuple(given))
         _require_composites([*self.keep, *self.expand])
@@ -63,6 +75,13 @@ class ExportOptions:
             raise UsageError(f"the precision must be f16 or bf16, or else f32, not {self.precision!r}")
         if self.half_dtype is None and self.keep_f32:
             raise UsageError("keep_f32 goes with a precision of f16 or bf16")
+        if not isinstance(self.target_options, Mapping | None):
+            raise UsageError(
+                f'target_options must be a dict, as {{"opset": 17}}, not {self.target_options!r}'
+            )
+        object.__setattr__(self, "target_options", dict(self.target_options or {}))
+        if self.target_options or self.without:  # A mistake is refused before the model is traced.
+            _require_departures(self.without, self.resolved_target)
 
     @property
     def narrows_float64(self) -> bool:
@@ -76,14 +95,26 @@ class ExportOptions:
 
     @functools.cached_property
     def resolved_target(self) -> Target:
-        return get_target(self.target)
+        target = get_target(self.target)
+        return target.with_options(self.target_options) if self.target_options else target
 
     def to_json(self) -> dict[str, object]:
         """For the manifest. A profile is recorded by its name, since its path is the user's own."""
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         precision = "float32" if self.narrows_float64 else self.half_dtype
         values |= {"target": self.resolved_target.name, "precision": precision}
+        settings = self.resolved_target.options.values
+        values["target_options"] = {name: value for name, value in settings.items() if value}
         return {name: sorted(value) if isinstance(value, tuple) else value for name, value in values.items()}
+
+
+def _require_departures(names: Collection[str], target: Target) -> None:
+    """Takes the resolved target, since a vendor's target may bring departures of its own."""
+    for name in names:
+        if name not in DEPARTURES and name not in (known := all_departures()):
+            close = difflib.get_close_matches(name, known)
+            advice = f"did you mean {' or '.join(close)}?" if close else f"the names are {', '.join(known)}"
+            raise UsageError(f"{target.name} has no work-around or exactness rule named {name!r}; {advice}")
 
 
 def _require_composites(names: Collection[str]) -> None:

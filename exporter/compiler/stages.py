@@ -20,11 +20,14 @@ from exporter.compiler.float64 import refuse_own_float64
 from exporter.compiler.precision import Precision
 from exporter.compiler.small_sizes import admit_small_sizes
 from exporter.compiler.weights import Weights
+from exporter.departures import DEPARTURES, Choices
 from exporter.errors import UsageError
 from exporter.frontend import lowering
 from exporter.frontend.capture import Captured
 from exporter.ir.sizes import Guard
 from exporter.passes import Pass, PassRun, checks, run_passes
+from exporter.passes.float64 import remove_float64
+from exporter.passes.halves import has_halves
 from exporter.targets import TargetSpec
 from exporter.targets.base import Entry
 from exporter.targets.translate import legalization
@@ -56,10 +59,18 @@ class Stages:
         self.pass_log: list[PassRun] = []
         # What each value of the check result means. Legalisation fills this in.
         self._failures: list[checks.Failure] = []
+        # For each departure that a profile cannot afford, what the profile lacks.
+        lacking = {name: self.target.lacks_for(departure) for name, departure in DEPARTURES.items()}
+        self._unaffordable = {name: what for name, what in lacking.items() if what}
+        self.choices = Choices(options.plain, frozenset({*options.without, *self._unaffordable}))
 
     def for_target(self, target: TargetSpec) -> Stages:
         """The same model for another target, sharing the stages that do not depend on one."""
-        other = Stages(self.captured, dataclasses.replace(self.options, target=target))
+        return self.with_options(dataclasses.replace(self.options, target=target))
+
+    def with_options(self, options: ExportOptions) -> Stages:
+        """The same model under options of the same precision, sharing the stages before legalisation."""
+        other = Stages(self.captured, options)
         for name in ("lowering", "optimized", "size_ranges", "weights"):
             setattr(other, name, getattr(self, name))
         return other
@@ -82,8 +93,11 @@ class Stages:
             passes.PROVE_CHECKS,
         ]
 
-    def _refusals(self) -> list[Pass]:
-        if ir.DType.F64 not in self.target.limits.narrowed or self.options.narrows_float64:
+    def _float64_passes(self) -> list[Pass]:
+        own = self.captured.own_float64
+        if ir.DType.F64 not in self.target.limits.narrowed:
+            return [] if own.inputs or own.lines else [Pass("remove-float64", remove_float64)]
+        if self.options.narrows_float64:
             return []
         return [
             Pass("refuse-float64", lambda graph: refuse_own_float64(graph, self.captured, self.target.name))
@@ -107,11 +121,12 @@ class Stages:
         return checks.drop_checks(graph, self._argument_checks(graph), clamps)
 
     def _legalization(self) -> list[Pass]:
+        embedded = self.embedded if self.target.folds_weights else None
         return [
-            *self._refusals(),
             Pass("leave-checks-to-caller", self._without_argument_checks),
+            *self._float64_passes(),
             Pass("report-sizes", lambda graph: passes.report_sizes(graph, self.reported_sizes)),
-            *legalization(self.target, self.options.keep, self.options.expand, self._failures),
+            *legalization(self.target, self.options.keep, self.options.expand, self._failures, embedded),
         ]
 
     def _late_passes(self) -> list[Pass]:
@@ -124,7 +139,8 @@ class Stages:
 
     def after(self, name: str) -> ir.Graph:
         """The graph after the pass with this name. Later passes do not run, so they cannot refuse."""
-        return run_passes(passes.passes_through(self.pipeline, name), self.lowered)
+        with self.choices.in_force():
+            return run_passes(passes.passes_through(self.pipeline, name), self.lowered)
 
     @cached_property
     def optimized(self) -> ir.Graph:
@@ -138,12 +154,15 @@ class Stages:
     @cached_property
     def legal(self) -> ir.Graph:
         """Only nodes that the target supports. The interpreter can still run this graph."""
-        return run_passes(self._legalization(), self.optimized, self.pass_log)
+        optimized = self.optimized
+        with self.choices.in_force():
+            return run_passes(self._legalization(), optimized, self.pass_log)
 
     @cached_property
     def final(self) -> ir.Graph:
         """What the target prints: the legal graph in the target's own forms."""
-        return run_passes(self._late_passes(), self.legal, self.pass_log)
+        with self.choices.in_force():
+            return run_passes(self._late_passes(), self.legal, self.pass_log)
 
     @cached_property
     def size_ranges(self) -> tuple[list[SymbolSpec], list[Guard]]:
@@ -240,13 +259,18 @@ class Stages:
                 frozenset(self.options.keep),
             )
             announce(f"writing {self.target.name}")
-            with final.scope.frozen():
+            with final.scope.frozen(), self.choices.in_force():
                 files = self.target.emit(entry)
         inputs = tuple(spec for spec in manifest.inputs if spec.name not in embedded)
         arrays = {spec.name: stored[spec.name] for spec in inputs if spec.name in stored}
         text_file = self.target.text_file if self.target.text_file in files else None
         return Artifact(
-            dataclasses.replace(manifest, inputs=inputs, text_file=text_file),
+            dataclasses.replace(
+                describe.with_departures(manifest, self.choices, self.target.name, self._unaffordable),
+                inputs=inputs,
+                text_file=text_file,
+                half_arithmetic=has_halves(legal),
+            ),
             files,
             arrays if self.weights.complete else {},
         )

@@ -8,6 +8,7 @@ from .ops.approximations import approximate, polynomial
 from .ops.checks import axis_of, replaced
 from .ops.control import cond, custom_call, for_loop, inline, while_loop
 from .ops.counts import nonzero, packed_positions, resize_axis, size_from
+from .ops.edges import pad_edges
 from .ops.elementwise import (
     abs_,
     add,
@@ -67,6 +68,7 @@ from .ops.layers import (
     attention_scores,
     batch_norm,
     gelu,
+    group_norm,
     layer_norm,
     log_softmax,
     masked_softmax,
@@ -75,7 +77,7 @@ from .ops.layers import (
 )
 from .ops.matrix import linear, matmul
 from .ops.randomness import random_bits
-from .ops.recurrent import recurrence, recurrence_backward
+from .ops.recurrent import recurrence, recurrence_backward, recurrent_layer
 from .ops.reductions import (
     argmax,
     argmin,
@@ -93,6 +95,7 @@ from .ops.reductions import (
 )
 from .ops.resize import linear_taps, read_taps, resize
 from .ops.runtime_checks import in_range, require
+from .ops.sampling import grid_sample
 from .ops.shape import (
     along,
     as_value,
@@ -215,6 +218,8 @@ __all__ = [
     "gather",
     "ge",
     "gelu",
+    "grid_sample",
+    "group_norm",
     "gt",
     "in_range",
     "inline",
@@ -251,6 +256,7 @@ __all__ = [
     "packed_positions",
     "pad",
     "pad_axis",
+    "pad_edges",
     "pad_spatial",
     "polynomial",
     "positions",
@@ -262,6 +268,7 @@ __all__ = [
     "read_taps",
     "recurrence",
     "recurrence_backward",
+    "recurrent_layer",
     "reduce_all",
     "reduce_any",
     "reduce_max",

@@ -9,6 +9,7 @@ class Trait(enum.StrEnum):
     """Each value states what the trait promises."""
 
     COMPOSITE = "Means its expansion into primitives. A target may keep it whole."
+    SHORTHAND = "A composite that is expanded before all other legalisation, unless the target has it."
     ELEMENTWISE = "Each element of the result depends only on the operands' elements at the same index."
     COMPARISON = "Compares two operands, element by element, and gives bool."
     REDUCTION = "Combines the elements along `axes`, and drops those axes."

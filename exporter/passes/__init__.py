@@ -19,6 +19,7 @@ from .reported_sizes import report_sizes, sizes_to_report
 from .rewrite import Rewritten, rewrite
 from .shared_prefixes import unshare_prefixes
 from .simplify import simplify
+from .single_element_windows import slice_single_element_windows
 from .stacks import mark_row_writes
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "MARK_ROW_WRITES",
     "OPTIMIZATIONS",
     "PROVE_CHECKS",
+    "SLICE_WINDOWS",
     "UNSHARE_PREFIXES",
     "VARY_TERMS",
     "Pass",
@@ -69,5 +71,6 @@ OPTIMIZATIONS = (
 PROVE_CHECKS = Pass("prove-checks", prove_checks)
 FUSE = Pass("fuse", fuse)
 UNSHARE_PREFIXES = Pass("unshare-prefixes", unshare_prefixes)
+SLICE_WINDOWS = Pass("slice-single-element-windows", slice_single_element_windows)
 VARY_TERMS = Pass("vary-terms", vary_terms)
 MARK_ROW_WRITES = Pass("mark-row-writes", mark_row_writes)

@@ -1,16 +1,22 @@
-"""Keeps a compiler from finding that all the terms of a sum or a product are equal.
-
-IREE then leaves most of them out. It can prove that of terms that come from integers or truth values, as in
-`(x >= 0).sum()` for uint8, so those get one more term, which changes nothing.
-"""
+"""Keeps a compiler from finding that all the terms of a sum or a product are equal."""
 
 from __future__ import annotations
 
 from exporter import ir
+from exporter.departures import Reproducer, for_iree
 from exporter.ir import Trait, Value
 
 from .folding import splat_of
 from .rewrite import Rewritten, rewrite_nodes
+
+EQUAL_TERMS = for_iree(
+    "equal-terms",
+    "When IREE can prove that all the terms of a sum or a product are equal, it leaves most of them out.",
+    "One more term, which changes nothing, for terms that come from integers or truth values. On linalg, a "
+    "multiplication for the sum of one repeated value.",
+    "a sum or a product of equal terms is wrong on IREE",
+    reproducer=Reproducer("linalg", "lambda x: (x.long() >= 0).sum()", "torch.arange(5, dtype=torch.uint8)"),
+)
 
 
 def vary_terms(graph: ir.Graph) -> ir.Graph:
@@ -22,7 +28,7 @@ def vary_terms(graph: ir.Graph) -> ir.Graph:
             uniform.add(node.output)
         elif node.is_a("reduce_sum", "reduce_prod", "reduce_mean"):
             (terms,) = node.inputs
-            if terms in uniform and splat_of(terms) is None:
+            if terms in uniform and splat_of(terms) is None and EQUAL_TERMS.applies():
                 chosen.add(node)
     return rewrite_nodes(graph, chosen, _with_identity)
 

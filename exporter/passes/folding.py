@@ -8,6 +8,7 @@ from exporter import ir
 from exporter.ir import Trait
 
 from .rewrite import Rewritten
+from .stored import STORED
 
 # A folded result may be larger than its operands only up to this many elements.
 LARGEST_GROWN_CONSTANT = 256
@@ -57,7 +58,7 @@ def _stored_size(value: ir.Value) -> int:
 
 def fold(node: ir.Node) -> Rewritten:
     """A rewrite rule: the node's results as constants, or None."""
-    if node.op.name in _NEVER_FOLDED or Trait.HAS_EFFECTS in node.op.traits:
+    if node.op.name in _NEVER_FOLDED or node.op is STORED or Trait.HAS_EFFECTS in node.op.traits:
         return None
     if node.regions and node.can_fail:
         return None

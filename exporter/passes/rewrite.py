@@ -13,7 +13,7 @@ Rewritten: TypeAlias = ir.Value | Sequence[ir.Value] | None
 # Gets a node whose operands are already in the new graph, and builds its replacement.
 Rule: TypeAlias = Callable[[ir.Node], Rewritten]
 # Builds a node's result anew from earlier values.
-Replacement = tuple[Callable[..., ir.Value], Sequence[ir.Value]]
+Replacement = tuple[Callable[..., ir.Value | Sequence[ir.Value]], Sequence[ir.Value]]
 
 
 def rewrite(graph: ir.Graph, rule: Rule, *, again: bool = False) -> ir.Graph:

@@ -1,14 +1,21 @@
-"""Keeps two concatenations from beginning alike.
-
-IREE fills a concatenation part by part, in place. It merges the first steps of two that begin alike, and can
-then let one overwrite the other, as in the two gate gradients of a GRU.
-"""
+"""Keeps two concatenations from beginning alike."""
 
 from __future__ import annotations
 
 from exporter import ir
+from exporter.departures import Reproducer, for_iree
 
 from .rewrite import Rewritten, rewrite
+
+SHARED_PREFIXES = for_iree(
+    "shared-prefixes",
+    "IREE fills a concatenation part by part, in place. It merges the first steps of two that begin alike, "
+    "and can then let one overwrite the other, as in the two gate gradients of a GRU.",
+    "Padding and a selection for the second concatenation.",
+    "two concatenations with the same first operand may be wrong on IREE",
+    needs={"linalg": ["tensor.pad", "arith.select", "arith.cmpi", "linalg.index"]},
+    reproducer=Reproducer("linalg", "nn.GRUCell(1, 1)", "torch.ones(1, 1, requires_grad=True)", True),
+)
 
 
 def unshare_prefixes(graph: ir.Graph) -> ir.Graph:
@@ -21,7 +28,7 @@ def unshare_prefixes(graph: ir.Graph) -> ir.Graph:
         while reshape := first.made_by("reshape"):
             first = reshape.inputs[0]
         key = first, node.output.numel
-        if key in seen:
+        if key in seen and SHARED_PREFIXES.applies():
             return _by_selection(node)
         seen.add(key)
         return None

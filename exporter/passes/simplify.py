@@ -144,35 +144,6 @@ def _pad(node: ir.Node, x: ir.Value, fill: ir.Value) -> Rewritten:
     )
 
 
-def _skips_elements(node: ir.Node, window: ir.Shape) -> bool:
-    """Windows of one element with gaps between them. IREE then computes the operand without the gaps."""
-    return set(window) == {1} and max(node.attrs["strides"]) > 1 and 0 not in node.output.shape
-
-
-def _window_starts(node: ir.Node, x: ir.Value, fill: ir.Operand) -> ir.Value:
-    x = ir.pad_spatial(x, node.attrs["padding"], fill)
-    for axis, stride in enumerate(node.attrs["strides"], 2):
-        x = ir.slice_axis(x, axis, 0, (node.output.shape[axis] - 1) * stride + 1, stride)
-    return x
-
-
-@_RULES("max_pool", "avg_pool", "max_pool_indices")
-def _pool_of_single_elements(node: ir.Node, x: ir.Value) -> Rewritten:
-    if not _skips_elements(node, node.attrs["window"]):
-        return None
-    if node.is_a("max_pool_indices"):
-        places = ir.reshape(ir.iota(ir.product(x.shape[2:])), (1, 1, *x.shape[2:]))
-        return ir.broadcast(_window_starts(node, places, -1), node.output.shape)
-    return _window_starts(node, x, x.dtype.lowest if node.is_a("max_pool") else 0)
-
-
-@_RULES("conv")
-def _conv_of_single_elements(node: ir.Node, x: ir.Value, weight: ir.Value, *bias: ir.Value) -> Rewritten:
-    if not _skips_elements(node, weight.shape[1:]):
-        return None
-    return ir.conv(_window_starts(node, x, 0), weight, *bias, groups=node.attrs["groups"])
-
-
 @_RULES("neg", "not")
 def _undo(node: ir.Node, x: ir.Value) -> Rewritten:
     inner = x.made_by(node.op.name)

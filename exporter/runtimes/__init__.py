@@ -21,6 +21,7 @@ BUILT_IN = {
     "iree": ("stablehlo", "linalg", "tosa"),
     "onnxruntime": ("onnx",),
     "onnx-reference": ("onnx",),
+    "openvino": ("onnx",),
     "tosa-reference": ("tosa",),
     "tpu-interpreter": ("tpu-top",),
     "tpu-simulator": ("tpu-top",),

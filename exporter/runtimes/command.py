@@ -15,12 +15,13 @@ import numpy as np
 from exporter._support import processes
 from exporter._support.disk import require_room, writing
 from exporter._support.scratch import ScratchFolder
+from exporter._support.settings import parse_options
 from exporter.artifact.contents import Artifact
 from exporter.artifact.npz import read_npz, write_npz
 from exporter.errors import RuntimeCrash, RuntimeFailure, RuntimeUnavailable, UsageError
 
 from .base import Executable, Runtime
-from .options import TIMEOUT, parse_options
+from .options import TIMEOUT
 from .vendor_folder import VendorFolder
 from .vendor_results import validated
 

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from exporter._support.settings import Option, parse_options
 from exporter.artifact.contents import Artifact
 from exporter.errors import RuntimeFailure, RuntimeUnavailable
 
 from .base import Executable, Runtime
 from .isolated import IsolatedRuntime
-from .options import THREADS, Option, parse_options
+from .options import THREADS
 from .refinement import Module, Operation, PerShape, find_operations, main_function, parse, summary
 
 # In operations on single elements, each of which takes one to a few microseconds.

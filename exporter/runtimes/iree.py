@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from exporter._support import processes
+from exporter._support.settings import Option, parse_options
 from exporter.artifact.contents import Artifact
 from exporter.errors import RuntimeCrash, RuntimeFailure, RuntimeUnavailable, UsageError
 
 from .base import Executable, Runtime
-from .options import Option, parse_options
 from .own_process import is_isolated
 from .refinement import Module, PerShape, summary, without_aliasing
 

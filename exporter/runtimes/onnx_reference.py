@@ -8,17 +8,19 @@ import numpy as np
 import onnx
 from onnx.reference import ReferenceEvaluator
 
+from exporter._support.settings import parse_options
 from exporter.artifact.contents import Artifact
 from exporter.artifact.folder import as_folder
 from exporter.errors import RuntimeFailure
 
 from .base import Executable, Runtime
-from .options import THREADS, parse_options
+from .half_kernels import with_float32_kernels
+from .options import THREADS
 
 
 class _Evaluation(Executable):
-    def __init__(self, evaluator: ReferenceEvaluator, artifact: Artifact) -> None:
-        self._evaluator = evaluator
+    def __init__(self, evaluator: ReferenceEvaluator, artifact: Artifact, notes: tuple[str, ...]) -> None:
+        self._evaluator, self.notes = evaluator, notes
         self._inputs = [spec.name for spec in artifact.manifest.inputs]
         self._outputs = [spec.name for spec in artifact.manifest.outputs]
 
@@ -38,11 +40,12 @@ class OnnxReference(Runtime):
 
     def load(self, artifact: Artifact, options: Mapping[str, str]) -> Executable:
         parse_options(self.name, options, [THREADS])
+        artifact, notes = with_float32_kernels(artifact, self.name)
         module = artifact.manifest.module
         folder = as_folder(artifact) if f"{module}.data" in artifact.files else None
         try:
             model = onnx.load(folder / module) if folder else onnx.load_from_string(artifact.read(module))
-            return _Evaluation(ReferenceEvaluator(model), artifact)
+            return _Evaluation(ReferenceEvaluator(model), artifact, notes)
         except Exception as error:
             raise RuntimeFailure(f"onnx-reference cannot load the model: {error}") from error
 

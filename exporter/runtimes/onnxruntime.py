@@ -14,13 +14,15 @@ import numpy as np
 import onnxruntime as ort
 
 from exporter._support.scratch import ScratchFolder
+from exporter._support.settings import Option, choice, parse_options
 from exporter.artifact.contents import Artifact, Content
 from exporter.artifact.dtypes import dtype_named
 from exporter.artifact.folder import write_content
-from exporter.errors import RuntimeFailure
+from exporter.errors import MissingKernel, RuntimeFailure
 
 from .base import Executable, Runtime
-from .options import THREADS, Option, choice, parse_options
+from .half_kernels import with_float32_kernels
+from .options import THREADS
 
 _BFLOAT16 = 16  # The dtype's number in ONNX. ONNX Runtime's NumPy bridge does not know bfloat16.
 _FATAL_ONLY = 4  # An error is raised anyway, and need not be logged too.
@@ -79,8 +81,11 @@ def _is_tiny(artifact: Artifact) -> bool:
     specs = (*artifact.manifest.inputs, *artifact.manifest.outputs)
     if not all(spec.is_static for spec in specs):
         return False
-    data = artifact.files.get(f"{artifact.manifest.module}.data", b"")
-    return sum(math.prod(spec.static_shape) for spec in specs) + _size(data) < _MOST_TINY_ELEMENTS
+    module = artifact.manifest.module
+    data = artifact.files.get(f"{module}.data")
+    # Without a data file, any large weights are in the module.
+    stored = _size(artifact.files[module]) / 16 if data is None else _size(data)
+    return sum(math.prod(spec.static_shape) for spec in specs) + stored < _MOST_TINY_ELEMENTS
 
 
 def _session_options(threads: int, optimization: str) -> ort.SessionOptions:
@@ -96,7 +101,7 @@ def _session_options(threads: int, optimization: str) -> ort.SessionOptions:
 def _size(content: Content) -> float:
     """In bytes. Infinite for content that is not in memory, so that it is mapped from a file."""
     if isinstance(content, list):
-        return sum(memoryview(part).nbytes for part in content)
+        return sum(len(part) if isinstance(part, bytes) else part.nbytes for part in content)
     return len(content) if isinstance(content, bytes) else math.inf
 
 
@@ -132,6 +137,7 @@ class OnnxRuntime(Runtime):
         settings = _session_options(threads, given[_OPTIMIZATION])
         if not artifact.manifest.outputs:
             return _NoResults()
+        artifact, notes = with_float32_kernels(artifact, self.name)
         with _model_source(artifact, settings) as model:
             try:
                 if given[_CUSTOM_OPS] is not None:
@@ -140,8 +146,11 @@ class OnnxRuntime(Runtime):
                     model, settings, ["CPUExecutionProvider"], enable_fallback=False
                 )
             except Exception as error:
-                raise RuntimeFailure(f"onnxruntime cannot load the model: {error}") from error
-        return _OrtExecutable(session, artifact)
+                kind = MissingKernel if "Could not find an implementation" in str(error) else RuntimeFailure
+                raise kind(f"onnxruntime cannot load the model: {error}") from error
+        executable = _OrtExecutable(session, artifact)
+        executable.notes = notes
+        return executable
 
 
 RUNTIME = OnnxRuntime()

@@ -15,11 +15,12 @@ import numpy as np
 
 from exporter._support.disk import full_disk_behind
 from exporter._support.imports import import_object
+from exporter._support.settings import parse_options
 from exporter.artifact.contents import Artifact
 from exporter.errors import ExportError, RuntimeFailure, UsageError
 
 from .base import Executable, Runtime
-from .options import TIMEOUT, parse_options
+from .options import TIMEOUT
 from .own_process import is_isolated
 from .vendor_folder import VendorFolder
 from .vendor_results import validated

@@ -9,13 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from exporter._support.scratch import ScratchFolder
+from exporter._support.settings import parse_options
 from exporter.artifact.contents import Artifact
 from exporter.artifact.manifest import TensorSpec
 from exporter.errors import RuntimeFailure
 from exporter.runtimes.toolchains import locate, run_program
 
 from .base import Executable, Runtime
-from .options import THREADS, TIMEOUT, parse_options
+from .options import THREADS, TIMEOUT
 
 _TARGET = "specification_version=1.0 profiles=pro_int,pro_fp level=8k"
 # An extension is allowed only where the manifest's notices name it.

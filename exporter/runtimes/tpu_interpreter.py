@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from exporter._support.settings import parse_options
 from exporter.artifact.contents import Artifact
 
 from .base import Executable, Runtime
-from .options import THREADS, TIMEOUT, parse_options
+from .options import THREADS, TIMEOUT
 from .tpu.workspace import Workspace
 
 

@@ -11,12 +11,13 @@ from pathlib import Path
 import numpy as np
 
 from exporter._support.progress import announce
+from exporter._support.settings import Option, choice, parse_options
 from exporter.artifact.contents import Artifact
 from exporter.errors import ArtifactError, RuntimeUnavailable
 from exporter.runtimes.toolchains import run_program
 
 from .base import Executable, Runtime
-from .options import THREADS, TIMEOUT, Option, choice, parse_options
+from .options import THREADS, TIMEOUT
 from .tpu.host import Host
 from .tpu.workspace import EXACT_BITS, Workspace
 

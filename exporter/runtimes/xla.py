@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from exporter._support.settings import parse_options
 from exporter.artifact.contents import Artifact
 from exporter.errors import RuntimeFailure, RuntimeUnavailable
 
 from .base import Executable, Handle, Runtime
-from .options import THREADS, parse_options
+from .options import THREADS
 from .refinement import Module, PerShape, bytecode, summary
 
 # By default XLA takes liberties with floating point that change results by more than rounding.

@@ -8,6 +8,7 @@ import os
 from typing import TYPE_CHECKING, TypeAlias
 
 from exporter._support.imports import import_object
+from exporter.departures import DEPARTURES, Departure
 from exporter.errors import UsageError
 
 if TYPE_CHECKING:
@@ -49,6 +50,13 @@ def get_target(spec: TargetSpec) -> Target:
     if not isinstance(found, Target) or not isinstance(getattr(found, "name", None), str):
         raise UsageError(f"{spec} is not a target: it must be an exporter.targets.base.Target with a name")
     return found
+
+
+def all_departures() -> dict[str, Departure]:
+    """Every work-around and exactness rule, by name. This imports all the built-in targets."""
+    for name in TARGET_NAMES:
+        get_target(name)
+    return dict(sorted(DEPARTURES.items()))
 
 
 def format_of(spec: TargetSpec) -> str:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import abc
+import copy
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from exporter import ir
+from exporter._support.settings import Option, Options, parse_options
 from exporter.artifact.contents import Content
+from exporter.departures import Departure
 from exporter.passes import Pass
 from exporter.passes.limits import Limits
 from exporter.passes.rewrite import Rewritten
@@ -43,12 +47,27 @@ class Target(abc.ABC):
     has_data_dependent_sizes: bool = False
     # The target's dtypes, ranks and layout. `supports` and `emit` see narrowed dtypes; `rewrite` may not.
     limits: Limits = Limits()
+    # Whether embedded weights reach the passes as `stored` nodes, so that work on them is done at export.
+    folds_weights: bool = False
+    # The settings that `target_options` may hold, and their values.
+    declared_options: Sequence[Option[Any]] = ()
+    options: Options = Options({}, {})
 
     @functools.cached_property
     def format(self) -> str:
         """The manifest's `target`, which chooses the runtimes. A subclass of a target keeps its parent's."""
         names = [vars(ancestor)["name"] for ancestor in type(self).__mro__ if "name" in vars(ancestor)]
         return names[-1] if names else self.name
+
+    def with_options(self, given: Mapping[str, object]) -> Target:
+        """A copy of the target with these `target_options`. Raises UsageError for a bad name or value."""
+        configured = copy.copy(self)
+        configured.options = parse_options(self.name, given, self.declared_options, kind="target")
+        return configured
+
+    def lacks_for(self, departure: Departure) -> str:
+        """An operation or a dtype that the departure needs and that this target may not use, if any."""
+        return ""
 
     def early_passes(self) -> list[Pass]:
         """The target's own passes that run before legalisation. They take and give ordinary IR."""

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+
+import numpy as np
 
 from exporter import ir, passes
 from exporter.errors import Refusal
 from exporter.ir import Trait
 from exporter.passes import Pass, checks, fallbacks, limits
+from exporter.passes.checks.departures import SIGN_OF_NAN
 from exporter.passes.legalize import refusal_of, refuse
 from exporter.passes.rewrite import Rewritten, Rule
+from exporter.passes.shorthands import expand_shorthands
+from exporter.passes.weights import bind_weights, fold_weights
 
 from .base import Target
 
@@ -21,10 +26,12 @@ def legalization(
     keep: Collection[str] = (),
     expand: Collection[str] = (),
     failures: list[checks.Failure] | None = None,
+    embedded: Mapping[str, np.ndarray] | None = None,
 ) -> list[Pass]:
     """`keep` and `expand` name composites that the user wants whole, or never whole.
 
     If checks remain, the graph gains a last result, and `failures` is filled with what its values mean.
+    `embedded` has the values of the inputs that the module will hold.
     """
     found = [] if failures is None else failures
     steps, allowed, narrowed = _Legalizer(target, keep, expand), target.limits, target.limits.narrowed
@@ -35,6 +42,10 @@ def legalization(
 
     return [
         *when(not allowed.dynamic_sizes, "refuse-dynamic-sizes", steps.refuse_dynamic_sizes),
+        *when(
+            target.folds_weights, "bind-weights", lambda graph: bind_weights(graph, embedded or {}, allowed)
+        ),
+        Pass("expand-shorthands", lambda graph: expand_shorthands(graph, steps.supports)),
         # These come before padding, whose filler may overflow or be NaN.
         *when(
             allowed.integer_bits < 64,
@@ -44,6 +55,7 @@ def legalization(
         Pass("check-nan-signs", steps.check_nan_signs),
         *when(not target.has_data_dependent_sizes, "pad-to-bounds", _pad_to_bounds),
         *target.early_passes(),
+        *when(target.folds_weights, "fold-weights", lambda graph: fold_weights(graph, allowed)),
         Pass("make-safe", lambda graph: checks.make_safe(graph, allowed)),
         Pass("adapt-entry", lambda graph: limits.adapt_entry(graph, allowed)),
         *when(allowed.dtypes != frozenset(ir.DType), "refuse-missing-dtypes", steps.refuse_missing_dtypes),
@@ -133,7 +145,9 @@ class _Legalizer:
         return passes.legalize(graph, target.name, supports, alternative, fallbacks.LAST_RESORTS, why_not)
 
     def check_nan_signs(self, graph: ir.Graph) -> ir.Graph:
-        if not any(node.is_a("stored_sign") for node in graph.walk()) or self.supports(_sample("bitcast")):
+        if not any(node.is_a("stored_sign") for node in graph.walk()):
+            return graph
+        if self.supports(_sample("bitcast")) and SIGN_OF_NAN.applies():
             return graph
         return checks.check_nan_signs(graph, self.target.name)
 

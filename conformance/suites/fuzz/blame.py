@@ -14,7 +14,7 @@ _CULPRITS = {"fx": "capture", "lowered": "lowering", "optimized": "passes", "leg
 
 
 def blame(case: oracle.Case, outcome: oracle.Outcome, context: Context) -> str:
-    stages, target = outcome.stages, context.job.target
+    stages, target = outcome.stages, context.job.export_options
     if stages is None:
         return "capture"
     if outcome.program is None:
@@ -28,7 +28,9 @@ def blame(case: oracle.Case, outcome: oracle.Outcome, context: Context) -> str:
             return culprit
     for name in runtimes_for(context.job.format):
         if name != context.runtime_name:
-            second = oracle.judge_on(case, target, context.other_runtime(name), {"threads": "1"}).verdict
+            second = oracle.judge_on(
+                case, stages.options, context.other_runtime(name), {"threads": "1"}
+            ).verdict
             # A second runtime that fails in another way, or declines, says nothing about the text.
             if second is Verdict.PASS:
                 return "runtime"

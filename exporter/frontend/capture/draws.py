@@ -110,6 +110,8 @@ def _normal(source: _Source, mean: Any, std: Any = 1.0, size: Any = None, **opti
 
 def _multinomial(source: _Source, weights: Tensor, count: int, replacement: bool = False) -> Tensor:
     """The first of several exponential clocks to ring is chosen in proportion to its rate."""
+    if isinstance(weights.shape[-1], int):
+        require(weights.shape[-1] <= 2**24, "multinomial takes at most 2^24 categories")
     require((weights >= 0) & (weights < math.inf), "a weight of multinomial is negative, infinite or NaN")
     require(weights.sum(-1) > 0, "the weights of multinomial add up to zero")
     if not replacement:

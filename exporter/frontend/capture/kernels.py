@@ -10,13 +10,14 @@ from torch import Tensor
 
 from exporter.frontend import torch_private
 from exporter.frontend.operator_table import OperatorTable
+from exporter.ir.ops.recurrent import LONGEST_UNROLLED
 
 from .any_size import ANY_SIZE_OPERATORS
 from .branchless import OPERATORS
 from .exact_zeros import ZEROS
 from .least_squares import least_squares
 from .margin_losses import MARGIN_LOSSES
-from .recurrent import LAYERS, LONGEST_UNROLLED
+from .recurrent import LAYERS
 
 aten: Any = torch.ops.aten
 

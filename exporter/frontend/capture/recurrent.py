@@ -1,4 +1,4 @@
-"""Keeps recurrent layers whole where PyTorch would unroll them over a long or dynamic sequence."""
+"""Keeps recurrent layers whole. Only a short sequence that needs gradients is left for PyTorch to unroll."""
 
 from __future__ import annotations
 
@@ -12,10 +12,9 @@ from torch.nn.functional import linear
 
 from exporter import ir
 from exporter.frontend import torch_private
+from exporter.ir.ops.recurrent import LONGEST_UNROLLED
 
 aten: Any = torch.ops.aten
-
-LONGEST_UNROLLED = 32
 
 _LIBRARY = torch.library.Library("export_mlir", "FRAGMENT")
 
@@ -40,6 +39,12 @@ def _define(name: str, results: int, builder: Callable[..., Any], shapes: Callab
 
 
 RECURRENCE = _define("recurrence", 2, ir.recurrence, lambda x, hidden, *_: [(x[0], *hidden), hidden])
+RECURRENT_LAYER = _define(
+    "recurrent_layer",
+    3,
+    ir.recurrent_layer,
+    lambda x, hidden, *_: [(x[0], hidden[1], hidden[0] * hidden[2]), hidden, hidden],
+)
 RECURRENCE_BACKWARD = _define(
     "recurrence_backward", 4, ir.recurrence_backward, lambda _, cell, gates, *rest: [gates, gates, cell, cell]
 )
@@ -72,6 +77,24 @@ def _backward(ctx: Any, grad: Tensor, cell_grad: Tensor) -> Any:
 torch.library.register_autograd(RECURRENCE, _backward, setup_context=_save, lib=_LIBRARY)
 
 
+def _differentiable_layer(operands: Sequence[Tensor], kind: str) -> tuple[Tensor, Tensor, Tensor]:
+    """RECURRENT_LAYER, one direction at a time."""
+    x, hidden, cell, *weights = operands
+    sides, hiddens, cells = [], [], []
+    for backwards in range(len(weights) // 4):
+        own = [
+            x.flip(0) if backwards else x,
+            hidden[backwards],
+            cell[backwards],
+            *weights[4 * backwards :][:4],
+        ]
+        states, last = RECURRENCE(own, kind)
+        sides.append(states.flip(0) if backwards else states)
+        hiddens.append(states[-1])
+        cells.append(last)
+    return torch.cat(sides, 2), torch.stack(hiddens), torch.stack(cells)
+
+
 def _layers(kind: str, op: Any) -> Callable[..., Any]:
     unrolled = torch_private.library_decomposition(op)
     assert unrolled is not None
@@ -79,30 +102,22 @@ def _layers(kind: str, op: Any) -> Callable[..., Any]:
     def run(x: Tensor, start: Any, weights: Sequence[Tensor], *options: Any) -> Any:
         has_bias, depth, dropout, training, bidirectional, batch_first = options
         hidden, cell = start if kind == "lstm" else (start, start)
-        length, each = x.shape[int(batch_first)], 4 if has_bias else 2
+        length, each, sides = x.shape[int(batch_first)], 4 if has_bias else 2, 1 + bidirectional
         projects = len(weights) != each * hidden.shape[0]
-        if (
-            projects
-            or torch.is_autocast_enabled("cpu")
-            or (isinstance(length, int) and length <= LONGEST_UNROLLED)
-        ):
+        has_gradient = torch.is_grad_enabled() and any(t.requires_grad for t in (x, hidden, cell, *weights))
+        is_short = isinstance(length, int) and length <= LONGEST_UNROLLED
+        if projects or torch.is_autocast_enabled("cpu") or (is_short and (has_gradient or x.is_complex())):
             return unrolled(x, start, weights, *options)
-        x = x.transpose(0, 1) if batch_first else x
-        hiddens: list[Tensor] = []
-        cells: list[Tensor] = []
-        for layer in range(depth):
-            x, sides = torch.dropout(x, dropout, training) if layer else x, []
-            for backwards in range(1 + bidirectional):
-                at = len(hiddens)
-                own = [*weights[at * each : (at + 1) * each]]
-                own += [] if has_bias else [x.new_zeros(own[0].shape[0])] * 2
-                states, last = RECURRENCE([x.flip(0) if backwards else x, hidden[at], cell[at], *own], kind)
-                sides.append(states.flip(0) if backwards else states)
-                hiddens.append(states[-1])
-                cells.append(last)
-            x = torch.cat(sides, 2)
-        finals = [hiddens, cells] if kind == "lstm" else [hiddens]
-        return x.transpose(0, 1) if batch_first else x, *map(torch.stack, finals)
+        x, finals = x.transpose(0, 1) if batch_first else x, []
+        for first in range(0, depth * sides, sides):
+            operands = [torch.dropout(x, dropout, training) if first else x]
+            operands += [state[first : first + sides] for state in (hidden, cell)]
+            for at in range(first, first + sides):
+                own = weights[at * each : (at + 1) * each]
+                operands += own if has_bias else [*own, *[x.new_zeros(own[0].shape[0])] * 2]
+            x, *last = (_differentiable_layer if has_gradient else RECURRENT_LAYER)(operands, kind)
+            finals.append(last if kind == "lstm" else last[:1])
+        return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*finals, strict=True))
 
     return run
 

@@ -28,6 +28,7 @@ _PYTHON_MODULES = ("torch.functional", "torch.nn.functional", "torch._tensor")
 _WRITES = re.compile(r"[a-z].*_|__(setitem|i(add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor|.shift))__")
 _LEFT_OUT = re.compile(
     r"_[^_].*|.*ldl_solve"  # These trust their indices and pivots, and could read outside a tensor.
+    r"|.*(lstm|gru|rnn).*"  # These trust their weights to split into whole gates, which shrunk ones do not.
     r"|.*_factor"  # These refuse a singular matrix, which zeros and ones both are.
     r"|(requires_grad|detach|share_memory|set|resize|resize_as)_"  # These write no element.
 )

@@ -6,13 +6,14 @@ import math
 from collections.abc import Callable, Collection
 
 from ..graph import Attribute, Op, Value
+from ..sizes import product
 from ..traits import Trait
 from ..types import TensorType
 from . import elementwise as e
 from .checks import axis_of, like_first, same_shape
 from .matrix import matmul
 from .reductions import Axes, reduce_max, reduce_mean, reduce_sum
-from .shape import along, convert, swap_axes
+from .shape import along, convert, reshape, swap_axes
 
 
 def _layer(
@@ -62,6 +63,17 @@ def _layer_norm(x: Value, scale: Value, bias: Value, epsilon: float) -> Value:
 def _batch_norm(x: Value, scale: Value, bias: Value, mean: Value, variance: Value, epsilon: float) -> Value:
     gain = scale * e.rsqrt(variance + epsilon)
     return (x - along(mean, 1, x.rank)) * along(gain, 1, x.rank) + along(bias, 1, x.rank)
+
+
+def by_group(x: Value, groups: int) -> Value:
+    """[batch, channels, *spatial] as [batch, groups, elements]."""
+    return reshape(x, (x.shape[0], groups, x.shape[1] // groups * product(x.shape[2:])))
+
+
+def _group_norm(x: Value, scale: Value, bias: Value, groups: int, epsilon: float) -> Value:
+    mean, variance = moments(by_group(x, groups), 2)
+    unit = reshape((by_group(x, groups) - mean) * e.rsqrt(variance + epsilon), x.shape)
+    return unit * along(scale, 1, x.rank) + along(bias, 1, x.rank)
 
 
 def masked_softmax(scores: Value, axis: int = -1) -> Value:
@@ -115,6 +127,13 @@ BATCH_NORM = _layer(
     traits={Trait.ROW_WISE},
     doc="Normalises with given statistics, one for each index of axis 1, then scales and adds the bias.",
 )
+GROUP_NORM = _layer(
+    "group_norm",
+    _group_norm,
+    signature="x, scale, bias, *, groups, epsilon",
+    traits={Trait.SHORTHAND},
+    doc="Normalises each group of channels (axis 1) of each sample, then scales and shifts each channel.",
+)
 ATTENTION = _layer(
     "attention",
     _attention,
@@ -143,6 +162,10 @@ def layer_norm(x: Value, scale: Value, bias: Value, epsilon: float) -> Value:
 
 def batch_norm(x: Value, scale: Value, bias: Value, mean: Value, variance: Value, epsilon: float) -> Value:
     return BATCH_NORM(x, scale, bias, mean, variance, epsilon=epsilon)
+
+
+def group_norm(x: Value, scale: Value, bias: Value, groups: int, epsilon: float) -> Value:
+    return GROUP_NORM(x, scale, bias, groups=groups, epsilon=epsilon)
 
 
 def attention(query: Value, key: Value, value: Value, bias: Value | None, scale: float) -> Value:

@@ -1,4 +1,4 @@
-"""One direction of one recurrent layer over [time, batch, features], and its gradient, as loops.
+"""A recurrent layer over [time, batch, features], and its gradient, as loops.
 
 The kinds are "tanh", "relu", "gru" (gates: reset, update, new) and "lstm" (input, forget, cell, output).
 The reset gate applies after the recurrent product. Only "lstm" uses the cell; the others pass it through.
@@ -16,7 +16,9 @@ from .checks import like_first
 from .control import for_loop
 from .indexing import put, take
 from .matrix import linear
-from .shape import concat, full, full_like
+from .shape import concat, convert, full, full_like, reverse, stack
+
+LONGEST_UNROLLED = 32
 
 
 def _over_time(
@@ -40,6 +42,20 @@ def _over_time(
     return results[:width], results[width:]
 
 
+def _step_by_step(
+    step: Callable[..., Sequence[Value]],
+    state: Sequence[Value],
+    series: Sequence[Value],
+    fixed: Sequence[Value],
+) -> tuple[Sequence[Value], Sequence[Value]]:
+    """`_over_time`, unrolled."""
+    history = []
+    for time in range(int(series[0].shape[0])):
+        state = step(*state, *(sequence[time] for sequence in series), *fixed)
+        history.append(state)
+    return [stack(values, 0) for values in zip(*history, strict=True)], state
+
+
 def _split(x: Value, parts: int) -> list[Value]:
     width = x.shape[-1] // parts
     return [x[..., at * width : (at + 1) * width] for at in range(parts)]
@@ -55,7 +71,9 @@ def _gru_gates(fed: Value, recalled: Value) -> tuple[Value, Value, Value]:
     return reset, e.logistic(a[1] + b[1]), e.tanh(a[2] + reset * b[2])
 
 
-def _expand(x: Value, hidden: Value, cell: Value, *weights: Value, kind: str) -> tuple[Value, Value]:
+def _expand(
+    x: Value, hidden: Value, cell: Value, *weights: Value, kind: str, unrolled: bool = False
+) -> tuple[Value, Value]:
     input_weight, hidden_weight, input_bias, hidden_bias = weights
 
     def step(hidden: Value, cell: Value, fed: Value, weight: Value, bias: Value) -> list[Value]:
@@ -70,7 +88,8 @@ def _expand(x: Value, hidden: Value, cell: Value, *weights: Value, kind: str) ->
         return [e.tanh(fed + recalled) if kind == "tanh" else e.maximum(fed + recalled, 0), cell]
 
     fed = linear(x, input_weight, input_bias, transposed=True)
-    (states, _), (_, last_cell) = _over_time(step, [hidden, cell], [fed], [hidden_weight, hidden_bias])
+    run = _step_by_step if unrolled else _over_time
+    (states, _), (_, last_cell) = run(step, [hidden, cell], [fed], [hidden_weight, hidden_bias])
     return states, last_cell
 
 
@@ -94,6 +113,43 @@ RECURRENCE = Op(
 
 def recurrence(*operands: Value, kind: str) -> tuple[Value, Value]:
     return RECURRENCE(*operands, kind=kind)
+
+
+def _expand_layer(*operands: Value, kind: str) -> list[Value]:
+    dtype = operands[0].dtype
+    x, hidden, cell, *weights = (convert(operand, dtype.accumulator) for operand in operands)
+    is_short = isinstance(x.shape[0], int) and 0 < x.shape[0] <= LONGEST_UNROLLED
+    sides, hiddens, cells = [], [], []
+    for backwards in range(len(weights) // 4):
+        own = reverse(x, [0] * backwards), hidden[backwards], cell[backwards], *weights[4 * backwards :][:4]
+        states, last = _expand(*own, kind=kind, unrolled=True) if is_short else recurrence(*own, kind=kind)
+        sides.append(reverse(states, [0] * backwards))
+        hiddens.append(states[-1])
+        cells.append(last)
+    return [convert(result, dtype) for result in (concat(sides, 2), stack(hiddens, 0), stack(cells, 0))]
+
+
+def _layer_type(
+    x: TensorType, hidden: TensorType, cell: TensorType, *weights: TensorType, kind: str
+) -> tuple[TensorType, ...]:
+    like_first(x, hidden, cell, *weights)
+    directions, batch, width = hidden.shape
+    return TensorType((x.shape[0], batch, directions * width), x.dtype), hidden, cell
+
+
+RECURRENT_LAYER = Op(
+    "recurrent_layer",
+    _layer_type,
+    expand=_expand_layer,
+    signature="x, hidden, cell, *weights, kind",
+    traits={Trait.COMPOSITE, Trait.SHORTHAND},
+    doc="A `recurrence` forwards in time and, with four more weights, one backwards. The states are "
+    "[directions, batch, features]. Gives both directions' outputs side by side, and the last states.",
+)
+
+
+def recurrent_layer(*operands: Value, kind: str) -> tuple[Value, Value, Value]:
+    return RECURRENT_LAYER(*operands, kind=kind)
 
 
 def _slopes(kind: str, fed: Value, recalled: Value, before: Value, states: Value, cell: Value) -> list[Value]:

@@ -29,6 +29,12 @@ def linear_taps(source: Value, size: Size) -> tuple[Value, Value]:
     return stack([left, e.minimum(left + 1, size - 1)], 0), stack([1 - share, share], 0)
 
 
+def cubic_kernel(distance: Value, sharpness: float = -0.75) -> Value:
+    inner = (distance * (sharpness + 2) - (sharpness + 3)) * distance * distance + 1
+    outer = (distance - 1) * (distance - 2) * (distance - 2) * sharpness
+    return e.select(distance < 1, inner, e.select(distance >= 2, 0, outer))
+
+
 def _resize_type(x: TensorType, size: Shape, mode: str, align_corners: bool) -> TensorType:
     require(x.rank == len(size) + 2, "needs one size for each spatial axis")
     require(

@@ -11,6 +11,8 @@ from exporter.ir import DType, Value
 from ..limits import Limits
 from ..ranges import counter_limit
 from ..rewrite import rewrite
+from .departures import RUN_TIME_CHECKS
+from .proofs import drop_checks
 
 
 class Failure(NamedTuple):
@@ -23,6 +25,8 @@ def gather_checks(graph: ir.Graph, limits: Limits, failures: list[Failure]) -> i
     failures.clear()
     if not any(node.can_fail for node in graph.nodes):
         return graph
+    if not RUN_TIME_CHECKS.applies():
+        return drop_checks(graph)
     graph = rewrite(graph, _as_require)
     has_integers = DType.I32 in limits.dtypes and DType.I32 not in limits.passed_as
     gatherer, result = _Gatherer(DType.I32 if has_integers else DType.F32), ir.Graph(graph.scope)

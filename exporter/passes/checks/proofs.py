@@ -12,6 +12,7 @@ from ..common_subexpressions import merge_common_subexpressions
 from ..dead_code import remove_dead_code
 from ..ranges import Range, Ranges
 from ..rewrite import Rewritten, rewrite_nodes
+from .departures import SAFE_OPERANDS
 
 
 def prove_checks(graph: ir.Graph) -> ir.Graph:
@@ -31,7 +32,8 @@ def drop_checks(graph: ir.Graph, checks: Collection[ir.Node] | None = None, clam
     def unchecked(_: ir.Node, node: ir.Node) -> Rewritten:
         if node.is_a("require"):
             return ir.constant(True)
-        return ir.clamp(node.inputs[0], node.attrs["low"], node.attrs["high"]) if clamps else node.inputs[0]
+        (x,) = node.inputs
+        return ir.clamp(x, node.attrs["low"], node.attrs["high"]) if clamps and SAFE_OPERANDS.applies() else x
 
     chosen = {node for node in graph.walk() if node.has(Trait.CHECKS)} if checks is None else checks
     return remove_dead_code(rewrite_nodes(graph, chosen, unchecked)) if chosen else graph

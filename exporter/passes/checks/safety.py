@@ -9,6 +9,7 @@ from exporter.ir.sizes import at_most
 from ..limits import Limits
 from ..ranges import Ranges
 from ..rewrite import Rewritten, rewrite_nodes
+from .departures import SAFE_OPERANDS
 
 
 def make_safe(graph: ir.Graph, limits: Limits) -> ir.Graph:
@@ -24,7 +25,7 @@ def make_safe(graph: ir.Graph, limits: Limits) -> ir.Graph:
             return _clamped(node, *node.inputs)
         return _divided(node, node.inputs[0], node.inputs[1], _may_overflow(old, ranges))
 
-    return rewrite_nodes(graph, unsafe, repair)
+    return rewrite_nodes(graph, unsafe, repair) if unsafe and SAFE_OPERANDS.applies() else graph
 
 
 def _is_unsafe(node: ir.Node, ranges: Ranges) -> bool:

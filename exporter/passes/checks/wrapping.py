@@ -11,6 +11,7 @@ from exporter.ir import DType, Trait, Value
 from ..legalize import own_expansion
 from ..limits import Limits
 from ..rewrite import Rewritten, revisit, rewrite_nodes
+from .departures import WRAPPING_SUMS
 from .exact_ranges import ExactRanges
 
 _SIGN = int(DType.I32.lowest)
@@ -34,7 +35,7 @@ def wrap_sums(graph: ir.Graph, limits: Limits) -> ir.Graph:
         result = node.op(*(ir.convert(operand, DType.I32) for operand in node.inputs), **node.attrs)
         return ir.convert(revisit(mark, [result], wrapping)[0], node.output.dtype)
 
-    return rewrite_nodes(graph, doubtful, in_int32)
+    return rewrite_nodes(graph, doubtful, in_int32) if doubtful and WRAPPING_SUMS.applies() else graph
 
 
 def _adds(node: ir.Node) -> bool:

@@ -13,10 +13,23 @@ from fractions import Fraction
 import numpy as np
 
 from exporter import ir
+from exporter.departures import Reproducer, for_iree
 from exporter.ir import DType, Value
 
 from .weaker import SMALL_SIN
 
+LARGE_ANGLES = for_iree(
+    "large-angles",
+    "IREE and Sophgo's chips reduce an angle in float32, so the error of `sin` and `cos` grows with it.",
+    "An exact reduction of the angle: in int64 on linalg, and otherwise in float32 with a table.",
+    "`sin` and `cos` lose digits as the angle grows",
+    needs={
+        "linalg": ["int64", "int32", "arith.bitcast", "arith.muli", "arith.shli", "arith.select"],
+        "tosa": ["int32", "tosa.gather", "tosa.log", "tosa.floor", "tosa.select", "tosa.cast"],
+        "tpu-top": ["top.Gather", "top.Log", "top.Floor", "top.Where"],
+    },
+    reproducer=Reproducer("tosa", "lambda x: (x.sin(), x.cos())", "tensor([6e4, 1e7])"),
+)
 # 1 / (2 pi), to 168 bits.
 TURNS_PER_RADIAN = Fraction(0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F, 2**168)
 # Products of two digits of this base, and sums of two such products, are exact in float32.

@@ -11,12 +11,30 @@ import math
 from collections.abc import Callable, Collection
 
 from exporter import ir
+from exporter.departures import ExactnessRule
 from exporter.ir import DType, Trait, Value
 
 from ..folding import splat_of
 from ..rewrite import Replacement, replace
 from .weaker import RECIPROCAL
 
+HUGE_DIVISORS = ExactnessRule(
+    "huge-divisors",
+    "TOSA and Sophgo's chips divide by way of a reciprocal, which vanishes or overflows for far divisors.",
+    "Both operands scaled by a power of two.",
+    "a quotient is wrong if the divisor's reciprocal is not a normal number",
+    needs={
+        "tosa": ["tosa.abs", "tosa.greater", "tosa.select"],
+        "tpu-top": ["top.Abs", "top.CompareConst", "top.Where", "top.Mul"],
+    },
+)
+SHARP_QUOTIENTS = ExactnessRule(
+    "sharp-quotients",
+    "A quotient or a root that is made from a reciprocal is off by a rounding or two.",
+    "A correction by the exact residual, where the result reaches a rounding or a comparison.",
+    "`floor(41 / 41)` may be 0, and a quotient may compare otherwise",
+    needs={"tosa": ["tosa.abs", "tosa.greater", "tosa.select", "tosa.sub", "tosa.add", "tosa.logical_and"]},
+)
 # Like comparisons, these can turn an error in the last bit into a whole step.
 _ROUNDINGS = ir.op_names("floor", "ceil", "round", "rem")
 # A remainder takes this many bits off the quotient at a time, until float32's whole range is covered.
@@ -55,7 +73,7 @@ def rescaled(a: Value, b: Value) -> tuple[Value, Value]:
 def quotient(a: Value, b: Value) -> Value | None:
     if not a.dtype.is_float:
         return None
-    if splat_of(a) != 1:
+    if splat_of(a) != 1 and HUGE_DIVISORS.applies():
         a, b = rescaled(a, b)
     return a * RECIPROCAL(b)
 
@@ -141,7 +159,8 @@ def sharpen(graph: ir.Graph, lacking: Collection[str]) -> ir.Graph:
             }
             replacements[node] = functools.partial(node.op, **inner), node.inputs
         is_sharp = not sharp.isdisjoint(node.outputs)
-        if is_sharp and (form := _sharp_form(node)) and ("sqrt" if node.is_a("sqrt") else "div") in lacking:
+        form = _sharp_form(node) if is_sharp else None
+        if form and ("sqrt" if node.is_a("sqrt") else "div") in lacking and SHARP_QUOTIENTS.applies():
             replacements[node] = _in_float32(form), node.inputs
         steps = (
             name in _ROUNDINGS

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -24,7 +24,7 @@ _KEEP_MAGNITUDE = ir.op_names("concat", "neg", "abs", "or", "xor", "convert", "a
 
 def prepare_narrowing(graph: ir.Graph, narrowed: Narrowed, target: str) -> ir.Graph:
     """Rewrites nodes that narrowing would harm needlessly, and refuses those that cannot be narrowed."""
-    graph = remove_dead_code(rewrite(graph, functools.partial(_keep_meaning, narrowed=narrowed)))
+    graph = remove_dead_code(rewrite(graph, functools.partial(keep_meaning, narrowed=narrowed)))
     refusals: list[Refusal] = []
     reach: dict[Value, float] = {}
     for node in graph.walk():
@@ -51,7 +51,7 @@ def _misfits(array: np.ndarray, dtype: DType) -> np.ndarray:
     return array[np.isfinite(array) & (_saturated(array, dtype) != array)]
 
 
-def _keep_meaning(node: ir.Node, narrowed: Narrowed) -> Rewritten:
+def keep_meaning(node: ir.Node, narrowed: Narrowed) -> Rewritten:
     if not node.inputs or (narrow := narrowed.get(node.inputs[0].dtype)) is None:
         return None
     first, second = node.inputs[0], node.inputs[-1]
@@ -155,12 +155,15 @@ def _narrow_op(op: ir.Op, pairs: tuple[tuple[DType, DType], ...]) -> ir.Op:
     )
 
 
-def narrow(graph: ir.Graph, narrowed: Narrowed) -> ir.Graph:
-    """The graph with other dtypes throughout, in its arguments and results too."""
-    result = ir.Graph(graph.scope)
-    new = {value: result.add_input(_narrow_attr(value.type, narrowed), value.name) for value in graph.inputs}
+def narrow(graph: ir.Graph, narrowed: Narrowed, only: Collection[ir.Node] | None = None) -> ir.Graph:
+    """The graph with other dtypes throughout, in its arguments and results too.
+
+    With `only`, just in those nodes, which must share no wide value with the rest of the graph.
+    """
+    result, at_entry = ir.Graph(graph.scope), narrowed if only is None else {}
+    new = {value: result.add_input(_narrow_attr(value.type, at_entry), value.name) for value in graph.inputs}
     for old in graph.nodes:
-        view = as_narrowed(old, narrowed)
+        view = as_narrowed(old, narrowed) if only is None or old in only else old
         operands = tuple(new[value] for value in old.inputs)
         if old.is_a("convert") and operands[0].dtype is view.output.dtype:
             new[old.output] = operands[0]

@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from exporter._support.scratch import ScratchFolder
+from exporter._support.settings import Options
 from exporter.artifact.contents import Artifact
 from exporter.errors import ArtifactError, RuntimeUnavailable, UsageError
-from exporter.runtimes.options import THREADS, TIMEOUT, Options
+from exporter.runtimes.options import THREADS, TIMEOUT
 from exporter.runtimes.toolchains import locate
 
 from .host import Host, Model

@@ -22,7 +22,7 @@ class Linalg(Target):
     name = "linalg"
 
     def early_passes(self) -> list[Pass]:
-        return [passes.FUSE, passes.VARY_TERMS]
+        return [passes.FUSE, passes.SLICE_WINDOWS, passes.VARY_TERMS]
 
     def late_passes(self, keep: frozenset[str]) -> list[Pass]:
         return [

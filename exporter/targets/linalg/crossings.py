@@ -1,7 +1,4 @@
-"""Keeps IREE from fusing a reduction with a loop that reads its result along two different axes.
-
-For `n[:, None] + n[None, :]`, or `m + m.T`, IREE 3.14 then computes only the tiles on the diagonal.
-"""
+"""Keeps IREE from fusing a reduction with a loop that reads its result along two different axes."""
 
 from __future__ import annotations
 
@@ -12,6 +9,7 @@ from exporter.ir import Trait
 from exporter.passes.reshapes import kept_axes, long_axes
 from exporter.passes.rewrite import replace
 
+from .departures import CROSSED_REDUCTIONS
 from .forms import CONVOLUTION, POOLING, PRODUCT, WINDOW_WINNER
 from .writes import COLLECT
 
@@ -62,5 +60,5 @@ def separate_crossings(graph: ir.Graph) -> ir.Graph:
 
         return build
 
-    roots = [value.node for value in _crossed(graph) if value.node]
+    roots = [value.node for value in _crossed(graph) if value.node and CROSSED_REDUCTIONS.applies()]
     return replace(graph, {node: (separated(node), node.inputs) for node in roots}) if roots else graph

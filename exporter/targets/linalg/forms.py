@@ -9,12 +9,17 @@ from exporter import ir, passes
 from exporter.ir import DType, TensorType, Value
 from exporter.ir.ops.windows import Padding, Steps
 from exporter.ir.sizes import bounds
+from exporter.passes.equal_terms import EQUAL_TERMS
+from exporter.passes.fallbacks.angles import LARGE_ANGLES
 from exporter.passes.folding import splat_of
+from exporter.passes.long_sums import BLOCK, BLOCKED_SUMS
 from exporter.passes.rewrite import Rewritten
 from exporter.passes.simplify import simplify
+from exporter.passes.single_element_windows import SINGLE_WINDOWS
 from exporter.targets.mlir import NativeOp, RuleTable, power, widened
 
 from . import functions, sorting, writes
+from .departures import BFLOAT16_ROUND_TRIPS, ZERO_OPERANDS
 
 CONVOLUTION = NativeOp("convolution")
 EMPTY = NativeOp("empty")
@@ -22,7 +27,7 @@ POOLING = NativeOp("pooling")
 PRODUCT = NativeOp("product")
 WINDOW_WINNER = NativeOp("window_winner")
 
-_LONGEST_SUM, _SUM_BLOCK = 512, 64
+_LONGEST_SUM = 512
 _CONVOLUTIONS = {1: "conv_1d_ncw_fcw", 2: "conv_2d_nchw_fchw", 3: "conv_3d_ncdhw_fcdhw"}
 _POOL_LAYOUTS = {1: "ncw", 2: "nchw", 3: "ndhwc"}
 
@@ -56,21 +61,20 @@ def _sum(node: ir.Node, x: Value, axes: tuple[int, ...]) -> Rewritten:
     """A long sum goes in stages, since the error of one running total grows with its length."""
     if x.dtype.is_half:
         return widened(node)
-    if (repeat := x.made_by("broadcast")) and repeat.inputs[0].numel == 1:  # IREE miscounts equal terms.
+    if (repeat := x.made_by("broadcast")) and repeat.inputs[0].numel == 1 and EQUAL_TERMS.applies():
         count = ir.constant(ir.product(x.shape[axis] for axis in axes), DType.I64)
         total = ir.reshape(repeat.inputs[0], ()) * ir.convert(count, x.dtype)
         return ir.broadcast(ir.select(count > 0, total, 0), node.output.shape)
     if not x.dtype.is_float or bounds(ir.product(x.shape[axis] for axis in axes))[1] <= _LONGEST_SUM:
         return None
     *others, axis = axes
+    if not (others or isinstance(x.shape[axis], int)) or not BLOCKED_SUMS.applies():
+        return None
     if others:
         return ir.reduce_sum(ir.reduce_sum(x, axis), others)
-    if not isinstance(length := x.shape[axis], int):
-        return None
-    whole = length - length % _SUM_BLOCK
-    blocks = ir.reshape(
-        ir.slice_axis(x, axis, 0, whole), ir.replaced(x.shape, axis, whole // _SUM_BLOCK, _SUM_BLOCK)
-    )
+    length = int(x.shape[axis])
+    whole = length - length % BLOCK
+    blocks = ir.reshape(ir.slice_axis(x, axis, 0, whole), ir.replaced(x.shape, axis, whole // BLOCK, BLOCK))
     total = ir.reduce_sum(ir.reduce_sum(blocks, axis + 1), axis)
     return total + ir.reduce_sum(ir.slice_axis(x, axis, whole, length), axis) if whole < length else total
 
@@ -78,7 +82,7 @@ def _sum(node: ir.Node, x: Value, axes: tuple[int, ...]) -> Rewritten:
 @FORMS("sin", "cos")
 def _sine(node: ir.Node, x: Value) -> Rewritten:
     if x.dtype is DType.F32:
-        return functions.sine(x, quarter_turns=int(node.is_a("cos")))
+        return functions.sine(x, quarter_turns=int(node.is_a("cos"))) if LARGE_ANGLES.applies() else None
     return widened(node) if x.dtype.is_half else None
 
 
@@ -87,7 +91,7 @@ FORMS["pow"] = lambda node, x, y: widened(node) if x.dtype.is_half else power(x,
 
 @FORMS("convert")
 def _convert(node: ir.Node, x: Value, dtype: DType) -> Rewritten:
-    if x.dtype is DType.BF16 and dtype.is_float and x.made_by("convert"):
+    if x.dtype is DType.BF16 and dtype.is_float and x.made_by("convert") and BFLOAT16_ROUND_TRIPS.applies():
         return ir.convert(functions.widen_bfloat16(x), dtype)
     return None
 
@@ -98,8 +102,7 @@ def _narrow(x: Value) -> Value:
 
 
 def _unlike_the_accumulator(x: Value) -> Value:
-    """IREE takes an operand of zeros for the accumulator of the same shape, and adds to it while it reads."""
-    return ir.full_like(x, -0.0) if splat_of(x) == 0 else x
+    return ir.full_like(x, -0.0) if splat_of(x) == 0 and ZERO_OPERANDS.applies() else x
 
 
 @FORMS("matmul")
@@ -129,12 +132,13 @@ def _matmul(node: ir.Node, left: Value, right: Value) -> Value:
 
 
 def _exact_padding(x: Value, window: ir.Shape, padding: Padding, strides: Steps, dilations: Steps) -> Padding:
-    """Padding that also crops what no window reaches, which IREE rejects on an axis of one window."""
+    """Padding that also crops what no window reaches."""
     parts = zip(x.shape[2:], window, padding, strides, dilations, strict=True)
-    return tuple(
+    exact = tuple(
         (low, high - (n + low + high - (k - 1) * d - 1) % s if ir.is_static((n, k, low, high)) else high)
         for n, k, (low, high), s, d in parts
     )
+    return exact if exact != padding and SINGLE_WINDOWS.applies() else padding
 
 
 def _convolve(x: Value, weight: Value, counts: ir.Shape, groups: int, **steps: ir.Attribute) -> Value:

@@ -48,5 +48,5 @@ def sine(x: Value, quarter_turns: int = 0) -> Value:
 
 
 def widen_bfloat16(x: Value) -> Value:
-    """Widens by shifting bits, since IREE would cancel an `extf` against the `truncf` before it."""
+    """Widens by shifting bits, which no compiler cancels against the rounding before it."""
     return ir.bitcast(ir.shift_left(ir.convert(ir.bitcast(x, DType.I16), DType.I32), 16), DType.F32)

@@ -13,6 +13,7 @@ from exporter.passes.elementwise_groups import Group, Read, elementwise_groups
 from exporter.targets.mlir import NativeOp, RuleTable, identity
 
 from .crossings import separate_crossings
+from .departures import RESULTS_BEFORE_TRANSPOSES
 from .emitter import Access, Emitter
 from .forms import WINDOW_WINNER
 from .scalars import SCALARS, combine, convert
@@ -36,7 +37,7 @@ def _tensor_reads(group: Group) -> list[Read]:
 
 
 def _before_transposes(graph: ir.Graph) -> set[ir.Value]:
-    """The values that IREE 3.14 hoists a transpose to, which breaks a loop that has other results."""
+    """The values that IREE hoists a transpose to."""
     found: set[ir.Value] = set()
     for node in reversed(graph.nodes):
         passes_up = node.op.elementwise or node.is_a("reshape", "slice", "broadcast")
@@ -48,7 +49,11 @@ def _before_transposes(graph: ir.Graph) -> set[ir.Value]:
 def fuse_groups(graph: ir.Graph) -> ir.Graph:
     """The graph with one node for each elementwise group."""
     graph = separate_crossings(graph)
-    last = {group.nodes[-1]: group for group in elementwise_groups(graph, _before_transposes(graph))}
+    groups, alone = elementwise_groups(graph), _before_transposes(graph)
+    is_at_risk = any(len(group.outputs) > 1 and not alone.isdisjoint(group.outputs) for group in groups)
+    if is_at_risk and RESULTS_BEFORE_TRANSPOSES.applies():
+        groups = elementwise_groups(graph, alone)
+    last = {group.nodes[-1]: group for group in groups}
     nodes = []
     for node in graph.nodes:
         if group := last.get(node):

@@ -13,19 +13,16 @@ import onnx_ir
 from numpy.typing import ArrayLike
 
 from exporter import ir
+from exporter.passes.stored import Weight
 
 from .facts import Facts
+from .opsets import LATER_OPERATORS, element_type
 
 Tensor: TypeAlias = onnx_ir.Value
 
-OPSET = 23
-_LATER_OPERATORS = {"BitCast": 26}
 _LARGEST_SHARED_BYTES = 1024
-
-
-@functools.cache
-def element_type(dtype: ir.DType) -> onnx_ir.DataType:
-    return onnx_ir.DataType.from_numpy(dtype.numpy)
+# Before this opset, reductions other than ReduceSum take their axes as an attribute.
+_AXES_OPERAND_OPSET = 18
 
 
 def annotate(tensor: Tensor, shape: ir.Shape, dtype: ir.DType) -> Tensor:
@@ -40,10 +37,11 @@ _size_name = functools.lru_cache(maxsize=1024)(str)
 class Module:
     """What the graphs of one model share. Every initializer lives in the outermost graph."""
 
-    def __init__(self, reserved_names: Iterable[str]) -> None:
-        self.opsets = {"": OPSET}
+    def __init__(self, entry_names: Iterable[str], weight_names: Iterable[str], opset: int) -> None:
+        self.opset, self.opsets = opset, {"": opset}
         self.initializers: dict[Tensor, np.ndarray] = {}
-        self._reserved = set(reserved_names)
+        self._entry_names, self._weight_names = set(entry_names), set[str]()
+        self._reserved = {*self._entry_names, *weight_names}
         self._numbers = itertools.count()
         self._constants: dict[Hashable, Tensor] = {}
 
@@ -56,6 +54,11 @@ class Module:
         tensor = annotate(Tensor(name=name), array.shape, ir.DType.of(array.dtype))
         self.initializers[tensor] = array
         return tensor
+
+    def weight(self, weight: Weight) -> Tensor:
+        is_free = weight.name not in self._weight_names and weight.name not in self._entry_names
+        self._weight_names.add(weight.name)
+        return self.initializer(weight.name if is_free else self.fresh_name(weight.name), weight.array)
 
     def constant(self, array: np.ndarray) -> Tensor:
         if array.nbytes > _LARGEST_SHARED_BYTES:
@@ -73,9 +76,14 @@ class Builder:
     node: ir.Node
     dtype: ir.DType
     facts: Facts
+    # The whole tensor of any earlier value of that graph.
+    tensor_of: Callable[[ir.Value], Tensor]
 
     def __init__(self, module: Module, outer: Builder | None = None) -> None:
-        self.module = module
+        self.module, self.opset = module, module.opset
+        # The operator, the operand and the axes of each reduction's result.
+        self.reductions: dict[Tensor, tuple[str, Tensor, Sequence[int]]] = {}
+        self._splits: dict[Hashable, Sequence[Tensor]] = {}
         self.metadata: dict[str, str] = outer.metadata if outer else {}
         self._nodes: list[onnx_ir.Node] = []
         self._axes: ChainMap[str, tuple[Tensor, int]] = outer._axes.new_child() if outer else ChainMap()
@@ -96,8 +104,8 @@ class Builder:
     ) -> Sequence[Tensor]:
         if domain:
             self.module.opsets.setdefault(domain, 1)
-        elif op_type in _LATER_OPERATORS:
-            self.module.opsets[""] = max(self.module.opsets[""], _LATER_OPERATORS[op_type])
+        elif op_type in LATER_OPERATORS:
+            self.module.opsets[""] = max(self.module.opsets[""], LATER_OPERATORS[op_type])
         inputs = [
             operand if operand is None or isinstance(operand, Tensor) else self.sizes(operand)
             for operand in operands
@@ -126,6 +134,24 @@ class Builder:
 
     def scalar(self, number: ArrayLike, dtype: ir.DType | None = None) -> Tensor:
         return self.module.constant(np.array(number, (dtype or self.dtype).numpy))
+
+    def number_of(self, x: Tensor) -> float | None:
+        """The value of a scalar initializer."""
+        known = self.module.initializers.get(x)
+        return known.item() if known is not None and known.ndim == 0 else None
+
+    def reduce(self, op_type: str, x: Tensor, axes: Sequence[int], keepdims: bool = False) -> Tensor:
+        if self.opset < _AXES_OPERAND_OPSET and op_type != "ReduceSum":
+            (result,) = self.add(op_type, [x], {"axes": list(axes), "keepdims": int(keepdims)})
+        else:
+            (result,) = self.add(op_type, [x, axes], {"keepdims": int(keepdims)})
+        self.reductions[result] = op_type, x, axes
+        return result
+
+    def split(self, x: Tensor, axis: int, sizes: tuple[ir.Size, ...]) -> Sequence[Tensor]:
+        if (key := (x, axis, sizes)) not in self._splits:
+            self._splits[key] = self.add("Split", [x, sizes], {"axis": axis}, results=len(sizes))
+        return self._splits[key]
 
     def cast(self, x: Tensor, dtype: ir.DType) -> Tensor:
         return self.shared("Cast", x, to=int(element_type(dtype)))

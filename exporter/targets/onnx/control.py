@@ -14,7 +14,7 @@ from exporter.passes.stacks import stacks_of
 
 from .builder import Builder, Tensor, annotate
 from .emitter import emit_graph
-from .table import RULES
+from .table import rule
 
 _DEFAULT_DOMAIN = "custom"
 
@@ -23,7 +23,7 @@ def _typed(tensors: Sequence[Tensor], values: Sequence[ir.Value]) -> list[tuple[
     return [(tensor, value.type) for tensor, value in zip(tensors, values, strict=True)]
 
 
-@RULES("cond")
+@rule("cond")
 def _cond(
     b: Builder, flag: Tensor, *operands: Tensor, then: ir.Graph, otherwise: ir.Graph
 ) -> Sequence[Tensor]:
@@ -36,7 +36,7 @@ def _cond(
     return b.add("If", [flag], branches, results=len(then.outputs))
 
 
-@RULES("while")
+@rule("while")
 def _while(b: Builder, *operands: Tensor, test: ir.Graph, body: ir.Graph) -> Sequence[Tensor]:
     def parameter(stem: str, shape: ir.Shape, dtype: ir.DType) -> Tensor:
         return annotate(Tensor(name=b.module.fresh_name(stem)), shape, dtype)
@@ -82,7 +82,7 @@ def _attribute(item: object) -> object:
     return json.dumps(item, default=str)
 
 
-@RULES("custom_call")
+@rule("custom_call")
 def _custom_call(
     b: Builder,
     *operands: Tensor,

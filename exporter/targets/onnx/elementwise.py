@@ -3,22 +3,37 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
-import numpy as np
 from onnx_ir import DataType
 
 from exporter import ir
 from exporter.ir import DType
-from exporter.passes.folding import constant_of, splat_of
+from exporter.passes.casts import goes_by_int32
+from exporter.passes.folding import splat_of
 from exporter.targets.rules import Translation
 
-from .builder import Builder, Tensor, element_type
-from .table import ALL, FLOATS, INTEGERS, NUMBERS, ORDERED, RULES, SINGLE
+from . import functions
+from .builder import Builder, Tensor
+from .departures import (
+    ELU_NEAR_ZERO,
+    NAN_IN_MAXIMUM,
+    NEGATIVE_ZERO,
+    RESIDUAL_NORMS,
+    SIGMOID_TAIL,
+    SOFTPLUS_TAIL,
+    UNSIGNED_SHIFTS,
+)
+from .facts import follows_a_layer, may_be_nan
+from .opsets import OLDEST, element_type
+from .table import AT_MOST_SINGLE, FLOATS, INTEGERS, NUMBERS, ORDERED, SINGLE, rule
 
-_BITS = INTEGERS | {DType.BOOL}
+_BITWISE_OPSET = 18
 _DIRECT = {
     "exp": ("Exp", FLOATS),
+    "expm1": ("Expm1", FLOATS),
     "log": ("Log", FLOATS),
+    "log1p": ("Log1p", FLOATS),
     "sqrt": ("Sqrt", FLOATS),
     "sin": ("Sin", FLOATS),
     "cos": ("Cos", FLOATS),
@@ -28,7 +43,7 @@ _DIRECT = {
     "floor": ("Floor", FLOATS),
     "ceil": ("Ceil", FLOATS),
     "round": ("Round", FLOATS),
-    "neg": ("Neg", NUMBERS - {DType.U8}),
+    "neg": ("Neg", NUMBERS),
     "abs": ("Abs", NUMBERS),
     "sub": ("Sub", NUMBERS),
     "mul": ("Mul", NUMBERS),
@@ -38,110 +53,136 @@ _DIRECT = {
     "le": ("LessOrEqual", NUMBERS),
     "gt": ("Greater", NUMBERS),
     "ge": ("GreaterOrEqual", NUMBERS),
+    functions.HARD_SWISH.name: ("HardSwish", SINGLE),
+    functions.SOFTSIGN.name: ("Softsign", SINGLE),
+    functions.IS_INF.name: ("IsInf", FLOATS),
+    functions.MODULO.name: ("Mod", NUMBERS),
+    **{op.name: (op_type, SINGLE) for op_type, op in functions.TRANSCENDENTAL.items()},
 }
 
 
 def _direct(op_type: str) -> Translation:
-    return lambda b, *operands: b.add(op_type, operands, {})
+    return lambda b, *operands, **numbers: b.add(op_type, operands, numbers)
 
 
 def _bitwise(op_type: str) -> Translation:
     return lambda b, *operands: b.add(op_type if b.dtype is DType.BOOL else f"Bitwise{op_type}", operands, {})
 
 
-for _name, (_op_type, _dtypes) in _DIRECT.items():
-    RULES(_name, dtypes=_dtypes)(_direct(_op_type))
-for _name in ("not", "and", "or", "xor"):
-    RULES(_name, dtypes=_BITS)(_bitwise(_name.title()))
+def _first_bitwise_opset(node: ir.Node) -> int:
+    return OLDEST if node.output.dtype is DType.BOOL else _BITWISE_OPSET
 
-RULES("rsqrt", dtypes=FLOATS)(lambda b, x: b.Reciprocal(b.Sqrt(x)))
-RULES("convert")(lambda b, x, dtype: b.cast(x, dtype))
-RULES("bitcast")(lambda b, x, dtype: b.BitCast(x, to=int(element_type(dtype))))
-RULES("gelu", dtypes=SINGLE)(
+
+for _name, (_op_type, _kernels) in _DIRECT.items():
+    rule(_name, _op_type, _kernels)(_direct(_op_type))
+for _name in ("not", "and", "or", "xor"):
+    rule(_name, since=_first_bitwise_opset)(_bitwise(_name.title()))
+for _op in (functions.UNIT_ELU, functions.ELU):
+    rule(_op.name, "Elu", dtypes=AT_MOST_SINGLE, when=lambda _: not ELU_NEAR_ZERO.applies())(_direct("Elu"))
+for _op, _op_type in ((functions.SOFTPLUS, "Softplus"), (functions.MISH, "Mish")):
+    rule(_op.name, _op_type, SINGLE, when=lambda _: not SOFTPLUS_TAIL.applies())(_direct(_op_type))
+
+rule(functions.LEAKY_RELU.name, "LeakyRelu", dtypes=AT_MOST_SINGLE)(_direct("LeakyRelu"))
+rule("rsqrt", "Sqrt")(lambda b, x: b.Reciprocal(b.Sqrt(x)))
+rule("bitcast", "BitCast")(lambda b, x, dtype: b.BitCast(x, to=int(element_type(dtype))))
+rule("gelu", "Gelu", SINGLE)(
     lambda b, x, approximate: b.Gelu(x, approximate="tanh" if approximate else "none")
 )
 
 
-@RULES("add", dtypes=NUMBERS)
+@rule("convert")
+def _convert(b: Builder, x: Tensor, dtype: DType) -> Tensor:
+    return b.cast(b.cast(x, DType.I32) if goes_by_int32(b.dtype, dtype) else x, dtype)
+
+
+@rule("add", "Add", NUMBERS)
 def _add(b: Builder, x: Tensor, y: Tensor) -> Tensor:
-    # The runtime fuses an Add with a LayerNormalization into a kernel that is slower and less accurate.
-    return b.Sum(x, y) if b.node.output in b.facts.normalised else b.Add(x, y)
+    return b.Sum(x, y) if b.node.output in b.facts.normalised and RESIDUAL_NORMS.applies() else b.Add(x, y)
 
 
-@RULES("ne", dtypes=NUMBERS | {DType.BOOL})
+@rule("ne", "Equal", NUMBERS | {DType.BOOL})
 def _not_equal(b: Builder, x: Tensor, y: Tensor) -> Tensor:
     return b.IsNaN(x) if x is y and b.dtype.is_float else b.Not(b.Equal(x, y))
 
 
-@RULES("logistic", dtypes=FLOATS)
+@rule("logistic", "Sigmoid")
 def _logistic(b: Builder, x: Tensor) -> Tensor:
-    # The runtime's Sigmoid is only right to 1e-7 absolute, so a logarithm of its lower tail is far off.
-    if b.dtype is DType.F32 and b.node.output in b.facts.gates:
+    hides_error = b.dtype is DType.F16 or (b.dtype is not DType.F64 and b.node.output in b.facts.gates)
+    if hides_error or not SIGMOID_TAIL.applies():
         return b.Sigmoid(x)
-    return b.Reciprocal(b.Add(b.Exp(b.Neg(x)), b.scalar(1)))
+    wide = b.dtype.accumulator
+    result = b.Reciprocal(b.Add(b.Exp(b.Neg(x if wide is b.dtype else b.cast(x, wide))), b.scalar(1, wide)))
+    return result if wide is b.dtype else b.cast(result, b.dtype)
 
 
-def _scalar_of(b: Builder, x: Tensor | None) -> float | None:
-    known = None if x is None else b.module.initializers.get(x)
-    return known.item() if known is not None and known.ndim == 0 else None
+rule(functions.SILU.name, "Sigmoid")(lambda b, x: b.Mul(x, _logistic(b, x)))
 
 
-@RULES("maximum", dtypes=ORDERED)
-def _maximum(b: Builder, x: Tensor, y: Tensor) -> Tensor:
-    return b.Relu(x) if b.dtype.is_float and _scalar_of(b, y) == 0 else b.Max(x, y)
+@rule(functions.PRELU.name, "PRelu", SINGLE)
+def _prelu(b: Builder, x: Tensor, slope: Tensor) -> Tensor:
+    # Some engines take a vector of slopes to be for axis 1, so the slope gets the operand's rank.
+    missing = b.node.output.rank - len(slope.shape or ())
+    return b.PRelu(x, b.Unsqueeze(slope, range(missing)) if missing else slope)
 
 
-@RULES("minimum", dtypes=ORDERED)
-def _minimum(b: Builder, x: Tensor, y: Tensor) -> Tensor:
-    raised, high = x.producer(), _scalar_of(b, y)
-    if b.dtype is DType.F32 and high is not None and raised and raised.op_type in ("Relu", "Max"):
-        low = 0 if raised.op_type == "Relu" else _scalar_of(b, raised.inputs[1])
-        if low is not None and -math.inf < low <= high < math.inf:
-            return b.Clip(raised.inputs[0], b.scalar(low), y)
-    return b.Min(x, y)
+def _with_nan(b: Builder, result: Tensor, operands: Sequence[Tensor], fill: Tensor | None = None) -> Tensor:
+    """The result where no operand is NaN, and elsewhere NaN or the fill."""
+    doubtful = [x for x, value in zip(operands, b.node.inputs, strict=True) if may_be_nan(value)]
+    if doubtful and len(operands) == 1 and fill is None and follows_a_layer(b.node.inputs[0]):
+        NAN_IN_MAXIMUM.leave_out()
+    elif doubtful and NAN_IN_MAXIMUM.applies():
+        for x in doubtful:
+            result = b.Where(b.IsNaN(x), x if fill is None else fill, result)
+    return result
 
 
-def _harmless_divisor(b: Builder, y: Tensor) -> Tensor:
-    """1 in place of 0, which stops the run, and of -1, by which the lowest integer kills the process."""
-    array = constant_of(b.node.inputs[1])
-    known = splat_of(b.node.inputs[1]) if array is None else array
-    if known is not None and not np.isin(known, (0, -1)).any():
-        return y
-    harmful = b.Equal(y, b.scalar(0))
-    if b.dtype is not DType.U8:
-        harmful = b.Or(harmful, b.Equal(y, b.scalar(-1)))
-    return b.Where(harmful, b.scalar(1), y)
+rule("maximum", "Max", ORDERED)(lambda b, *operands: _with_nan(b, b.Max(*operands), operands))
+rule("minimum", "Min", ORDERED)(lambda b, *operands: _with_nan(b, b.Min(*operands), operands))
+rule(functions.RELU.name, "Relu")(lambda b, x: _with_nan(b, b.Relu(x), [x]))
+rule(functions.SIGN.name, "Sign")(lambda b, x: _with_nan(b, b.Sign(x), [x], b.scalar(0)))
+rule(functions.CLIP.name, "Clip")(
+    lambda b, x, low, high: _with_nan(b, b.Clip(x, b.scalar(low), b.scalar(high)), [x])
+)
+rule(functions.HARD_SIGMOID.name, "HardSigmoid", dtypes=AT_MOST_SINGLE)(
+    lambda b, x: _with_nan(b, b.HardSigmoid(x, alpha=1 / 6, beta=0.5), [x])
+)
 
 
-@RULES("div", dtypes=ORDERED)
+@rule("div", "Div", ORDERED)
 def _divide(b: Builder, x: Tensor, y: Tensor) -> Tensor:
-    if b.dtype.is_float:
-        return b.Reciprocal(y) if _scalar_of(b, x) == 1 else b.Div(x, y)
-    divisor = _harmless_divisor(b, y)
-    if divisor is y or b.dtype is DType.U8:
-        return b.Div(x, divisor)
-    return b.Where(b.Equal(y, b.scalar(-1)), b.Neg(x), b.Div(x, divisor))
+    is_reciprocal = b.dtype.is_float and b.number_of(x) == 1
+    return b.Reciprocal(y) if is_reciprocal else b.Div(x, y)
 
 
-@RULES("rem", dtypes=ORDERED)
+@rule("rem", "Mod", ORDERED)
 def _remainder(b: Builder, x: Tensor, y: Tensor) -> Tensor:
-    return b.Mod(x, y if b.dtype.is_float else _harmless_divisor(b, y), fmod=1)
+    """Before opset 28, `fmod=1` is only for floats. Without it, the result has the divisor's sign."""
+    if b.dtype.is_float:
+        return b.Mod(x, y, fmod=1)
+    if all(b.facts.ranges[value].numbers[0] >= 0 for value in b.node.inputs):
+        return b.Mod(x, y)
+    return b.Sub(x, b.Mul(b.Div(x, y), y))
 
 
 def _shift(direction: str) -> Translation:
     def emit(b: Builder, x: Tensor, amount: Tensor) -> Tensor:
-        # BitShift takes only unsigned types, and has no kernel for 16 bits.
-        unsigned = int(DataType[f"UINT{32 if b.dtype.bits == 16 else b.dtype.bits}"])
+        # BitShift takes only unsigned types, and ONNX Runtime has no kernel for 16 bits.
+        bits, count = b.dtype.bits, splat_of(b.node.inputs[1])
+        unsigned = int(DataType[f"UINT{32 if bits == 16 else bits}"])
         x = b.Cast(x, to=unsigned)
-        if b.dtype.bits == 16:
-            x = b.BitwiseAnd(x, b.Cast(b.scalar(0xFFFF, DType.I32), to=unsigned))
-        return b.cast(b.BitShift(x, b.Cast(amount, to=unsigned), direction=direction), b.dtype)
+        if bits == 16 and direction == "RIGHT":
+            x = b.Mod(x, b.Cast(b.scalar(1 << 16, DType.I32), to=unsigned))
+        result = b.cast(b.BitShift(x, b.Cast(amount, to=unsigned), direction=direction), b.dtype)
+        is_at_risk = direction == "RIGHT" and bits == 32 and count and b.opset >= _BITWISE_OPSET
+        if is_at_risk and count and UNSIGNED_SHIFTS.applies():
+            return b.BitwiseAnd(result, b.scalar((1 << (bits - int(count))) - 1))
+        return result
 
     return emit
 
 
-RULES("shift_left", dtypes=ALL)(_shift("LEFT"))
-RULES("shift_right_logical", dtypes=ALL)(_shift("RIGHT"))
+rule("shift_left", dtypes=INTEGERS)(_shift("LEFT"))
+rule("shift_right_logical", dtypes=INTEGERS)(_shift("RIGHT"))
 
 
 def _may_be_negative_zero(value: ir.Value) -> bool:
@@ -149,12 +190,13 @@ def _may_be_negative_zero(value: ir.Value) -> bool:
     return known is None or (known == 0 and math.copysign(1, known) < 0)
 
 
-@RULES("select", dtypes=ORDERED, when=lambda node: node.output.dtype is not DType.BOOL)
+@rule("select", "Where", ORDERED, when=lambda node: node.output.dtype is not DType.BOOL)
 def _select(b: Builder, condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
     _, first, second = b.node.inputs
-    if not (b.dtype.is_float and _may_be_negative_zero(first) and b.node.output in b.facts.signed_zeros):
+    is_at_risk = b.dtype.is_float and _may_be_negative_zero(first) and b.node.output in b.facts.signed_zeros
+    if not (is_at_risk and NEGATIVE_ZERO.applies()):
         return b.Where(condition, chosen, otherwise)
-    # The runtime's Where turns -0.0 into 0.0 in its first choice, and its optimiser would undo a Not.
+    # ONNX Runtime's optimiser would undo a Not.
     opposite = b.Xor(condition, b.scalar(True, DType.BOOL))
     if not _may_be_negative_zero(second):
         return b.Where(opposite, otherwise, chosen)

@@ -10,6 +10,7 @@ from exporter.targets.rules import data_type
 
 from .builder import Builder, Tensor, annotate
 from .facts import Facts
+from .opsets import LATER_OPERATORS
 from .table import RULES
 
 
@@ -51,8 +52,6 @@ class _Emitter:
         b, tensor = self.b, self.tensors[value]
         if shape == self.stored_shape(value):
             return tensor
-        if value.dtype is ir.DType.BF16:  # Expand has no kernel for it.
-            return b.cast(b.shared("Expand", b.cast(tensor, ir.DType.F32), b.sizes(shape)), value.dtype)
         return annotate(b.shared("Expand", tensor, b.sizes(shape)), shape, value.dtype)
 
     def whole(self, value: ir.Value) -> Tensor:
@@ -75,9 +74,10 @@ class _Emitter:
             self.smaller[node.output] = self.stored_shape(node.inputs[0])
             return
         rule, narrow = RULES[node.op.name], data_type(node)
-        wide = RULES.computes_in(node)
+        wide = RULES.computes_at(node, LATER_OPERATORS["BitCast"] if node.is_a("bitcast") else b.opset)
         assert wide is not None
         b.node, b.dtype, b.facts, b.metadata = node, wide, self.facts, _metadata(node.origin)
+        b.tensor_of = self.whole
         if (rule.broadcasts or node.op.elementwise) and any(value in self.smaller for value in node.inputs):
             operands, self.smaller[node.output] = self.broadcasting_operands(node)
         else:
@@ -100,10 +100,8 @@ class _Emitter:
                 b.define_symbols(tensor, value.shape)
 
     def widened(self, tensor: Tensor, dtype: ir.DType) -> Tensor:
-        known = self.b.module.initializers.get(tensor)
-        if known is not None and known.ndim == 0:
-            return self.b.scalar(known, dtype)
-        return self.b.cast(tensor, dtype)
+        number = self.b.number_of(tensor)
+        return self.b.cast(tensor, dtype) if number is None else self.b.scalar(number, dtype)
 
 
 def _joined(shapes: Sequence[ir.Shape]) -> ir.Shape:

@@ -1,16 +1,17 @@
-"""Rules for matrix products, convolution, pooling and normalisation."""
+"""Rules for matrix products, softmax and attention."""
 
 from __future__ import annotations
 
+import math
+
 from exporter import ir
-from exporter.ir import DType
-from exporter.ir.ops.windows import Padding, Steps
+from exporter.passes.folding import splat_of
 
 from .builder import Builder, Tensor
-from .facts import is_rectified, may_be_empty
-from .movement import reshaped
-from .reductions import restore_nan
-from .table import FLOATS, RULES, SINGLE, WIDE
+from .departures import MASKED_ROWS
+from .facts import may_be_empty
+from .table import AT_MOST_SINGLE, SINGLE, WIDE, rule
+from .transformers import ROTARY
 
 
 def _untransposed(matrix: Tensor) -> tuple[Tensor, bool]:
@@ -26,12 +27,12 @@ def _gemm(b: Builder, left: Tensor, right: Tensor, *bias: Tensor, transposed: bo
     return b.Gemm(left, right, *bias, transA=int(flip_left), transB=int(flip_right != transposed))
 
 
-@RULES("matmul", dtypes=WIDE, broadcasts=True)
+@rule("matmul", "MatMul", WIDE, broadcasts=True)
 def _matmul(b: Builder, left: Tensor, right: Tensor) -> Tensor:
     return _gemm(b, left, right) if b.node.output.rank == 2 and b.dtype.is_float else b.MatMul(left, right)
 
 
-@RULES("linear", dtypes=FLOATS)
+@rule("linear", "MatMul", when=lambda node: node.output.dtype.is_float)
 def _linear(b: Builder, x: Tensor, weight: Tensor, *bias: Tensor, transposed: bool) -> Tensor:
     if b.node.output.rank == 2:
         return _gemm(b, x, weight, *bias, transposed=transposed)
@@ -39,125 +40,51 @@ def _linear(b: Builder, x: Tensor, weight: Tensor, *bias: Tensor, transposed: bo
     return b.Add(product, *bias) if bias else product
 
 
-RULES("softmax", dtypes=FLOATS)(lambda b, x, axis: b.Softmax(x, axis=axis))
-RULES("log_softmax", dtypes=SINGLE)(lambda b, x, axis: b.LogSoftmax(x, axis=axis))
+rule("softmax", "Softmax")(lambda b, x, axis: b.Softmax(x, axis=axis))
+rule("log_softmax", "LogSoftmax", SINGLE)(lambda b, x, axis: b.LogSoftmax(x, axis=axis))
 
 
-def _has_elements(node: ir.Node) -> bool:
-    return all(0 not in value.shape for value in node.inputs)
+def _is_plain_attention(node: ir.Node) -> bool:
+    sizes = (size for value in node.inputs for size in value.shape)
+    return node.output.rank == 4 and not may_be_empty(*sizes) and not MASKED_ROWS.applies()
 
 
-# An attribute is a float32, which would round the epsilon of a float64 norm.
-@RULES("layer_norm", dtypes=SINGLE, when=lambda node: _has_elements(node) and node.inputs[1].rank > 0)
-def _layer_norm(b: Builder, x: Tensor, scale: Tensor, bias: Tensor, epsilon: float) -> Tensor:
-    return b.LayerNormalization(x, scale, bias, axis=-b.node.inputs[1].rank, epsilon=float(epsilon))
+def _unshared(value: ir.Value) -> ir.Value:
+    """Keys or values before each of their heads was repeated for a group of queries."""
+    merged = value.made_by("reshape")
+    copies = merged and merged.inputs[0].made_by("broadcast")
+    split = copies and copies.inputs[0].made_by("reshape")
+    if not (copies and split and copies.output.rank == 5):
+        return value
+    (source,), (batch, heads, _, *rest) = split.inputs, copies.output.shape
+    is_grouped = source.shape == (batch, heads, *rest) and split.output.shape == (batch, heads, 1, *rest)
+    return source if is_grouped and value.shape[:1] + value.shape[2:] == (batch, *rest) else value
 
 
-@RULES("batch_norm", dtypes=SINGLE, when=_has_elements)
-def _batch_norm(b: Builder, *operands: Tensor, epsilon: float) -> Tensor:
-    return b.BatchNormalization(*operands, epsilon=float(epsilon))
-
-
-def _pads(padding: Padding) -> list[ir.Size]:
-    return [pair[side] for side in (0, 1) for pair in padding]
-
-
-@RULES(
-    "conv",
-    dtypes=SINGLE,
-    when=lambda node: _has_elements(node) and ir.is_static(_pads(node.attrs["padding"])),
-)
-def _conv(b: Builder, *operands: Tensor, padding: Padding, groups: int, **steps: ir.Attribute) -> Tensor:
-    return b.Conv(*operands, pads=_pads(padding), group=groups, **steps)
-
-
-def uncropped_sizes(x: ir.Value, weight: ir.Value, strides: Steps, dilations: Steps) -> list[ir.Size]:
-    """The spatial sizes of a full transposed convolution."""
-    parts = zip(x.shape[2:], weight.shape[2:], strides, dilations, strict=True)
-    return [(size - 1) * stride + (kernel - 1) * dilation + 1 for size, kernel, stride, dilation in parts]
-
-
-def _end_crops(node: ir.Node) -> list[ir.Size]:
-    attrs = node.attrs
-    full = uncropped_sizes(node.inputs[0], node.inputs[1], attrs["strides"], attrs["dilations"])
-    return [whole - crop - size for whole, crop, size in zip(full, attrs["crop"], attrs["size"], strict=True)]
-
-
-def _crops_are_attributes(node: ir.Node) -> bool:
-    ends, starts = _end_crops(node), node.attrs["crop"]
-    if not (_has_elements(node) and ir.is_static([*starts, *ends])):
-        return False
-    return min(starts) >= 0 and all(
-        -end < step for end, step in zip(ends, node.attrs["strides"], strict=True)
+def _mask(b: Builder, bias: ir.Value) -> Tensor:
+    """A mask of 0 and -inf goes in as the truth values that it was made from."""
+    repeated = bias.made_by("broadcast")
+    mask = repeated.inputs[0] if repeated else bias
+    choice = mask.made_by("select")
+    if choice and [splat_of(side) for side in choice.inputs[1:]] == [0, -math.inf]:
+        mask = choice.inputs[0]
+    lengths = (b.node.inputs[0].shape[2], b.node.inputs[1].shape[2])
+    # ONNX pads a short last axis, and does not broadcast it.
+    return (
+        b.tensor_of(mask)
+        if mask.shape[-2:] == lengths
+        else b.shared("Expand", b.tensor_of(mask), b.sizes(lengths))
     )
 
 
-@RULES("conv_transpose", dtypes=SINGLE, when=_crops_are_attributes)
-def _conv_transpose(
-    b: Builder, *operands: Tensor, crop: Steps, groups: int, size: ir.Shape, **steps: ir.Attribute
-) -> Tensor:
-    ends = _end_crops(b.node)
-    pads, extra = [*crop, *(max(end, 0) for end in ends)], [max(-end, 0) for end in ends]
-    return b.ConvTranspose(*operands, pads=pads, output_padding=extra, group=groups, **steps)
+@rule("attention", "Attention", dtypes=AT_MOST_SINGLE, when=_is_plain_attention)
+def _attention(b: Builder, query: Tensor, key: Tensor, value: Tensor, *bias: Tensor, scale: float) -> Tensor:
+    sources = [_unshared(operand) for operand in b.node.inputs[1:3]]
+    if sources[0].shape[1] == sources[1].shape[1]:
+        key, value = map(b.tensor_of, sources)
+    return b.Attention(query, key, value, *(_mask(b, mask) for mask in b.node.inputs[3:]), scale=scale)
 
 
-def _is_plain_pool(node: ir.Node) -> bool:
-    """The runtime wants less padding than window, and its optimiser merges a Pad into the pool regardless."""
-    pads, window = _pads(node.attrs["padding"]), node.attrs["window"]
-    if not (_has_elements(node) and node.inputs[0].dtype.is_float and ir.is_static(pads)):
-        return False
-    return not node.inputs[0].made_by("pad") and all(a < k for a, k in zip(pads, window * 2, strict=True))
-
-
-def _pool_attributes(window: Steps, padding: Padding, **steps: ir.Attribute) -> dict[str, object]:
-    return {"kernel_shape": window, "pads": _pads(padding), **steps}
-
-
-@RULES("avg_pool", dtypes=SINGLE, when=_is_plain_pool)
-def _avg_pool(b: Builder, x: Tensor, **geometry: ir.Attribute) -> Tensor:
-    return b.AveragePool(x, count_include_pad=1, **_pool_attributes(**geometry))
-
-
-@RULES("max_pool", dtypes=SINGLE, when=_is_plain_pool)
-def _max_pool(b: Builder, x: Tensor, **geometry: ir.Attribute) -> Tensor:
-    attributes = _pool_attributes(**geometry)
-    if is_rectified(b.node.inputs[0]):
-        # The runtime's MaxPool skips NaN. This adds 0 or NaN, by operators that keep its blocked layout.
-        zero_or_nan = b.HardSigmoid(_avg_pool(b, x, **geometry), alpha=-1.0, beta=0.0)
-        return b.Add(b.MaxPool(x, **attributes), zero_or_nan)
-    # The runtime starts from the lowest finite number. Doubled, that is the minus infinity it should be.
-    largest = b.MaxPool(x, **attributes)
-    doubled = b.Mul(b.MaxPool(b.Mul(x, b.scalar(0.5)), **attributes), b.scalar(2))
-    largest = b.Where(b.IsInf(doubled), doubled, largest)
-    return restore_nan(b, largest, _avg_pool(b, b.Abs(x), **geometry))
-
-
-@RULES("max_pool_indices", dtypes=SINGLE, when=_is_plain_pool)
-def _max_pool_indices(b: Builder, x: Tensor, **geometry: ir.Attribute) -> Tensor:
-    attributes, spatial = _pool_attributes(**geometry), b.node.inputs[0].shape[2:]
-    count = ir.product(spatial)
-    # ONNX counts places through the batch and the channels too.
-    first_largest = b.Mod(b.add("MaxPool", [x], attributes, results=2)[1], b.size(count))
-    exact = DType.F32 if ir.sizes.bounds(count)[1] <= 2**24 else DType.F64
-    places = reshaped(b, b.cast(b.Range(b.size(0), b.size(count), b.size(1)), exact), (), spatial)
-    last_nan = b.MaxPool(b.Where(b.IsNaN(x), places, b.scalar(-1, exact)), **attributes)
-    last_nan = b.cast(last_nan, DType.I64)
-    return b.Where(b.Less(last_nan, b.size(0)), first_largest, last_nan)
-
-
-def _is_plain_resize(node: ir.Node) -> bool:
-    """The runtime's linear mode is for images. It mixes neighbours along an axis that keeps its size, too."""
-    before, after = node.inputs[0].shape, node.output.shape
-    if may_be_empty(*before, *after) or not node.output.dtype.is_float:
-        return False
-    changes = all(old != new for old, new in zip(before[2:], after[2:], strict=True))
-    return node.attrs["mode"] == "nearest" or (len(before) == 4 and changes)
-
-
-@RULES("resize", dtypes=SINGLE, when=_is_plain_resize)
-def _resize(b: Builder, x: Tensor, size: ir.Shape, mode: str, align_corners: bool) -> Tensor:
-    shape = b.node.output.shape
-    if mode == "linear":
-        coordinates = "align_corners" if align_corners else "half_pixel"
-        return b.Resize(x, None, None, shape, mode=mode, coordinate_transformation_mode=coordinates)
-    return b.Resize(x, None, None, shape, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+rule(ROTARY.name, "RotaryEmbedding")(
+    lambda b, *operands, interleaved: b.RotaryEmbedding(*operands, interleaved=int(interleaved))
+)

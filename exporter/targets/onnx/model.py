@@ -7,24 +7,30 @@ import onnx
 import onnx_ir
 
 from exporter import ir
+from exporter._support.settings import switch
 from exporter.artifact.contents import Content
+from exporter.errors import UsageError
 from exporter.targets.base import Entry
 
 from .builder import Builder, Module, Tensor, annotate
 from .emitter import emit_graph
+from .opsets import lowest_ir_version
 
 MODEL_FILE = "model.onnx"
 TEXT_FILE = "model.onnxtxt"
 DATA_FILE = "model.onnx.data"
 
-_IR_VERSIONS = {23: 11, 26: 13}  # The oldest that has each opset.
+SINGLE_FILE = switch("single_file")
+
 _LARGEST_INLINE_ELEMENTS = 63  # More than any list of sizes has, which shape inference must read.
-_ALIGNMENT = 64
+_ALIGNMENT = 4096  # The specification asks for a page, so that a runtime can map each tensor.
+_LARGEST_PROTOBUF = 2**31 - 1
 
 
-def write_model(entry: Entry) -> dict[str, Content]:
+def write_model(entry: Entry, opset: int, single_file: bool) -> dict[str, Content]:
     graph = entry.graph
-    module = Module([*(value.name for value in graph.inputs), *entry.output_names])
+    passed = [value.name for value in graph.inputs if value.name not in entry.embedded]
+    module = Module([*passed, *entry.output_names], entry.embedded, opset)
     arguments = [
         module.initializer(value.name, entry.embedded[value.name])
         if value.name in entry.embedded
@@ -47,12 +53,13 @@ def write_model(entry: Entry) -> dict[str, Content]:
             main.register_initializer(tensor)
     # The checker would look for the data file, so it sees the large tensors as inputs.
     main.inputs.extend(large)
-    model = onnx_ir.Model(main, ir_version=_IR_VERSIONS[module.opsets[""]], producer_name="export-mlir")
+    model = onnx_ir.Model(main, ir_version=lowest_ir_version(module.opsets[""]), producer_name="export-mlir")
     proto = onnx_ir.to_proto(model)
     _check(proto)
     del proto.graph.input[len(inputs) :]
+    if single_file:
+        return _single_file(proto, large)
     buffers = _store_externally(proto.graph, large)
-
     binary = proto.SerializeToString()
     files: dict[str, Content] = {MODEL_FILE: binary, TEXT_FILE: lambda: _text(binary)}
     return {**files, DATA_FILE: buffers} if buffers else files
@@ -65,20 +72,38 @@ def _check(proto: onnx.ModelProto) -> None:
         raise ir.IRError(f"the ONNX checker rejects the model: {error}") from error
 
 
-def _store_externally(graph: onnx.GraphProto, tensors: dict[Tensor, np.ndarray]) -> list[bytes | memoryview]:
-    """Add the initializers, and return the data file as views of the arrays' own memory."""
-    buffers: list[bytes | memoryview] = []
+def _declare(graph: onnx.GraphProto, tensor: Tensor, array: np.ndarray) -> onnx.TensorProto:
+    return graph.initializer.add(name=tensor.name, dims=array.shape, data_type=tensor.dtype)
+
+
+def _store_externally(graph: onnx.GraphProto, tensors: dict[Tensor, np.ndarray]) -> list[bytes | np.ndarray]:
+    """Add the initializers, and return the data file as the arrays themselves, which are not copied."""
+    buffers: list[bytes | np.ndarray] = []
     end = 0
     for tensor, array in tensors.items():
         if gap := -end % _ALIGNMENT:
             buffers.append(bytes(gap))
-        buffers.append(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-        stored = graph.initializer.add(name=tensor.name, dims=array.shape, data_type=tensor.dtype)
+        buffers.append(array)
+        stored = _declare(graph, tensor, array)
         stored.data_location = onnx.TensorProto.EXTERNAL
         for key, text in (("location", DATA_FILE), ("offset", end + gap), ("length", array.nbytes)):
             stored.external_data.add(key=key, value=str(text))
         end += gap + array.nbytes
     return buffers
+
+
+def _single_file(proto: onnx.ModelProto, tensors: dict[Tensor, np.ndarray]) -> dict[str, Content]:
+    declared = [_declare(proto.graph, tensor, array) for tensor, array in tensors.items()]
+    without_data = proto.SerializeToString()
+    # Each tensor's data also takes a tag and two longer lengths.
+    total = len(without_data) + sum(array.nbytes + 16 for array in tensors.values())
+    if total > _LARGEST_PROTOBUF:
+        raise UsageError(
+            f"the model takes {total >> 20} MB, and one ONNX file holds 2 GB; leave out single_file"
+        )
+    for stored, array in zip(declared, tensors.values(), strict=True):
+        stored.raw_data = array.tobytes()
+    return {MODEL_FILE: proto.SerializeToString(), TEXT_FILE: lambda: _text(without_data)}
 
 
 def _text(binary: bytes) -> bytes:

@@ -9,15 +9,17 @@ from exporter.ir import DType
 from exporter.targets.rules import Translation
 
 from .builder import Builder, Tensor
-from .facts import may_be_empty
-from .table import FLOATS, NUMBERS, ORDERED, RULES, WIDE
+from .departures import INTEGER_SUMS, NAN_IN_EXTREMES
+from .exactness import runs_of
+from .facts import may_be_empty, may_be_nan
+from .table import NUMBERS, ORDERED, WIDE, rule
 
-# The runtime adds one element after another, so its error grows with their number. PyTorch's does not.
-_LONGEST_FLOAT32_SUM = 8192
+# ONNX Runtime's sums of integers are exact up to here.
+_LARGEST_EXACT = {DType.I32: 2**31 - 1, DType.I64: 2**53}
 
 
 def restore_nan(b: Builder, result: Tensor, magnitudes: Tensor) -> Tensor:
-    """The runtime's extremes skip NaN. A sum of the same elements' magnitudes is NaN just when one is."""
+    """A sum of the magnitudes of an extreme's elements is NaN just when one of the elements is."""
     return b.Where(b.IsNaN(magnitudes), magnitudes, result)
 
 
@@ -26,85 +28,105 @@ def _reduced_sizes(node: ir.Node) -> list[ir.Size]:
 
 
 def _accumulate(b: Builder, op_type: str, x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    shape = b.node.inputs[0].shape
-    # One run of neighbouring axes at a time: that is faster, and each sum is shorter.
-    runs: list[list[int]] = []
-    for axis in axes:
-        if runs and runs[-1][-1] == axis - 1:
-            runs[-1].append(axis)
-        else:
-            runs.append([axis])
-    for run in reversed(runs):
-        count = ir.sizes.example(ir.product(shape[axis] for axis in run))
-        lanes = 8 if run[-1] == len(shape) - 1 else 1  # Along the last axis it keeps a vector of sums.
-        widen = b.dtype is DType.F32 and (count is None or count > _LONGEST_FLOAT32_SUM * lanes)
-        (x,) = b.add(op_type, [b.cast(x, DType.F64) if widen else x, run], {"keepdims": 0})
-        x = b.cast(x, DType.F32) if widen else x
+    """One run of neighbouring axes at a time: that is faster, and each sum is shorter."""
+    for run in runs_of(axes):
+        x = b.reduce(op_type, x, run)
     return x
 
 
-@RULES("reduce_sum", dtypes=WIDE)
+def _may_lose_digits(b: Builder) -> bool:
+    (x,) = b.node.inputs
+    if (source := x.made_by("convert")) and source.inputs[0].dtype is DType.BOOL:
+        return False
+    count = ir.sizes.bounds(ir.product(_reduced_sizes(b.node)))[1]
+    return not max(map(abs, b.facts.ranges[x].numbers)) * count <= _LARGEST_EXACT[b.dtype]
+
+
+@rule("reduce_sum", "ReduceSum", WIDE)
 def _sum(b: Builder, x: Tensor, axes: tuple[int, ...]) -> Tensor:
     if b.dtype.is_float:
         return _accumulate(b, "ReduceSum", x, axes)
-    source = b.node.inputs[0].made_by("convert")
-    if source and source.inputs[0].dtype is DType.BOOL:
-        return b.ReduceSum(x, axes, keepdims=0)
-    # ReduceSum takes integers through float64 and saturates. CumSum is exact, and wraps.
+    if not (_may_lose_digits(b) and INTEGER_SUMS.applies()):
+        return b.reduce("ReduceSum", x, axes)
+    rank = b.node.inputs[0].rank
     for axis, size in zip(axes, _reduced_sizes(b.node), strict=True):
-        padded = b.Pad(x, [0, 1], None, [axis]) if may_be_empty(size) else x
+        padded = b.Pad(x, ir.replaced((0,) * 2 * rank, rank + axis, 1)) if may_be_empty(size) else x
         x = b.Slice(b.CumSum(padded, b.size(axis)), [-1], [2**63 - 1], [axis])
     return b.Squeeze(x, axes)
 
 
-# The runtime's mean of nothing is 0.
-@RULES("reduce_mean", dtypes=FLOATS, when=lambda node: not may_be_empty(*_reduced_sizes(node)))
+# ONNX leaves the mean of nothing undefined.
+@rule(
+    "reduce_mean",
+    "ReduceMean",
+    when=lambda node: node.output.dtype.is_float and not may_be_empty(*_reduced_sizes(node)),
+)
 def _mean(b: Builder, x: Tensor, axes: tuple[int, ...]) -> Tensor:
     return _accumulate(b, "ReduceMean", x, axes)
 
 
 def _extreme(op_type: str) -> Translation:
     def emit(b: Builder, x: Tensor, axes: tuple[int, ...]) -> Tensor:
-        dtype = b.node.output.dtype
-        if dtype is not b.dtype and may_be_empty(*_reduced_sizes(b.node)):  # The wider identity would wrap.
+        dtype, rank = b.node.output.dtype, b.node.inputs[0].rank
+        # A wider type's identity would wrap, and before opset 20 the extreme of nothing is undefined.
+        if (dtype is not b.dtype or b.opset < 20) and may_be_empty(*_reduced_sizes(b.node)):
             identity = b.scalar(dtype.lowest if op_type == "ReduceMax" else dtype.highest)
-            x = b.Pad(x, [0] * len(axes) + [1] * len(axes), identity, axes)
-        (result,) = b.add(op_type, [x, axes], {"keepdims": 0})
-        return restore_nan(b, result, b.ReduceSum(b.Abs(x), axes, keepdims=0)) if dtype.is_float else result
+            x = b.Pad(x, [*[0] * rank, *(int(axis in axes) for axis in range(rank))], identity)
+        result = b.reduce(op_type, x, axes)
+        if may_be_nan(b.node.inputs[0]) and NAN_IN_EXTREMES.applies():
+            return restore_nan(b, result, b.reduce("ReduceSum", b.Abs(x), axes))
+        return result
 
     return emit
+
+
+ROW_PEAK = ir.Op(
+    "onnx.row_peak",
+    lambda x: ir.TensorType((*x.shape[:-1], 1), x.dtype),
+    expand=lambda x: ir.reduce_max(x, -1, keepdims=True),
+    doc="-inf for a row of only -inf, and something else for any other row.",
+    internal=True,
+)
+
+
+@rule(ROW_PEAK.name, "ReduceMax", when=lambda node: not may_be_empty(node.inputs[0].shape[-1]))
+def _row_peak(b: Builder, x: Tensor) -> Tensor:
+    """The sum shows a NaN that the maximum skips, without a pass for the magnitudes."""
+    largest, total = (b.reduce(op_type, x, [-1], keepdims=True) for op_type in ("ReduceMax", "ReduceSum"))
+    return b.Where(b.IsNaN(total), total, largest)
 
 
 def _position(op_type: str) -> Translation:
     def emit(b: Builder, x: Tensor, axis: int) -> Tensor:
         (place,) = b.add(op_type, [x], {"axis": axis, "keepdims": 0})
-        if not b.dtype.is_float:
+        if not (may_be_nan(b.node.inputs[0]) and NAN_IN_EXTREMES.applies()):
             return place
-        has_nan = b.IsNaN(b.ReduceSum(b.Abs(x), [axis], keepdims=0))
+        has_nan = b.IsNaN(b.reduce("ReduceSum", b.Abs(x), [axis]))
         return b.Where(has_nan, b.ArgMax(b.cast(b.IsNaN(x), DType.U8), axis=axis, keepdims=0), place)
 
     return emit
 
 
-RULES("reduce_prod", dtypes=FLOATS)(lambda b, x, axes: b.ReduceProd(x, axes, keepdims=0))
-RULES("reduce_max", dtypes=ORDERED)(_extreme("ReduceMax"))
-RULES("reduce_min", dtypes=ORDERED)(_extreme("ReduceMin"))
-RULES("argmax", dtypes=ORDERED)(_position("ArgMax"))
-RULES("argmin", dtypes=ORDERED)(_position("ArgMin"))
+rule("reduce_prod", "ReduceProd", when=lambda node: node.output.dtype.is_float or not INTEGER_SUMS.applies())(
+    lambda b, x, axes: b.reduce("ReduceProd", x, axes)
+)
+rule("reduce_max", "ReduceMax", ORDERED)(_extreme("ReduceMax"))
+rule("reduce_min", "ReduceMin", ORDERED)(_extreme("ReduceMin"))
+rule("argmax", "ArgMax", ORDERED)(_position("ArgMax"))
+rule("argmin", "ArgMin", ORDERED)(_position("ArgMin"))
+rule("cumsum", "CumSum", WIDE)(lambda b, x, axis: b.CumSum(x, b.size(axis)))
 
 
-@RULES("cumsum", dtypes=WIDE)
-def _cumsum(b: Builder, x: Tensor, axis: int) -> Tensor:
-    if b.dtype is DType.F32:  # PyTorch keeps the running sum in float64.
-        return b.cast(b.CumSum(b.cast(x, DType.F64), b.size(axis)), DType.F32)
-    return b.CumSum(x, b.size(axis))
+def _takes_some(node: ir.Node) -> bool:
+    """TopK's count must be positive."""
+    return not may_be_empty(node.outputs[0].shape[node.attrs["axis"]])
 
 
-@RULES("top_k", dtypes=NUMBERS)
+@rule("top_k", "TopK", NUMBERS, when=_takes_some)
 def _top_k(b: Builder, x: Tensor, axis: int, k: ir.Size, largest: bool) -> Sequence[Tensor]:
     return b.add("TopK", [x, [k]], {"axis": axis, "largest": int(largest)}, results=2)
 
 
-@RULES("sort", dtypes=NUMBERS)
+@rule("sort", "TopK", NUMBERS, when=_takes_some)
 def _sort(b: Builder, x: Tensor, axis: int, descending: bool) -> Sequence[Tensor]:
     return _top_k(b, x, axis, b.node.inputs[0].shape[axis], descending)

@@ -2,16 +2,53 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from exporter import ir
 from exporter.ir.ops.windows import Padding, Steps
+from exporter.passes.broadcasts import unbroadcast
+from exporter.passes.rewrite import Rewritten
 
-from .layers import uncropped_sizes
+from .departures import HIDDEN_ROWS
+from .facts import may_be_empty
+from .reductions import ROW_PEAK
+from .windows import uncropped_sizes
 
 
-def _select(condition: ir.Value, chosen: ir.Value, otherwise: ir.Value) -> ir.Value:
-    return (condition & chosen) | (~condition & otherwise)
+def _select(condition: ir.Value, chosen: ir.Value, otherwise: ir.Value) -> ir.Value | None:
+    return (condition & chosen) | (~condition & otherwise) if chosen.dtype is ir.DType.BOOL else None
+
+
+def _top_k(x: ir.Value, axis: int, k: ir.Size, largest: bool) -> list[ir.Value] | None:
+    """TopK takes at least one element."""
+    if not may_be_empty(k):
+        return None
+    filled = ir.resize_axis(x, axis, ir.smax(x.shape[axis], 1))
+    return [ir.slice_axis(part, axis, 0, k) for part in ir.top_k(filled, axis, ir.smax(k, 1), largest)]
+
+
+def _recurrence(
+    x: ir.Value, hidden: ir.Value, cell: ir.Value, *weights: ir.Value, kind: str
+) -> list[ir.Value]:
+    states, _, last = ir.recurrent_layer(x, hidden[None], cell[None], *weights, kind=kind)
+    return [states, ir.squeeze(last, 0)]
+
+
+def _attention(
+    query: ir.Value, key: ir.Value, value: ir.Value, bias: ir.Value | None = None, *, scale: float
+) -> ir.Value:
+    """In the operands' own type. A half type is scaled first, since the unscaled scores could overflow."""
+    if query.dtype.is_half:
+        query, scale = query * scale, 1
+    scores = ir.attention_scores(query, key, bias, scale)
+    weights = ir.softmax(scores, -1)
+    if HIDDEN_ROWS.applies():
+        return ir.matmul(ir.select(ir.eq(ROW_PEAK(scores), -math.inf), 0, weights), value)
+    if bias is not None:  # The mask alone tells which rows are hidden, and all layers share it.
+        small = bias if (source := unbroadcast(bias)) is None else source
+        weights = ir.select(ir.eq(ir.reduce_max(small, -1, keepdims=True), -math.inf), 0, weights)
+    return ir.matmul(weights, value)
 
 
 def _shift_right(x: ir.Value, amount: ir.Value) -> ir.Value:
@@ -22,7 +59,6 @@ def _shift_right(x: ir.Value, amount: ir.Value) -> ir.Value:
 
 
 def _integer_product(x: ir.Value, axes: tuple[int, ...]) -> ir.Value:
-    """ReduceProd takes integers through float64 and saturates."""
     for axis in reversed(axes):
         (running,) = ir.prefix_scan(lambda a, b: [a * b], [ir.pad_axis(x, axis, 1, 0, 1)], [1], axis)
         x = ir.squeeze(ir.slice_axis(running, axis, x.shape[axis], x.shape[axis] + 1), axis)
@@ -53,9 +89,13 @@ def _conv_transpose(
     return result if bias is None else result + ir.along(bias, 1, x.rank)
 
 
-REWRITES = ir.OpTable[Callable[..., ir.Value | None]](
+REWRITES = ir.OpTable[Callable[..., Rewritten]](
     {
         "select": _select,
+        "top_k": _top_k,
+        "sort": lambda x, axis, descending: _top_k(x, axis, x.shape[axis], descending),
+        "recurrence": _recurrence,
+        "attention": _attention,
         "shift_right": _shift_right,
         "reduce_prod": _integer_product,
         "conv": _conv,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
@@ -31,6 +31,7 @@ class _ProfileFile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     forbidden_ops: _Names = ()
     dtypes: _Names | None = None
     max_rank: Annotated[int, Meta(gt=0, description="a positive integer")] | None = None
+    target_options: Annotated[dict[str, Any], Meta(description="a table of the target's options")] = {}
 
 
 class Profile(_ProfileFile, frozen=True, kw_only=True):

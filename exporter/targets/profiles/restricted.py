@@ -9,15 +9,18 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Hashable, Mapping
 
+import msgspec
 import numpy as np
 
 from exporter import ir
 from exporter.artifact.contents import Content, read_content
+from exporter.departures import Departure, unrecorded
 from exporter.errors import Refusal, UnsupportedError, UsageError
 from exporter.ir import DType, Trait
 from exporter.passes import Pass, run_passes
 from exporter.passes.limits import to_channels_last
 from exporter.passes.rewrite import Rewritten
+from exporter.passes.stored import STORED, weight_of
 from exporter.targets.base import Entry, Target
 
 from .file import Profile
@@ -25,14 +28,19 @@ from .inventory import Operation, is_operation, operations
 
 # These operations often emit nothing, depending on their users, so only the finished module judges them.
 _JUDGED_IN_PLACE = ir.op_names("constant", "broadcast", "reshape")
+_INHERITED = (
+    "module_file", "text_file", "embeds_weights", "folds_weights", "wraps_composites",
+    "has_data_dependent_sizes", "declared_options", "options",
+)  # fmt: skip
 
 
 class Restricted(Target):
     def __init__(self, base: Target, profile: Profile) -> None:
+        self._unconfigured, self._profile = base, profile
+        base = base.with_options(profile.target_options) if profile.target_options else base
         self._base, self.name, self.format = base, profile.name, base.format
-        for name in ("module_file", "text_file", "embeds_weights", "wraps_composites"):
+        for name in _INHERITED:
             setattr(self, name, getattr(base, name))
-        self.has_data_dependent_sizes = base.has_data_dependent_sizes
         self._allowed = None if profile.ops is None else self._operations(profile, profile.ops)
         self._forbidden = self._operations(profile, profile.forbidden_ops)
         ranks = [rank for rank in (base.limits.max_rank, profile.max_rank) if rank is not None]
@@ -48,6 +56,18 @@ class Restricted(Target):
         if unknown := [name for name in names if not is_operation(self.module_file, full[name])]:
             raise UsageError(f"{profile.path}: {self.format} has no operation {unknown[0]!r}")
         return frozenset(full.values())
+
+    def with_options(self, given: Mapping[str, object]) -> Target:
+        merged = {**self._profile.target_options, **given}
+        return Restricted(self._unconfigured, msgspec.structs.replace(self._profile, target_options=merged))
+
+    def lacks_for(self, departure: Departure) -> str:
+        dtypes = {dtype.value: dtype in self.limits.dtypes for dtype in DType}
+        needed = departure.needs.get(self.format, ())
+        return next((name for name in needed if not dtypes.get(name, self._has(name))), "")
+
+    def _has(self, name: str) -> bool:
+        return name not in self._forbidden and (self._allowed is None or name in self._allowed)
 
     def early_passes(self) -> list[Pass]:
         return self._base.early_passes()
@@ -65,7 +85,7 @@ class Restricted(Target):
 
     def why_not(self, node: ir.Node) -> str:
         lacking = self._base.supports(node) and self._obstacle(node)
-        return f"{self.name} has no {lacking}" if lacking else ""
+        return f"{self.name} has no {lacking}" if lacking else self._base.why_not(node)
 
     def notices(self, graph: ir.Graph) -> list[str]:
         return [f"restricted by the profile {self.name}", *self._base.notices(graph)]
@@ -88,7 +108,7 @@ class Restricted(Target):
 
     def _lacking(self, operation: Operation, any_rank: bool = False) -> str:
         name, limits = operation.name, self.limits
-        if name in self._forbidden or (self._allowed is not None and name not in self._allowed):
+        if not self._has(name):
             return name
         for rank, dtype in operation.results:
             if dtype is DType.I8 and DType.U8 in limits.dtypes:  # Some dialects have one type for both.
@@ -102,11 +122,11 @@ class Restricted(Target):
 
     def _obstacle(self, node: ir.Node) -> str:
         """What the node's translation uses that the profile lacks."""
-        if node.op.name in _JUDGED_IN_PLACE:
+        if node.op.name in _JUDGED_IN_PLACE or node.op is STORED:
             return ""
         constants = [_small_constant(value) for value in node.inputs]
         operands = [
-            (value.type, None if c is None else c.tobytes())
+            (value.type, None if c is None else c.tobytes(), bool(weight_of(value)))
             for value, c in zip(node.inputs, constants, strict=True)
         ]
         key = (
@@ -122,16 +142,22 @@ class Restricted(Target):
 
     def _emitted_alone(self, node: ir.Node, constants: list[np.ndarray | None]) -> list[Operation]:
         graph = ir.Graph(_scope_of(node))
+
+        def stand_in(value: ir.Value, number: np.ndarray | None) -> ir.Value:
+            if weight := weight_of(value):
+                return STORED(weight=weight)
+            if number is not None:
+                return ir.constant(number)
+            return graph.add_input(value.type, f"x{len(graph.inputs)}")
+
         with ir.building(graph):
-            operands = [
-                graph.add_input(value.type, f"x{place}") if array is None else ir.constant(array)
-                for place, (value, array) in enumerate(zip(node.inputs, constants, strict=True))
-            ]
-            graph.outputs = ir.as_values(node.op(*operands, **node.attrs))
+            graph.outputs = ir.as_values(node.op(*map(stand_in, node.inputs, constants), **node.attrs))
         graph = to_channels_last(graph) if self.limits.channels_last else graph
         try:
-            graph = run_passes(self._base.late_passes(frozenset()), graph)
-            return self._listed(self._base.emit(Entry(graph, [f"y{at}" for at in range(len(graph.outputs))])))
+            with unrecorded():
+                graph = run_passes(self._base.late_passes(frozenset()), graph)
+                names = [f"y{at}" for at in range(len(graph.outputs))]
+                return self._listed(self._base.emit(Entry(graph, names)))
         except ir.IRError:  # The node needs a size from another tensor, or has a rank that will change.
             return []
 

@@ -14,6 +14,7 @@ from exporter.targets.mlir import ModuleBuilder, widened
 from . import forms
 from .composites import wrap_composites
 from .emitter import Emitter
+from .portable import PORTABLE_FILE, VERSION, serialize
 from .rules import RULES
 
 __all__ = ["TARGET"]
@@ -22,9 +23,10 @@ __all__ = ["TARGET"]
 class StableHLO(Target):
     name = "stablehlo"
     wraps_composites = True
+    declared_options = (VERSION,)
 
     def early_passes(self) -> list[Pass]:
-        return [passes.FUSE]
+        return [passes.FUSE, passes.SLICE_WINDOWS]
 
     def late_passes(self, keep: frozenset[str]) -> list[Pass]:
         return [
@@ -43,7 +45,9 @@ class StableHLO(Target):
     def emit(self, entry: Entry) -> dict[str, Content]:
         with ModuleBuilder() as builder:
             Emitter(builder, RULES, {}).main(entry)
-            return {self.module_file: builder.text()}
+            text = builder.text()
+        version = self.options[VERSION]
+        return {self.module_file: text} | ({PORTABLE_FILE: serialize(text, version)} if version else {})
 
 
 TARGET = StableHLO()

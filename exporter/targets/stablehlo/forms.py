@@ -5,19 +5,37 @@ from __future__ import annotations
 import math
 
 from exporter import ir, passes
+from exporter.departures import Reproducer, for_xla
 from exporter.ir import DType, TensorType
-from exporter.ir.ops.windows import Padding
+from exporter.ir.ops.windows import Padding, Steps
+from exporter.passes.casts import goes_by_int32
 from exporter.passes.elementwise_groups import broadcast_source
 from exporter.passes.folding import splat_of
 from exporter.passes.rewrite import Rewritten
 from exporter.passes.simplify import simplify
+from exporter.passes.single_element_windows import SINGLE_WINDOWS
 from exporter.targets.mlir import NativeOp, RuleTable, power, widened
 
 from .dots import dot_general
 
+ROUNDED_QUOTIENTS = for_xla(
+    "rounded-quotients",
+    "With its default flags, XLA multiplies by the reciprocal of a constant or broadcast divisor.",
+    "An `optimization_barrier` on the divisor of a quotient that is then rounded.",
+    "`floor(41 / 41)` is 0 on XLA with its default flags",
+    needs={"stablehlo": ["stablehlo.optimization_barrier"]},
+    reproducer=Reproducer(
+        "stablehlo",
+        "lambda x: (x / 41).floor()",
+        "tensor([41.0, 82.0])",
+        options={"xla_disable_hlo_passes": ""},
+    ),
+)
+
 BARRIER = NativeOp("barrier")
 BROADCAST_IN_DIM = NativeOp("broadcast_in_dim")
 CONVOLUTION = NativeOp("convolution")
+CROP = NativeOp("crop")
 REDUCE_WINDOW = NativeOp("reduce_window")
 SPLAT = NativeOp("splat")
 
@@ -50,10 +68,11 @@ def _broadcast(node: ir.Node, x: ir.Value, shape: ir.Shape) -> Rewritten:
 
 @FORMS("floor", "ceil", "round")
 def _round(node: ir.Node, x: ir.Value, **attrs: ir.Attribute) -> Rewritten:
-    """XLA multiplies by the reciprocal of a constant or broadcast divisor, so floor(41 / 41) would be 0."""
     division = x.made_by("div")
     source = division.inputs[1].node if division else None
     if division is None or source is None or not source.is_a("constant", "splat", "broadcast_in_dim"):
+        return None
+    if not ROUNDED_QUOTIENTS.applies():
         return None
     dividend, divisor = division.inputs
     return node.op(dividend / BARRIER(divisor, result=divisor.type), **attrs)
@@ -63,9 +82,26 @@ def _round(node: ir.Node, x: ir.Value, **attrs: ir.Attribute) -> Rewritten:
 def _convert(node: ir.Node, x: ir.Value, dtype: DType) -> Rewritten:
     if dtype is DType.BOOL:
         return ir.ne(x, 0)
-    if x.dtype.is_float and dtype.is_integer and dtype.bits < 32:  # Wraps as PyTorch does; XLA would clamp.
+    if goes_by_int32(x.dtype, dtype):
         return ir.convert(ir.convert(x, DType.I32), dtype)
     return _round(node, x, dtype=dtype) if x.dtype.is_float and dtype.is_integer else None
+
+
+# StableHLO's specification has no slice with dynamic bounds and sizes, but `dynamic_pad` can crop.
+@FORMS("slice")
+def _slice(node: ir.Node, x: ir.Value, starts: ir.Shape, limits: ir.Shape, steps: Steps) -> Rewritten:
+    if ir.is_static((*starts, *limits)):
+        return None
+    shape = node.output.shape
+    for axis, step in enumerate(steps):
+        if step != 1:
+            x = ir.take(x, ir.iota(shape[axis]) * step + starts[axis], axis)
+    lows = tuple(-start if step == 1 else 0 for start, step in zip(starts, steps, strict=True))
+    highs = tuple(size - have - low for size, have, low in zip(shape, x.shape, lows, strict=True))
+    if x.shape == shape and all(low == 0 for low in lows):
+        return x
+    amounts = {"low": lows, "high": highs, "interior": (0,) * x.rank}
+    return CROP(x, ir.constant(0, x.dtype), **amounts, result=node.output.type)
 
 
 @FORMS("iota")
@@ -155,8 +191,9 @@ def _conv(
 ) -> ir.Value:
     shape, layouts, dilations = node.output.shape, ("b, f", "o, i"), geometry["dilations"]
     axes = zip(x.shape[2:], weight.shape[2:], shape[2:], geometry["padding"], dilations, strict=True)
-    # IREE cannot compile a single window that leaves elements over.
     padding = tuple((low, (k - 1) * d + 1 - n - low if m == 1 else high) for n, k, m, (low, high), d in axes)
+    if padding != geometry["padding"] and not SINGLE_WINDOWS.applies():
+        padding = geometry["padding"]
     steps = {"window_strides": geometry["strides"], "rhs_dilation": dilations}
     wide = _convolve(x, weight, shape, layouts, padding=padding, steps=steps, groups=(groups, 1))
     return _finish(node, wide, *bias)

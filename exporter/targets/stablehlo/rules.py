@@ -14,6 +14,7 @@ from exporter.targets.mlir import REDUCTIONS, RuleTable
 
 from .composites import Decomposition
 from .emitter import Emitter
+from .forms import CROP
 
 RULES = RuleTable()
 
@@ -93,27 +94,22 @@ def _concat(e: Emitter, node: Node, *parts: mlir.Value, axis: int) -> mlir.Value
     return e.op("concatenate", node.output, *parts, dimension=e.builder.integer(axis))
 
 
-def _sized(
-    e: Emitter, node: Node, names: tuple[str, str], *operands: mlir.Value, **sizes: Shape
-) -> mlir.Value:
-    """An operation that takes fixed sizes as attributes, or its twin that takes them as operands."""
-    if all(map(ir.is_static, sizes.values())):
-        return e.op(names[0], node.output, *operands, **{k: e.builder.integers(v) for k, v in sizes.items()})
-    return e.op(names[1], node.output, *operands, *map(e.sizes, sizes.values()))
-
-
 @RULES("slice")
 def _slice(e: Emitter, node: Node, x: mlir.Value, starts: Shape, limits: Shape, steps: Shape) -> mlir.Value:
-    names = ("slice", "real_dynamic_slice")
-    return _sized(e, node, names, x, start_indices=starts, limit_indices=limits, strides=steps)
+    bounds = {"start_indices": starts, "limit_indices": limits, "strides": steps}
+    return e.op(
+        "slice", node.output, x, **{name: e.builder.integers(sizes) for name, sizes in bounds.items()}
+    )
 
 
-@RULES("pad")
+@RULES("pad", CROP.name)
 def _pad(
-    e: Emitter, node: Node, x: mlir.Value, fill: mlir.Value, low: Shape, high: Shape, interior: Shape
+    e: Emitter, node: Node, *operands: mlir.Value, low: Shape, high: Shape, interior: Shape, **_: ir.Attribute
 ) -> mlir.Value:
     amounts = {"edge_padding_low": low, "edge_padding_high": high, "interior_padding": interior}
-    return _sized(e, node, ("pad", "dynamic_pad"), x, fill, **amounts)
+    if not ir.is_static((*low, *high)):
+        return e.op("dynamic_pad", node.output, *operands, *map(e.sizes, amounts.values()))
+    return e.op("pad", node.output, *operands, **{k: e.builder.integers(v) for k, v in amounts.items()})
 
 
 @RULES(*REDUCTIONS)

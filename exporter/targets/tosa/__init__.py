@@ -19,7 +19,7 @@ from exporter.targets.translate import unrolling
 
 from . import windows
 from .emitter import Emitter
-from .rules import DTYPES, LARGEST_BYTES, RULES
+from .rules import DEEPEST_NESTING, DTYPES, LARGEST_BYTES, RULES, nesting
 
 __all__ = ["TARGET"]
 
@@ -32,7 +32,7 @@ def _random_bits(key: ir.Value, **attrs: ir.Attribute) -> Rewritten:
 
 
 def _tanh(x: ir.Value) -> ir.Value:
-    """TOSA bounds the error of its tanh only absolutely, so near zero this takes the Taylor series."""
+    """The Taylor series near zero."""
     square = x * x
     series = (((square * (62 / 2835) - 17 / 315) * square + 2 / 15) * square - 1 / 3) * square * x + x
     return ir.select(square < 1 / 16, series, PLAIN_TANH(x))
@@ -60,6 +60,7 @@ class Tosa(Target):
     def early_passes(self) -> list[Pass]:
         return [
             unrolling(_MOST_UNROLLED_NODES),
+            passes.SLICE_WINDOWS,
             passes.UNSHARE_PREFIXES,
             passes.VARY_TERMS,
             passes.MARK_ROW_WRITES,
@@ -75,6 +76,8 @@ class Tosa(Target):
         return rule(*node.inputs, **node.attrs) if rule else None
 
     def why_not(self, node: ir.Node) -> str:
+        if nesting(node) > DEEPEST_NESTING:
+            return f"TOSA's level 8K nests at most {DEEPEST_NESTING} branches and loops"
         return "a TOSA tensor holds less than 2 GiB" if _is_too_large(node) else ""
 
     def notices(self, graph: ir.Graph) -> list[str]:

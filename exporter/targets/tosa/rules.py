@@ -9,14 +9,17 @@ from iree.compiler import ir as mlir
 
 from exporter import ir
 from exporter.ir import DType, Node
+from exporter.passes.fallbacks.angles import LARGE_ANGLES
 from exporter.passes.fallbacks.weaker import PLAIN_POW, PLAIN_TANH, RECIPROCAL, SMALL_SIN, WHOLE_TO_INT
 from exporter.passes.folding import splat_of
 from exporter.targets.mlir import RuleTable
+from exporter.targets.rules import Condition
 
+from .departures import INFINITE_EXTREMES, SMALL_TANH
 from .emitter import Emitter, Tensor
 
 # The limits of level 8K.
-MOST_OPERANDS, LARGEST_BYTES = 64, 2**31 - 1
+MOST_OPERANDS, LARGEST_BYTES, DEEPEST_NESTING = 64, 2**31 - 1, 6
 
 FLOATS = frozenset({DType.F32, DType.F16, DType.BF16})
 NUMBERS = FLOATS | {DType.I32}
@@ -26,11 +29,13 @@ DTYPES = FLOATS | _INTEGERS | {DType.BOOL}
 RULES = RuleTable()
 
 
-def _direct(name: str, operation: str, dtypes: Collection[DType], swapped: bool = False) -> None:
+def _direct(
+    name: str, operation: str, dtypes: Collection[DType], swapped: bool = False, when: Condition | None = None
+) -> None:
     def emit(e: Emitter, node: Node, *operands: Tensor) -> Tensor:
         return e.elementwise(operation, node.output.dtype, *operands[:: -1 if swapped else 1])
 
-    RULES(name, dtypes=dtypes)(emit)
+    RULES(name, dtypes=dtypes, when=when)(emit)
 
 
 for _name in ("exp", "log", "rsqrt", "erf", "floor", "ceil"):
@@ -38,7 +43,9 @@ for _name in ("exp", "log", "rsqrt", "erf", "floor", "ceil"):
 for _name in ("add", "sub", "abs", "maximum", "minimum"):
     _direct(_name, _name, NUMBERS)
 _direct("logistic", "sigmoid", FLOATS)
-_direct("tanh", "tanh", FLOATS - {DType.F32})
+_direct("tanh", "tanh", FLOATS, when=lambda node: node.output.dtype.is_half or not SMALL_TANH.applies())
+for _name in ("sin", "cos"):
+    _direct(_name, _name, FLOATS, when=lambda node: not LARGE_ANGLES.applies())
 _direct(RECIPROCAL.name, "reciprocal", FLOATS)
 _direct(PLAIN_TANH.name, "tanh", FLOATS)
 _direct(SMALL_SIN.name, "sin", FLOATS)
@@ -153,8 +160,7 @@ def _reduce(e: Emitter, node: Node, x: Tensor, axes: tuple[int, ...]) -> Tensor:
 
     name = "reduce_product" if node.is_a("reduce_prod") else node.op.name
     result = reduced(name, x)
-    if node.is_a("reduce_max", "reduce_min") and x.dtype.is_float:
-        # MLIR's lowering starts from the most extreme finite number, and so never gives an infinity.
+    if node.is_a("reduce_max", "reduce_min") and x.dtype.is_float and INFINITE_EXTREMES.applies():
         edge = x.dtype.identity(node.op.combine)
         only_edges = reduced("reduce_all", e.elementwise("equal", DType.BOOL, x, e.like(x, edge)))
         result = e.elementwise("select", x.dtype, only_edges, e.like(result, edge), result)
@@ -220,8 +226,14 @@ def _matmul(e: Emitter, node: Node, *operands: Tensor) -> Tensor:
     return e.reshape(e.cast(product, left.dtype), node.output.shape)
 
 
+def nesting(node: Node) -> int:
+    """How many branches and loops lie in one another, this node included."""
+    inner = (nesting(other) for region in node.regions for other in region.nodes)
+    return 1 + max(inner, default=0) if node.regions else 0
+
+
 def _fits_a_region(node: Node) -> bool:
-    return max(len(node.inputs), len(node.outputs)) <= MOST_OPERANDS
+    return max(len(node.inputs), len(node.outputs)) <= MOST_OPERANDS and nesting(node) <= DEEPEST_NESTING
 
 
 def _region(e: Emitter, region: mlir.Region, graph: ir.Graph, passed_on: int | None = None) -> None:

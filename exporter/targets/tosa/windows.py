@@ -14,6 +14,7 @@ from exporter.ir.ops.windows import Padding, Steps
 from exporter.passes.folding import splat_of
 from exporter.passes.limits.layout import CHANNELS_LAST
 
+from .departures import INFINITE_EXTREMES
 from .emitter import Emitter, Tensor
 from .rules import FLOATS, RULES
 
@@ -164,7 +165,7 @@ def _max_pool(e: Emitter, node: Node, x: Tensor, window: ir.Shape, **_: ir.Attri
         return _result(e, node, "max_pool2d", x, kernel=_integers(e, window), pad=pad)
 
     result, relu = pooled(x), node.inputs[0].made_by("maximum")
-    if relu and any(splat_of(operand) == 0 for operand in relu.inputs):
+    if (relu and any(splat_of(operand) == 0 for operand in relu.inputs)) or not INFINITE_EXTREMES.applies():
         return result
     # As in a reduction, a window of minus infinity would come out finite. A second pool finds those.
     is_edge = e.elementwise("equal", DType.BOOL, x, e.like(x, -math.inf))

@@ -25,26 +25,26 @@ def broadcasting(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return (a.compact, b) if a.source and not b.source else (a, b.compact)
 
 
-def _plain(e: Emitter, name: str, a: Tensor, b: Tensor | float) -> Tensor:
+def plain_comparison(e: Emitter, name: str, a: Tensor, b: Tensor | float) -> Tensor:
     if isinstance(b, Tensor):
         return e.op("Compare", a.shape, *broadcasting(a, b), mode=_MODES[name])
     return e.op("CompareConst", a.shape, a, mode=_MODES[name], const_val=b, inversed=False)
 
 
 def negation(e: Emitter, test: Tensor) -> Tensor:
-    return _plain(e, "eq", test, 0.0)
+    return plain_comparison(e, "eq", test, 0.0)
 
 
 def is_number(e: Emitter, x: Tensor) -> Tensor:
-    return _plain(e, "ge", x, -math.inf)
+    return plain_comparison(e, "ge", x, -math.inf)
 
 
 def _with_number(e: Emitter, name: str, x: Tensor, number: float, whole: bool) -> Tensor:
     if name in _EQUALITIES and number == 0:
-        return _plain(e, name, e.op("Abs", x.shape, x), 0.0)
+        return plain_comparison(e, name, e.op("Abs", x.shape, x), 0.0)
     if name in _LESS and not whole:
-        return _plain(e, _MIRRORED[name], e.op("MulConst", x.shape, x, const_val=-1.0), -number)
-    return _plain(e, name, x, number)
+        return plain_comparison(e, _MIRRORED[name], e.op("MulConst", x.shape, x, const_val=-1.0), -number)
+    return plain_comparison(e, name, x, number)
 
 
 def compare(e: Emitter, name: str, a: Tensor, b: Tensor | float, whole: bool = False) -> Tensor:
@@ -56,16 +56,16 @@ def compare(e: Emitter, name: str, a: Tensor, b: Tensor | float, whole: bool = F
     if a.number is not None or (name in _LESS and not whole):
         return compare(e, _MIRRORED[name], b, a, whole)
     if whole and name not in _EQUALITIES:
-        return _plain(e, name, a, b)
+        return plain_comparison(e, name, a, b)
     if name == "ge":
-        return e.op("Mul", a.shape, _plain(e, "ge", a, b), _plain(e, "le", b, a))
+        return e.op("Mul", a.shape, plain_comparison(e, "ge", a, b), plain_comparison(e, "le", b, a))
     if a is b and name != "gt":
         return is_number(e, a) if name == "eq" else negation(e, is_number(e, a))
     by_difference = _with_number(e, name, e.op("Sub", a.shape, *broadcasting(a, b)), 0.0, whole)
     if whole or name == "gt":
         return by_difference
     # The difference of equal infinities is NaN.
-    return e.op("Max" if name == "eq" else "Mul", a.shape, by_difference, _plain(e, name, a, b))
+    return e.op("Max" if name == "eq" else "Mul", a.shape, by_difference, plain_comparison(e, name, a, b))
 
 
 def where(e: Emitter, test: Tensor, chosen: Tensor | float, otherwise: Tensor | float) -> Tensor:

@@ -10,7 +10,8 @@ from exporter.passes.folding import splat_of
 from exporter.passes.rewrite import Rewritten
 from exporter.targets.mlir import RuleTable
 
-from .comparisons import broadcasting, compare, is_number, negation, where
+from .comparisons import broadcasting, compare, is_number, negation, plain_comparison, where
+from .departures import COMPARED_NAN, LOST_NAN
 from .emitter import Emitter, Tensor
 from .integers import NOT_INTEGERS, NOT_SMALL_INTEGERS, WHOLE, is_exact_conversion
 
@@ -97,8 +98,9 @@ def _or(e: Emitter, node: ir.Node, a: Tensor, b: Tensor) -> Tensor:
 
 @RULES("maximum", "minimum")
 def _extreme(e: Emitter, node: ir.Node, a: Tensor, b: Tensor) -> Tensor:
-    """top.Max, top.Min and top.Relu can lose a NaN."""
-    if not node.output.dtype.is_float:
+    if not (node.output.dtype.is_float and LOST_NAN.applies()):
+        if node.is_a("maximum") and node.output.dtype.is_float and b.number == 0:
+            return e.op("Relu", a.shape, a)
         return e.op("Max" if node.is_a("maximum") else "Min", a.shape, *broadcasting(a, b))
     if a.number is not None:
         a, b = b, a
@@ -112,6 +114,9 @@ def _compare(e: Emitter, node: ir.Node, a: Tensor, b: Tensor) -> Tensor:
     name, dtype = node.op.name, node.inputs[0].dtype
     if dtype is ir.DType.BOOL:
         return e.op("Compare", a.shape, *broadcasting(a, b), mode="Equal" if node.is_a("eq") else "NotEqual")
+    is_single = b.number is not None and (node.is_a("gt", "ge") or (node.is_a("eq", "ne") and b.number != 0))
+    if dtype.is_float and not is_single and not COMPARED_NAN.applies():
+        return plain_comparison(e, name, a, b if b.number is None else b.number)
     return compare(e, name, a, b, whole=dtype.is_integer)
 
 

@@ -12,6 +12,7 @@ from exporter.passes.rewrite import Rewritten
 from exporter.targets.mlir import RuleTable
 
 from .comparisons import compare, is_number, negation, where
+from .departures import LOST_NAN
 from .emitter import Emitter, Tensor
 from .integers import NOT_INTEGERS, NOT_SMALL_INTEGERS, is_exact_sum
 from .movement import reshape, transpose
@@ -54,7 +55,9 @@ def _reduce(e: Emitter, mode: str, x: Tensor, axes: tuple[int, ...]) -> Tensor:
 def _mended(
     e: Emitter, x: Tensor, result: Tensor, identity: float, any_of: Callable[[Tensor], Tensor]
 ) -> Tensor:
-    """The dialect's maxima and minima skip NaN, and start from the last finite number."""
+    """The extreme, with its NaN and its infinite identity restored."""
+    if not LOST_NAN.applies():
+        return result
     result = where(e, any_of(compare(e, "ne", x, identity)), result, identity)
     return where(e, any_of(negation(e, is_number(e, x))), math.nan, result)
 

@@ -1,7 +1,8 @@
 import pytest
 
+from exporter._support.settings import choice, parse_options
 from exporter.errors import UsageError
-from exporter.runtimes.options import THREADS, TIMEOUT, choice, parse_options
+from exporter.runtimes.options import THREADS, TIMEOUT
 
 MODE = choice("mode", ["F32", "BF16"])
 DECLARED = [THREADS, TIMEOUT, MODE]

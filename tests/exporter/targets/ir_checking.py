@@ -1,6 +1,6 @@
 """Runs IR-level cases on a target and a runtime, and compares the results with the IR's interpreter."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from exporter.artifact.contents import Artifact
 from exporter.artifact.manifest import Manifest, SymbolSpec, TensorSpec
 from exporter.ir import DType
 from exporter.ir.sizes import to_json
+from exporter.passes.halves import has_halves
 from exporter.targets.base import Entry
 from exporter.targets.translate import legalization
 
@@ -70,8 +71,8 @@ def graph_of(cases):
     return graph, owners
 
 
-def legalize_for(target, graph, keep=()):
-    return passes.run_passes(legalization(target, keep), graph)
+def legalize_for(target, graph, keep=(), embedded=None):
+    return passes.run_passes(legalization(target, keep, embedded=embedded), graph)
 
 
 def emit(target, legal, names, keep=(), **entry):
@@ -86,7 +87,7 @@ def artifact_of(target, graph, keep=(), **entry):
     def spec(name, role, value):
         return TensorSpec(name, role, value.dtype.value, tuple(map(to_json, value.shape)))
 
-    legal = legalize_for(target, passes.optimize(graph), keep)
+    legal = legalize_for(target, passes.optimize(graph), keep, entry.get("embedded"))
     names = [f"y{index}" for index in range(len(graph.outputs))]
     files = emit(target, legal, names, keep, **entry)
     inputs = [spec(it.name, "input", it) for it in legal.inputs if it.name not in entry.get("embedded", ())]
@@ -95,7 +96,7 @@ def artifact_of(target, graph, keep=(), **entry):
     manifest = Manifest(
         target.name, "forward", target.module_file, tuple(inputs), tuple(outputs), None, None, symbols
     )
-    return Artifact(manifest, files, {})
+    return Artifact(replace(manifest, half_arithmetic=has_halves(legal)), files, {})
 
 
 def difference(actual, expected, exact=False):

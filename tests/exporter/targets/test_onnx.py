@@ -14,7 +14,7 @@ from tests.exporter.targets import ir_cases
 from tests.exporter.targets.ir_cases import BF16, BOOL, CASES, F32, I64, artifact_of
 
 TARGET = get_target("onnx")
-ORT, REFERENCE = (get_runtime(name, "onnx") for name in runtimes_for(TARGET.name))
+ORT, REFERENCE, OPENVINO = (get_runtime(name, "onnx") for name in runtimes_for(TARGET.name))
 
 
 def graph_of(function, **types):

@@ -8,8 +8,7 @@ from exporter import ir
 from exporter.frontend.lowering.fitting import piecewise, special
 from exporter.frontend.lowering.registry import aten, pointwise, prims
 from exporter.ir import Value
-
-from .transcendental import odd
+from exporter.ir.ops.formulas import odd
 
 # Within this distance of a probability of one half, the quantile is nearly linear.
 _CENTRE = 0.35

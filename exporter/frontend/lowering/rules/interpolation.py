@@ -14,6 +14,7 @@ from exporter.frontend.capture.kernels import RESIZES
 from exporter.frontend.lowering.driver import Site
 from exporter.frontend.lowering.registry import aten, rule, widened
 from exporter.ir import DType, Size, Value
+from exporter.ir.ops.resize import cubic_kernel
 
 
 @dataclass(frozen=True)
@@ -121,12 +122,6 @@ Taps = Callable[[_Axis, DType], tuple[Value, Value] | None]
 
 def _linear_taps(axis: _Axis, dtype: DType) -> tuple[Value, Value] | None:
     return None if axis.keeps_size else ir.linear_taps(axis.sources(dtype), axis.old)
-
-
-def cubic_kernel(distance: Value, sharpness: float = -0.75) -> Value:
-    inner = (distance * (sharpness + 2) - (sharpness + 3)) * distance * distance + 1
-    outer = (distance - 1) * (distance - 2) * (distance - 2) * sharpness
-    return ir.select(distance < 1, inner, ir.select(distance >= 2, 0, outer))
 
 
 def _cubic_taps(axis: _Axis, dtype: DType) -> tuple[Value, Value]:

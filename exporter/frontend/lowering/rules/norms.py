@@ -8,6 +8,7 @@ from typing import Any
 from exporter import ir
 from exporter.frontend.lowering.registry import aten, widened
 from exporter.ir import Size, TensorType, Value
+from exporter.ir.ops.layers import by_group
 
 
 def _or_filled(x: Value | None, shape: Sequence[Size], fill: float, like: Value) -> Value:
@@ -51,21 +52,13 @@ def _other_axes(x: Value) -> list[int]:
     return [0, *range(2, x.rank)]
 
 
-def _grouped(x: Value, groups: int) -> Value:
-    return ir.reshape(x, (x.shape[0], groups, x.shape[1] // groups * ir.product(x.shape[2:])))
-
-
 @widened(aten.native_group_norm)
 def group_norm(x: Value, weight: Value | None, bias: Value | None, *rest: Any) -> Any:
     groups, epsilon = rest[-2:]
-    mean, variance = ir.moments(_grouped(x, groups), 2)
+    mean, variance = ir.moments(by_group(x, groups), 2)
+    scale, shift = _or_filled(weight, x.shape[1:2], 1, x), _or_filled(bias, x.shape[1:2], 0, x)
     inverse = ir.rsqrt(variance + epsilon)
-    unit = ir.reshape((_grouped(x, groups) - mean) * inverse, x.shape)
-    return (
-        unit * _per_channel(weight, x) + _per_channel(bias, x, 0),
-        ir.squeeze(mean, 2),
-        ir.squeeze(inverse, 2),
-    )
+    return ir.group_norm(x, scale, shift, groups, epsilon), ir.squeeze(mean, 2), ir.squeeze(inverse, 2)
 
 
 @widened(aten.native_group_norm_backward)
@@ -73,8 +66,8 @@ def group_norm_backward(
     grad: Value, x: Value, mean: Value, inverse: Value, weight: Value | None, *rest: Any
 ) -> Any:
     groups, wanted = rest[-2:]
-    unit = (_grouped(x, groups) - mean[..., None]) * inverse[..., None]
-    for_input = _input_grad(_grouped(grad * _per_channel(weight, x), groups), unit, inverse[..., None], [2])
+    unit = (by_group(x, groups) - mean[..., None]) * inverse[..., None]
+    for_input = _input_grad(by_group(grad * _per_channel(weight, x), groups), unit, inverse[..., None], [2])
     for_weight = ir.reduce_sum(grad * ir.reshape(unit, x.shape), _other_axes(x))
     return _only(wanted, ir.reshape(for_input, x.shape), for_weight, ir.reduce_sum(grad, _other_axes(x)))
 

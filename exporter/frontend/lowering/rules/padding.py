@@ -15,20 +15,9 @@ def _by_axis(x: Value, amounts: Sequence[Size]) -> Iterator[tuple[int, Size, Siz
 
 def _pad(reflect: bool) -> Callable[..., Value]:
     def lower(x: Value, amounts: Sequence[Size]) -> Value:
-        for axis, low, high in _by_axis(x, amounts):
-            size, before, after = x.shape[axis], ir.smax(low, 0), ir.smax(high, 0)
-            if reflect:
-                left, right = (
-                    ir.reverse(ir.slice_axis(x, axis, start, start + count), [axis])
-                    for start, count in ((1, before), (size - 1 - after, after))
-                )
-            else:
-                left, right = (
-                    ir.broadcast(ir.slice_axis(x, axis, start, start + 1), ir.replaced(x.shape, axis, count))
-                    for start, count in ((0, before), (size - 1, after))
-                )
-            x = ir.pad_axis(ir.concat([left, x, right], axis), axis, low - before, high - after)
-        return x
+        lows, highs = ([*[0] * (x.rank - len(side)), *side[::-1]] for side in (amounts[::2], amounts[1::2]))
+        x = ir.pad_edges(x, [ir.smax(low, 0) for low in lows], [ir.smax(high, 0) for high in highs], reflect)
+        return ir.pad(x, [ir.smin(low, 0) for low in lows], [ir.smin(high, 0) for high in highs], 0)
 
     return lower
 

@@ -1,0 +1,165 @@
+"""Where the onnx target departs from the plainest form."""
+
+from __future__ import annotations
+
+from exporter.departures import ExactnessRule, Reproducer, for_onnxruntime, for_openvino
+
+
+def _needs(names: str) -> dict[str, list[str]]:
+    return {"onnx": names.split()}
+
+
+NAN_IN_MAXIMUM = ExactnessRule(
+    "nan-in-maximum",
+    "ONNX does not say what `Relu`, `Clip`, `Max`, `Min`, `HardSigmoid` and `Sign` give for NaN.",
+    "`IsNaN` and `Where`. An activation directly behind a convolution, a product or a norm stays as it is, "
+    "since engines fuse the two.",
+    "ReLU, `clamp`, `maximum`, `minimum` and `sign` of NaN are as the engine decides (OpenVINO's ReLU gives 0)",
+    needs=_needs("IsNaN Where"),
+)
+NAN_IN_SORT = ExactnessRule(
+    "nan-in-sort",
+    "ONNX does not say where `TopK` puts NaN.",
+    "One `TopK` for the numbers, one for NaN and infinity, and one that joins the two.",
+    "`sort` and `topk` put NaN where the engine decides",
+    needs=_needs("IsNaN Where Less Greater Concat Cast GatherElements"),
+)
+REPEATED_INDICES = ExactnessRule(
+    "repeated-indices",
+    "ONNX forbids a repeated index in a scatter that has no reduction.",
+    "A scatter that finds the last update of each element, and a gather, unless no index can repeat.",
+    "an assignment at a repeated index is undefined",
+    needs=_needs("ScatterElements Gather GatherElements Where Less Max Expand"),
+)
+FAR_GRID_POINTS = ExactnessRule(
+    "far-grid-points",
+    "ONNX does not say what `GridSample` gives at a point that is infinite or NaN.",
+    "A finite grid for `GridSample`, and a selection of PyTorch's result at the other points.",
+    "`grid_sample` at an infinite or NaN point is as the engine decides",
+    needs=_needs("Abs Less IsNaN Where Clip Max Min Cast ReduceMin Greater Reshape"),
+)
+MISSING_KERNELS = for_onnxruntime(
+    "missing-kernels",
+    "ONNX Runtime lacks many kernels for float64 and for narrow integers.",
+    "Casts to int32 around the operator, or its expansion into simpler operators.",
+    "ONNX Runtime cannot load some operators on float64 and on narrow integers",
+    needs=_needs("Cast"),
+    reproducer=Reproducer("onnx", "nn.Conv1d(2, 2, 2).double()", "torch.randn(1, 2, 4).double()"),
+)
+NAN_IN_EXTREMES = for_onnxruntime(
+    "nan-in-extremes",
+    "ONNX Runtime's `ReduceMax`, `ReduceMin`, `ArgMax`, `ArgMin`, `MaxPool` and scatters skip NaN.",
+    "A sum or an average of the same elements, which carries the NaN.",
+    "`max`, `min`, `argmax`, `argmin`, max pooling and `scatter_reduce` skip NaN",
+    needs=_needs("Abs ReduceSum AveragePool IsNaN Where Min Add Cast Less"),
+    reproducer=Reproducer(
+        "onnx", "lambda x: (x.amax(2), torch.max_pool1d(x, 2))", "tensor([[[1.0, nan, nan, 2.0]]])"
+    ),
+)
+INFINITE_POOLS = for_onnxruntime(
+    "infinite-pools",
+    "ONNX Runtime's `MaxPool` starts from the lowest finite number.",
+    "A second pool, of halved elements, except after a ReLU.",
+    "the max pool of a window of -inf is the lowest finite number",
+    needs=_needs("Mul Less Where"),
+    reproducer=Reproducer("onnx", "nn.MaxPool2d(2)", "torch.full((1, 16, 2, 2), -inf)"),
+)
+SIGMOID_TAIL = for_onnxruntime(
+    "sigmoid-tail",
+    "ONNX Runtime's `Sigmoid` has an absolute error of 1e-7, so its small results have no correct digit.",
+    "`1 / (1 + exp(-x))`, except in a SiLU that only feeds products and convolutions.",
+    "`sigmoid` and SiLU far below zero have an absolute error of 1e-7",
+    needs=_needs("Neg Exp Add Reciprocal"),
+    reproducer=Reproducer("onnx", "lambda x: x.sigmoid().log()", "tensor([-20.0, -5.0])"),
+)
+ELU_NEAR_ZERO = for_onnxruntime(
+    "elu-near-zero",
+    "ONNX Runtime's `Elu` subtracts 1 from an exponential, which cancels near zero.",
+    "The formula, with an accurate `expm1`.",
+    "`elu` just below zero has an absolute error of 1e-7",
+    needs=_needs("Exp Log Sub Mul Div Where Equal Greater"),
+    reproducer=Reproducer("onnx", "nn.ELU()", "tensor([-1e-6, -3e-7])"),
+)
+SOFTPLUS_TAIL = for_openvino(
+    "softplus-tail",
+    "OpenVINO's `Softplus` and `Mish` have an absolute error of 2e-6, and `Softplus` can be negative.",
+    "The formula, with an accurate `log1p`.",
+    "`softplus` and `mish` far below zero have an absolute error of 2e-6 on OpenVINO",
+    needs=_needs("Exp Log Add Sub Mul Div Where Equal Greater"),
+    reproducer=Reproducer("onnx", "nn.Softplus()", "tensor([-20.0, -15.0])"),
+)
+NEGATIVE_ZERO = for_onnxruntime(
+    "negative-zero",
+    "ONNX Runtime's `Where` turns -0.0 into 0.0 in its first choice.",
+    "A form that keeps the sign, where the sign could reach a result.",
+    "`where` may turn -0.0 into 0.0",
+    needs=_needs("Xor Mul"),
+    reproducer=Reproducer("onnx", "lambda x: 1 / torch.where(x < 1, x, 2.0)", "tensor([-0.0, 3.0])"),
+)
+INTEGER_SUMS = for_onnxruntime(
+    "integer-sums",
+    "ONNX Runtime's `ReduceSum` and `ReduceProd` take integers through float64, and saturate.",
+    "`CumSum`, and a tree of products.",
+    "integer sums and products beyond 2^53 lose digits, and saturate where PyTorch wraps",
+    needs=_needs("CumSum Slice Squeeze Pad Mul"),
+    reproducer=Reproducer("onnx", "lambda x: x.sum()", "tensor([2**60, 1, 2])"),
+)
+THREADED_SCATTERS = for_onnxruntime(
+    "threaded-scatters",
+    "ONNX Runtime's `ScatterND` adds on several threads without a lock.",
+    "`ScatterElements`, with an index for each element.",
+    "`index_add` and embedding gradients lose updates on ONNX Runtime with several threads",
+    needs=_needs("ScatterElements Expand Reshape"),
+    reproducer=Reproducer(
+        "onnx",
+        "lambda x: torch.zeros(2, 64).index_add(0, (x[:, 0] > 1).long(), x)",
+        "torch.ones(200_000, 64)",
+        options={"threads": "4"},
+    ),
+)
+MASKED_ROWS = for_onnxruntime(
+    "masked-rows",
+    "ONNX Runtime's `Attention` gives zeros for a row that is masked with the lowest finite number.",
+    "`MatMul` and `Softmax`.",
+    "attention gives zeros for a row whose whole mask is the lowest finite number, on ONNX Runtime",
+    needs=_needs("MatMul Softmax Transpose Mul"),
+    reproducer=Reproducer(
+        "onnx",
+        "lambda x, mask: nn.functional.scaled_dot_product_attention(x, x, x, mask)",
+        "torch.randn(1, 1, 2, 4), torch.full((2, 2), torch.finfo().min)",
+    ),
+)
+HIDDEN_ROWS = ExactnessRule(
+    "hidden-rows",
+    "`Softmax` of only -inf is NaN, where PyTorch's attention gives zeros.",
+    "A test of each row of the scores, and a selection.",
+    "attention gives NaN for a row whose scores are all -inf without a mask",
+    needs=_needs("ReduceMax ReduceSum Add Equal Where"),
+)
+RESIDUAL_NORMS = for_onnxruntime(
+    "residual-norms",
+    "ONNX Runtime fuses an `Add` and a `LayerNormalization` into a kernel whose variance cancels.",
+    "`Sum` in place of the `Add`.",
+    "a layer norm of a sum loses digits on ONNX Runtime if the mean is far larger than the deviation",
+    needs=_needs("Sum"),
+    reproducer=Reproducer(
+        "onnx",
+        "lambda x, y: nn.functional.layer_norm(x + y, (64,), torch.ones(64), torch.zeros(64))",
+        "tensor([-1.0, 1.0, -0.25, 0.25]).repeat(2, 3, 16), torch.full((2, 3, 64), 1024.0)",
+    ),
+)
+CENTRED_GROUPS = ExactnessRule(
+    "centred-groups",
+    "ONNX defines the variance in `GroupNormalization` as a mean of squares less a squared mean.",
+    "Each group's mean subtracted first.",
+    "a group norm loses digits if the mean is far larger than the deviation",
+    needs=_needs("Reshape ReduceMean Sub"),
+)
+UNSIGNED_SHIFTS = for_openvino(
+    "unsigned-shifts",
+    "OpenVINO shifts uint32 right as if it were signed.",
+    "A mask that clears the bits that were shifted in.",
+    "dropout and other random draws differ on OpenVINO",
+    needs=_needs("BitwiseAnd"),
+    reproducer=Reproducer("onnx", "nn.Dropout()", "torch.ones(64)"),
+)
