@@ -174,7 +174,7 @@ _PASSES = [
         "reverse",
         lambda rule, a: a.x if all(a.x.shape[axis] == 2 for axis in a.node.attrs["axes"]) else rule(),
     ),
-    in_pass("constants-folded-in-float16", "passes.folding._compact", _round_constant),
+    in_pass("constants-folded-in-float16", "passes.folding.compact", _round_constant),
     in_pass(
         "merging-confuses-close-constants",
         "passes.common_subexpressions._attr_key",

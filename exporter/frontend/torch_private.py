@@ -51,6 +51,11 @@ def without_effect_tokens(target: Callable[..., Any]) -> Callable[..., Any]:
     return with_effects_dense if target is with_effects else target
 
 
+def is_transformed() -> bool:
+    """Whether a transform of torch.func, or forward-mode differentiation, is active."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
 def weights_only_names() -> set[str]:
     """The classes and functions that `torch.load` accepts with `weights_only`, with those the user added."""
     unpickler = torch._weights_only_unpickler

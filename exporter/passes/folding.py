@@ -84,10 +84,10 @@ def fold(node: ir.Node) -> Rewritten:
             results = ir.evaluate(node, operands, {})
     except (IndexError, ir.CheckFailure, ir.Inexpressible):
         return None  # The operands are invalid, or there is a dynamic size among the attributes.
-    return [_compact(result) for result in results]
+    return [compact(result) for result in results]
 
 
-def _compact(array: np.ndarray) -> ir.Value:
+def compact(array: np.ndarray) -> ir.Value:
     """A constant, stored once along each axis that it does not vary on."""
     shape = array.shape
     bits = array.view(f"u{array.itemsize}")

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TypeAlias
 
 from numpy.polynomial import Polynomial
@@ -31,12 +31,12 @@ _GELU_FORMS = ir.OpTable(
 )
 
 
-def fuse(graph: ir.Graph) -> ir.Graph:
+def fuse(graph: ir.Graph, tanh_gelu: bool = True) -> ir.Graph:
+    """Without `tanh_gelu`, the approximation of GELU stays as the model spells it."""
+    matchers = _MATCHERS if tanh_gelu else {**_MATCHERS, "mul": functools.partial(_gelu, curves=("erf",))}
     uses = Counter(value for node in graph.nodes for value in node.inputs)
     uses.update(graph.outputs)
-    matches = (
-        (node, _MATCHERS[node.op.name](node, uses)) for node in graph.nodes if node.op.name in _MATCHERS
-    )
+    matches = ((node, matchers[node.op.name](node, uses)) for node in graph.nodes if node.op.name in matchers)
     found = {node: match for node, match in matches if match}
     return remove_dead_code(replace(graph, found)) if found else graph
 
@@ -99,7 +99,7 @@ def _polynomial(value: ir.Value, x: ir.Value, depth: int = _DEEPEST_PATTERN) -> 
     return left + right if node.is_a("add") else left * right
 
 
-def _gelu(node: ir.Node, uses: Uses) -> Replacement | None:
+def _gelu(node: ir.Node, uses: Uses, curves: Collection[str] = _GELU_FORMS) -> Replacement | None:
     """x * 0.5 * (1 + erf(...)) or its tanh form, written out in any order."""
     if node.output.dtype is not ir.DType.F32:
         return None
@@ -110,7 +110,7 @@ def _gelu(node: ir.Node, uses: Uses) -> Replacement | None:
     for x, gate in (variables, variables[::-1]):
         raised = _only_source(gate, uses, "add")
         for term, one in (raised.inputs, raised.inputs[::-1]) if raised else ():
-            if (curve := _only_source(term, uses, *_GELU_FORMS)) and splat_of(one) == 1:
+            if (curve := _only_source(term, uses, *curves)) and splat_of(one) == 1:
                 approximate, wanted = _GELU_FORMS[curve.op.name]
                 if _has_coefficients(_polynomial(curve.inputs[0], x), wanted):
                     return functools.partial(ir.gelu, approximate=approximate), (x,)

@@ -13,7 +13,9 @@ SINGLE_ELEMENT_WINDOWS = for_iree(
     "A strided slice.",
     "a strided pool or depthwise convolution with a window of one element is wrong on IREE",
     reproducer=Reproducer(
-        "linalg", "lambda x: nn.functional.avg_pool2d(x.exp(), 1, 2)", "torch.randn(1, 2, 5, 5)"
+        "linalg",
+        "lambda x: (nn.functional.avg_pool2d(y := x.round(decimals=1), 1, (1, 2)), y.exp().sum())",
+        "torch.randn(1, 1, 5, 7)",
     ),
 )
 SINGLE_WINDOWS = for_iree(

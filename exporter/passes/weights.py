@@ -11,7 +11,7 @@ from exporter import ir
 from exporter.ir import Trait, Value
 
 from .dead_code import remove_dead_code
-from .folding import LARGEST_GROWN_CONSTANT
+from .folding import LARGEST_GROWN_CONSTANT, compact
 from .limits import Limits
 from .rewrite import Replacement, replace
 from .stored import STORED, Weight, weight_of
@@ -80,7 +80,9 @@ def _unrepeated(value: Value) -> Value:
 
 
 def _is_large_weight(value: Value, sources: Mapping[Value, tuple[int, str]]) -> bool:
-    return min(int(_unrepeated(value).numel), sources[value][0]) > LARGEST_GROWN_CONSTANT
+    held = _unrepeated(value)
+    is_vector = sum(size != 1 for size in held.shape) < 2
+    return not is_vector and min(int(held.numel), sources[value][0]) > LARGEST_GROWN_CONSTANT
 
 
 def _is_worth_storing(
@@ -90,7 +92,7 @@ def _is_worth_storing(
         return False
     size = sum(int(value.numel) for value in node.outputs)
     if not large:
-        return size <= _LARGEST_TABLE
+        return size <= max(_LARGEST_TABLE, *(int(_unrepeated(value).numel) for value in node.inputs), 0)
     held = [_unrepeated(value) for value in large]
     total = sum(int(value.numel) for value in held)
     return size <= total if all(len(users[value]) == 1 for value in held) else size <= total // 2
@@ -128,5 +130,5 @@ def _results(node: ir.Node, operands: list[np.ndarray]) -> list[np.ndarray] | No
 
 def _held(source: str, array: np.ndarray) -> Value:
     if source == "constant" or array.size <= 1:
-        return ir.constant(np.array(array, order="C"))
+        return compact(np.asarray(array, order="C"))
     return STORED(weight=Weight(f"{source.removesuffix('.folded')}.folded", array))

@@ -62,7 +62,9 @@ class _Request(Executable):
                 if (port := self._ports.get(spec.name)) is not None:
                     tensor = openvino.Tensor(port.element_type, list(array.shape))
                     if array.size:
-                        tensor.bytes_data[:] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+                        tensor.data.reshape(-1).view(np.uint8)[:] = (
+                            np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+                        )
                     self._request.set_tensor(port, tensor)
             self._request.infer(share_outputs=True)
             results = zip(self._manifest.outputs, self._request.output_tensors, strict=True)

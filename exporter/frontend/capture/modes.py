@@ -19,6 +19,7 @@ from exporter.frontend import structure
 from .captured import Captured
 from .exported_program import dynamic_shapes_of
 from .origins import in_full_precision
+from .recurrent import expecting_no_gradients
 from .session import Call, Session
 from .tracing import capture
 
@@ -53,7 +54,7 @@ def capture_forward(
     grad_enabled = torch.is_grad_enabled()
 
     def body(session: Session) -> structure.Tree:
-        with torch.set_grad_enabled(grad_enabled):
+        with torch.set_grad_enabled(grad_enabled), expecting_no_gradients():
             return session.add_results(session.run_model())[1]
 
     return capture("forward", make_call(model, args, kwargs, dynamic_shapes), body)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from exporter.ir.ops.recurrent import LONGEST_UNROLLED
 
 aten: Any = torch.ops.aten
 
+_EXPECTS_GRADIENTS = contextvars.ContextVar("expects_gradients", default=True)
 _LIBRARY = torch.library.Library("export_mlir", "FRAGMENT")
 
 
@@ -95,6 +98,39 @@ def _differentiable_layer(operands: Sequence[Tensor], kind: str) -> tuple[Tensor
     return torch.cat(sides, 2), torch.stack(hiddens), torch.stack(cells)
 
 
+class _WholeLayer(torch.autograd.Function):
+    """RECURRENT_LAYER in a forward pass. A model that does differentiate it has the layer computed again."""
+
+    @staticmethod
+    def forward(ctx: Any, again: Callable[..., Any], kind: str, *operands: Tensor) -> Any:
+        ctx.again = again
+        ctx.save_for_backward(*operands)
+        return RECURRENT_LAYER(operands, kind)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        is_differentiated_twice = torch.is_grad_enabled()
+        with torch.enable_grad():
+            # As views, since one operand may be computed from another.
+            operands = [operand.view_as(operand) for operand in ctx.saved_tensors]
+            pairs = [pair for pair in zip(ctx.again(operands), grads, strict=True) if pair[0].requires_grad]
+        results, cotangents = zip(*pairs, strict=True)
+        wanted = [operand for operand in operands if operand.requires_grad]
+        found = iter(
+            torch.autograd.grad(results, wanted, cotangents, True, is_differentiated_twice, allow_unused=True)
+        )
+        return None, None, *(next(found) if operand.requires_grad else None for operand in operands)
+
+
+@contextlib.contextmanager
+def expecting_no_gradients() -> Iterator[None]:
+    token = _EXPECTS_GRADIENTS.set(False)
+    try:
+        yield
+    finally:
+        _EXPECTS_GRADIENTS.reset(token)
+
+
 def _layers(kind: str, op: Any) -> Callable[..., Any]:
     unrolled = torch_private.library_decomposition(op)
     assert unrolled is not None
@@ -106,8 +142,21 @@ def _layers(kind: str, op: Any) -> Callable[..., Any]:
         projects = len(weights) != each * hidden.shape[0]
         has_gradient = torch.is_grad_enabled() and any(t.requires_grad for t in (x, hidden, cell, *weights))
         is_short = isinstance(length, int) and length <= LONGEST_UNROLLED
-        if projects or torch.is_autocast_enabled("cpu") or (is_short and (has_gradient or x.is_complex())):
+        is_differentiated = torch_private.is_transformed() or (has_gradient and _EXPECTS_GRADIENTS.get())
+        if (
+            projects
+            or torch.is_autocast_enabled("cpu")
+            or (is_short and (is_differentiated or x.is_complex()))
+        ):
             return unrolled(x, start, weights, *options)
+
+        def differentiable(operands: Sequence[Tensor]) -> Any:
+            if not is_short:
+                return _differentiable_layer(operands, kind)
+            x, hidden, cell, *own = operands
+            states = (hidden, cell) if kind == "lstm" else hidden
+            return (*unrolled(x, states, own, True, 1, 0.0, False, bidirectional, False), cell)[:3]
+
         x, finals = x.transpose(0, 1) if batch_first else x, []
         for first in range(0, depth * sides, sides):
             operands = [torch.dropout(x, dropout, training) if first else x]
@@ -115,7 +164,11 @@ def _layers(kind: str, op: Any) -> Callable[..., Any]:
             for at in range(first, first + sides):
                 own = weights[at * each : (at + 1) * each]
                 operands += own if has_bias else [*own, *[x.new_zeros(own[0].shape[0])] * 2]
-            x, *last = (_differentiable_layer if has_gradient else RECURRENT_LAYER)(operands, kind)
+            x, *last = (
+                differentiable(operands)
+                if is_differentiated
+                else _WholeLayer.apply(differentiable, kind, *operands)
+            )
             finals.append(last if kind == "lstm" else last[:1])
         return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*finals, strict=True))
 

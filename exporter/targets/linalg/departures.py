@@ -17,7 +17,9 @@ CROSSED_REDUCTIONS = for_iree(
     "Two reversals after the reduction.",
     "a reduction that is read along two axes, as in `n[:, None] + n[None, :]`, is wrong on IREE",
     needs={"linalg": ["tensor.extract", "linalg.index", "arith.subi"]},
-    reproducer=Reproducer("linalg", "lambda x: (n := x.sum(1))[:, None] + n[None, :]", "torch.randn(64, 8)"),
+    reproducer=Reproducer(
+        "linalg", "lambda x: (n := (x * x).sum(1))[:, None] + n[None, :]", "torch.randn(40, 40)"
+    ),
 )
 RESULTS_BEFORE_TRANSPOSES = for_iree(
     "results-before-transposes",

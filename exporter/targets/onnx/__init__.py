@@ -47,7 +47,8 @@ class OnnxTarget(Target):
         return [
             Pass("onnx-functions", find_functions),
             Pass("compute-in-half", compute_in_half),
-            passes.FUSE,
+            # Mobile engines lack Gelu, but have each operator of the approximation that a model spells out.
+            Pass("fuse", lambda graph: passes.fuse(graph, tanh_gelu=not is_plain())),
             Pass("onnx-forms", to_forms),
             Pass("transformer-operators", transformer_operators),
             Pass("onnx-exactness", functools.partial(make_exact, opset=self._opset)),

@@ -136,30 +136,10 @@ HIDDEN_ROWS = ExactnessRule(
     "attention gives NaN for a row whose scores are all -inf without a mask",
     needs=_needs("ReduceMax ReduceSum Add Equal Where"),
 )
-RESIDUAL_NORMS = for_onnxruntime(
-    "residual-norms",
-    "ONNX Runtime fuses an `Add` and a `LayerNormalization` into a kernel whose variance cancels.",
-    "`Sum` in place of the `Add`.",
-    "a layer norm of a sum loses digits on ONNX Runtime if the mean is far larger than the deviation",
-    needs=_needs("Sum"),
-    reproducer=Reproducer(
-        "onnx",
-        "lambda x, y: nn.functional.layer_norm(x + y, (64,), torch.ones(64), torch.zeros(64))",
-        "tensor([-1.0, 1.0, -0.25, 0.25]).repeat(2, 3, 16), torch.full((2, 3, 64), 1024.0)",
-    ),
-)
 CENTRED_GROUPS = ExactnessRule(
     "centred-groups",
     "ONNX defines the variance in `GroupNormalization` as a mean of squares less a squared mean.",
     "Each group's mean subtracted first.",
     "a group norm loses digits if the mean is far larger than the deviation",
     needs=_needs("Reshape ReduceMean Sub"),
-)
-UNSIGNED_SHIFTS = for_openvino(
-    "unsigned-shifts",
-    "OpenVINO shifts uint32 right as if it were signed.",
-    "A mask that clears the bits that were shifted in.",
-    "dropout and other random draws differ on OpenVINO",
-    needs=_needs("BitwiseAnd"),
-    reproducer=Reproducer("onnx", "nn.Dropout()", "torch.ones(64)"),
 )

@@ -19,10 +19,8 @@ from .departures import (
     ELU_NEAR_ZERO,
     NAN_IN_MAXIMUM,
     NEGATIVE_ZERO,
-    RESIDUAL_NORMS,
     SIGMOID_TAIL,
     SOFTPLUS_TAIL,
-    UNSIGNED_SHIFTS,
 )
 from .facts import follows_a_layer, may_be_nan
 from .opsets import OLDEST, element_type
@@ -45,6 +43,7 @@ _DIRECT = {
     "round": ("Round", FLOATS),
     "neg": ("Neg", NUMBERS),
     "abs": ("Abs", NUMBERS),
+    "add": ("Add", NUMBERS),
     "sub": ("Sub", NUMBERS),
     "mul": ("Mul", NUMBERS),
     "pow": ("Pow", FLOATS),
@@ -93,11 +92,6 @@ rule("gelu", "Gelu", SINGLE)(
 @rule("convert")
 def _convert(b: Builder, x: Tensor, dtype: DType) -> Tensor:
     return b.cast(b.cast(x, DType.I32) if goes_by_int32(b.dtype, dtype) else x, dtype)
-
-
-@rule("add", "Add", NUMBERS)
-def _add(b: Builder, x: Tensor, y: Tensor) -> Tensor:
-    return b.Sum(x, y) if b.node.output in b.facts.normalised and RESIDUAL_NORMS.applies() else b.Add(x, y)
 
 
 @rule("ne", "Equal", NUMBERS | {DType.BOOL})
@@ -167,16 +161,12 @@ def _remainder(b: Builder, x: Tensor, y: Tensor) -> Tensor:
 def _shift(direction: str) -> Translation:
     def emit(b: Builder, x: Tensor, amount: Tensor) -> Tensor:
         # BitShift takes only unsigned types, and ONNX Runtime has no kernel for 16 bits.
-        bits, count = b.dtype.bits, splat_of(b.node.inputs[1])
+        bits = b.dtype.bits
         unsigned = int(DataType[f"UINT{32 if bits == 16 else bits}"])
         x = b.Cast(x, to=unsigned)
         if bits == 16 and direction == "RIGHT":
             x = b.Mod(x, b.Cast(b.scalar(1 << 16, DType.I32), to=unsigned))
-        result = b.cast(b.BitShift(x, b.Cast(amount, to=unsigned), direction=direction), b.dtype)
-        is_at_risk = direction == "RIGHT" and bits == 32 and count and b.opset >= _BITWISE_OPSET
-        if is_at_risk and count and UNSIGNED_SHIFTS.applies():
-            return b.BitwiseAnd(result, b.scalar((1 << (bits - int(count))) - 1))
-        return result
+        return b.cast(b.BitShift(x, b.Cast(amount, to=unsigned), direction=direction), b.dtype)
 
     return emit
 

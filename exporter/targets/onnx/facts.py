@@ -52,11 +52,6 @@ class Facts:
         return visible
 
     @functools.cached_property
-    def normalised(self) -> set[ir.Value]:
-        """The values that go into a layer norm."""
-        return {node.inputs[0] for node in self._graph.nodes if node.is_a("layer_norm")}
-
-    @functools.cached_property
     def gates(self) -> set[ir.Value]:
         """The SiLUs, and the logistics that only multiply their own argument, on the way into a layer."""
         found = {node.output for node in self._graph.nodes if node.is_a("logistic")}

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import functools
 
+import numpy as np
+
 from exporter import ir, passes
 from exporter.ir import DType, Value
+from exporter.passes.folding import known_value, splat_of
 from exporter.passes.patterns import Uses, substitute
 from exporter.passes.rewrite import Replacement
 from exporter.passes.stored import weight_of
 
+from .facts import may_be_empty
+
 
 def to_forms(graph: ir.Graph) -> ir.Graph:
-    changed = substitute(graph, _MATCHERS)
+    changed = substitute(substitute(graph, {"conv": [_padded_convolution]}), _MATCHERS)
     return graph if changed is graph else passes.optimize(changed)
 
 
@@ -44,6 +49,30 @@ def _weight_as_it_is_multiplied(node: ir.Node, uses: Uses) -> Replacement | None
     return lambda x, weight, *bias: ir.linear(x, ir.swap_axes(weight), *bias), node.inputs
 
 
+def _padded_convolution(node: ir.Node, uses: Uses) -> Replacement | None:
+    pad = node.inputs[0].made_by("pad")
+    if not pad or splat_of(pad.inputs[1]) != 0 or any(pad.attrs["interior"]):
+        return None
+    added = list(zip(pad.attrs["low"], pad.attrs["high"], strict=True))
+    if (
+        added[:2] != [(0, 0)] * 2
+        or not ir.is_static(sum(added, ()))
+        or may_be_empty(*pad.inputs[0].shape[2:])
+    ):
+        return None
+    padding = tuple((a + c, b + d) for (a, b), (c, d) in zip(added[2:], node.attrs["padding"], strict=True))
+    return functools.partial(node.op, **node.attrs | {"padding": padding}), (pad.inputs[0], *node.inputs[1:])
+
+
+def _taking_everything(node: ir.Node, uses: Uses) -> Replacement | None:
+    """Masks are often indexed by `arange`."""
+    (x, indices), axis = node.inputs, node.attrs["axis"]
+    places = known_value(indices) if indices.numel == x.shape[axis] else None
+    if places is None or (places.reshape(-1) != np.arange(places.size)).any():
+        return None
+    return functools.partial(ir.reshape, shape=node.output.shape), (x,)
+
+
 def _normalised_convolution(node: ir.Node, uses: Uses) -> Replacement | None:
     x, *statistics = node.inputs
     conv = x.made_by("conv")
@@ -65,5 +94,6 @@ def _normalised_convolution(node: ir.Node, uses: Uses) -> Replacement | None:
 _MATCHERS = ir.OpTable(
     reshape=[_product_over_any_rank],
     linear=[_weight_as_it_is_multiplied],
+    take=[_taking_everything],
     batch_norm=[_normalised_convolution],
 )

@@ -11,7 +11,7 @@ from .builder import Builder, Tensor
 from .departures import MASKED_ROWS
 from .facts import may_be_empty
 from .table import AT_MOST_SINGLE, SINGLE, WIDE, rule
-from .transformers import ROTARY
+from .transformers import CAPPED_ATTENTION, ROTARY
 
 
 def _untransposed(matrix: Tensor) -> tuple[Tensor, bool]:
@@ -77,12 +77,15 @@ def _mask(b: Builder, bias: ir.Value) -> Tensor:
     )
 
 
+@rule(CAPPED_ATTENTION.name, "Attention", dtypes=AT_MOST_SINGLE, when=_is_plain_attention)
 @rule("attention", "Attention", dtypes=AT_MOST_SINGLE, when=_is_plain_attention)
-def _attention(b: Builder, query: Tensor, key: Tensor, value: Tensor, *bias: Tensor, scale: float) -> Tensor:
+def _attention(
+    b: Builder, query: Tensor, key: Tensor, value: Tensor, *bias: Tensor, **numbers: float
+) -> Tensor:
     sources = [_unshared(operand) for operand in b.node.inputs[1:3]]
     if sources[0].shape[1] == sources[1].shape[1]:
         key, value = map(b.tensor_of, sources)
-    return b.Attention(query, key, value, *(_mask(b, mask) for mask in b.node.inputs[3:]), scale=scale)
+    return b.Attention(query, key, value, *(_mask(b, mask) for mask in b.node.inputs[3:]), **numbers)
 
 
 rule(ROTARY.name, "RotaryEmbedding")(

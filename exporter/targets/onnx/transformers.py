@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -224,43 +224,75 @@ def _readings(scores: Value) -> Iterator[tuple[Value, Value | None]]:
         yield from ((term, bias) for term, bias in either_order(total))
 
 
-def _unscaled(scores: Value, uses: Uses) -> tuple[Value, float]:
+def _unscaled(scores: Value) -> tuple[Value, float]:
     node = scores.node
-    if node is None or uses[scores] > 1:
+    if node is None:
         return scores, 1.0
     if node.is_a("convert") and node.inputs[0].dtype.is_float:
-        return _unscaled(node.inputs[0], uses)
+        return _unscaled(node.inputs[0])
     orders = either_order(node) if node.is_a("mul") else [node.inputs] if node.is_a("div") else []
     for term, factor in orders:
         if (number := splat_of(factor)) and 0 < number < np.inf:
-            inner, scale = _unscaled(term, uses)
+            inner, scale = _unscaled(term)
             return inner, scale / number if node.is_a("div") else scale * number
     return scores, 1.0
+
+
+def _capped_attention(
+    query: Value, key: Value, value: Value, *bias: Value, scale: float, softcap: float
+) -> Value:
+    scores = ir.tanh(ir.attention_scores(query, key, None, scale / softcap)) * softcap
+    return ir.matmul(ir.masked_softmax(functools.reduce(ir.add, bias, scores)), value)
+
+
+CAPPED_ATTENTION = ir.Op(
+    "onnx.capped_attention",
+    lambda query, key, value, *bias, **_: ir.TensorType(query.shape[:-1] + value.shape[-1:], query.dtype),
+    expand=_capped_attention,
+    traits={Trait.COMPOSITE},
+    internal=True,
+)
+
+
+def _without_zeroed_rows(weights: Value) -> Value:
+    """The softmax inside `ir.masked_softmax`."""
+    choice = weights.made_by("select")
+    softmax = choice and splat_of(choice.inputs[1]) == 0 and choice.inputs[2].made_by("softmax")
+    test = choice and _behind(choice.inputs[0], "broadcast").made_by("eq")
+    if not (softmax and test and splat_of(test.inputs[1]) == -np.inf):
+        return weights
+    peak = _behind(test.inputs[0], "reshape").made_by("reduce_max")
+    is_row_peak = peak and peak.inputs == softmax.inputs and peak.attrs["axes"] == (weights.rank - 1,)
+    return softmax.output if is_row_peak and test.output.shape == (*weights.shape[:-1], 1) else weights
 
 
 def _attention(node: ir.Node, uses: Uses) -> Replacement | None:
     """softmax(query @ key.mT * scale + bias) @ value, where nothing else needs the weights."""
     (weights, value), dtype = node.inputs, node.output.dtype
-    normalised = _behind(weights, "convert")
+    normalised = _without_zeroed_rows(_behind(weights, "convert"))
     softmax = normalised.made_by("softmax")
     if not softmax or weights.rank not in (3, 4) or softmax.attrs["axis"] != weights.rank - 1:
         return None
     if dtype not in _DTYPES or uses[weights] > 1 or uses[normalised] > 1:
         return None
     for term, bias in _readings(_behind(softmax.inputs[0], "convert")):
-        scores, scale = _unscaled(term, uses)
+        scores, scale = _unscaled(term)
+        op, numbers = ir.OPS["attention"], {"scale": scale}
+        if cap := scores.made_by("tanh"):
+            scores, inner = _unscaled(cap.inputs[0])
+            op, numbers = CAPPED_ATTENTION, {"scale": inner * scale, "softcap": scale}
         product = scores.made_by("matmul")
-        if not product or uses[scores] > 1 or scores.dtype is not dtype:
-            continue
-
-        def build(query: Value, keys: Value, value: Value, *mask: Value, scale: float = scale) -> Value:
-            heads = [x if x.rank == 4 else x[:, None] for x in (query, ir.swap_axes(keys), value, *mask)]
-            addend = ir.convert(heads[3], dtype) if mask else None
-            return ir.reshape(ir.attention(heads[0], heads[1], heads[2], addend, scale), node.output.shape)
-
-        if bias is None or bias.dtype is dtype:
+        if product and scores.dtype is dtype and (bias is None or bias.dtype is dtype):
+            build = functools.partial(_attend, functools.partial(op, **numbers), node.output.shape)
             return build, (*product.inputs, value, *([] if bias is None else [bias]))
     return None
+
+
+def _attend(
+    attention: Callable[..., Value], shape: ir.Shape, query: Value, keys: Value, *rest: Value
+) -> Value:
+    operands = (query, ir.swap_axes(keys), *rest)
+    return ir.reshape(attention(*(x if x.rank == 4 else x[:, None] for x in operands)), shape)
 
 
 _MATCHERS = ir.OpTable(
