@@ -73,6 +73,10 @@ class RuntimeUnavailable(ExportError):
     exit_code = 4
 
 
+class Recompiled(UserWarning):
+    """A warning that a call had new sizes, for which the runtime compiled the program again."""
+
+
 @dataclass(frozen=True)
 class Refusal:
     """One use of an operator that cannot be exported.

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
+import warnings
 from collections.abc import Iterable, Mapping
 
 import torch
 
+from exporter.errors import MissingKernel, Recompiled
 from exporter.execution.program import Program
 from exporter.frontend.signatures import Arguments, LossFunction, Model
 from exporter.runtimes import RuntimeSpec
@@ -14,6 +17,10 @@ from .baseline import Baseline
 from .report import Report
 from .training import check_training
 from .training_calls import Training
+
+# Only ONNX Runtime lacks kernels, and the reference evaluator has them all.
+SECOND_RUNTIME = "onnx-reference"
+ON_SECOND_RUNTIME = f"the check ran on {SECOND_RUNTIME}"
 
 
 def check(
@@ -41,7 +48,8 @@ def check(
         args: The positional arguments of the first call.
         kwargs: The keyword arguments of the first call.
         runtime: A built-in runtime's name, an entry point, "package.module:object" or a vendor's runtime
-            object. By default, the default runtime of the program's target.
+            object. By default, the default runtime of the program's target. If ONNX Runtime then lacks a
+            kernel, the check uses `onnx-reference`, and says so in a note.
         options: The runtime's own options.
         other_inputs: Further calls, each a tuple of arguments or a dict of keyword arguments. State carries
             over from call to call. For a training step, each may end with its own labels.
@@ -60,9 +68,21 @@ def check(
         RuntimeFailure: The runtime cannot compile or run the program.
         RuntimeUnavailable: The runtime cannot start on this machine.
     """
-    if program.manifest.kind == "train_step":
+    others = list(other_inputs)
+
+    def check_on(runtime: RuntimeSpec, options: Mapping[str, str] | None) -> Report:
+        if program.manifest.kind != "train_step":
+            return Baseline.of(program, model, args, kwargs, others, seed).check(program, runtime, options)
         training = Training.of(program, model, loss_fn, optimizer)
-        return check_training(
-            program, training, training.batch(args, kwargs, labels), other_inputs, steps, runtime, options
-        )
-    return Baseline.of(program, model, args, kwargs, other_inputs, seed).check(program, runtime, options)
+        first = training.batch(args, kwargs, labels)
+        return check_training(program, training, first, others, steps, runtime, options)
+
+    with warnings.catch_warnings(action="ignore", category=Recompiled):  # The report has a note on that.
+        try:
+            return check_on(runtime, options)
+        except MissingKernel as error:
+            if runtime is not None:
+                raise
+            note = f"{ON_SECOND_RUNTIME}, since {error}"
+        report = check_on(SECOND_RUNTIME, None)
+    return dataclasses.replace(report, notes=(*report.notes, note))

@@ -99,8 +99,8 @@ def command(
         terminal.reserve_stdout()
     runtime = None if no_check else choice.resolve_or_defer(format_of(export_options.target))
     file = source.load()
-    program = mode.export(file, export_options)
-    notices = [*file.notices, *program.manifest.notices]
+    program, remarks = _export(file, mode, export_options)
+    notices = [*file.notices, *program.manifest.notices, *remarks]
     terminal.notices(notices)
     result = {"model": source.model, **_deliver(terminal, program, folder, overwrite), "notices": notices}
     result |= {"runtime": None, "check": None, "exit_code": 0}
@@ -115,6 +115,20 @@ def command(
         )
     terminal.result(result)
     return result["exit_code"]
+
+
+def _export(file: ModelFile, mode: Mode, export_options: ExportOptions) -> tuple[Program, list[str]]:
+    """The program, and a line on the nodes that work-arounds added to it."""
+    from exporter.compiler.added_nodes import added_by_workarounds
+    from exporter.compiler.stages import Stages, collector_paused
+    from exporter.execution.program import Program
+
+    with collector_paused():
+        stages = Stages(mode.capture(file), export_options)
+        program, count = Program.of(stages), added_by_workarounds(stages)
+    names = ", ".join(program.manifest.workarounds)
+    line = f"work-arounds added {count} node{'s' * (count != 1)} ({names}); --plain leaves them out"
+    return program, [line] * bool(count)
 
 
 def default_folder(source: Source, mode: Mode, export_options: ExportOptions) -> Path:
@@ -166,7 +180,7 @@ def _check(
     choice: RuntimeChoice,
     keywords: dict[str, Any],
 ) -> dict[str, Any]:
-    from exporter.checking.check import check
+    from exporter.checking.check import ON_SECOND_RUNTIME, SECOND_RUNTIME, check
 
     try:
         if isinstance(runtime, RuntimeUnavailable):
@@ -177,7 +191,8 @@ def _check(
             raise RuntimeUnavailable("the model returns no tensor, so there is nothing to compare")
         report = check(
             program, file.model, file.args, file.kwargs,
-            runtime=runtime, options=choice.options, other_inputs=file.other_inputs, **keywords,
+            runtime=runtime if choice.runtime or choice.runtime_command else None,
+            options=choice.options, other_inputs=file.other_inputs, **keywords,
         )  # fmt: skip
     except ExportError as caught:
         error = full_disk_behind(caught) or caught
@@ -191,11 +206,14 @@ def _check(
         report = dataclasses.replace(report, notes=(*report.notes, note))
     code, colour, sentence = OUTCOMES[report.verdict]
     show_report(terminal, report)
-    terminal.say(sentence.format(runtime=runtime.name), f"bold {colour}")
+    name = (
+        SECOND_RUNTIME if any(note.startswith(ON_SECOND_RUNTIME) for note in report.notes) else runtime.name
+    )
+    terminal.say(sentence.format(runtime=name), f"bold {colour}")
     if not report.passed:
         flags = spelled_options(without=("output", "overwrite", "no_check", "steps"))
         terminal.say(f"to find out where: {shlex.join(['export-mlir', 'trace', *flags])}")
-    return {"runtime": runtime.name, "check": report.to_json(), "exit_code": code}
+    return {"runtime": name, "check": report.to_json(), "exit_code": code}
 
 
 def _lacks_values(program: Program, file: ModelFile) -> bool:

@@ -106,7 +106,7 @@ class _InterpreterExecutable(Executable):
     def __init__(self, artifact: Artifact, max_work: int) -> None:
         self._dtypes = [spec.numpy_dtype for spec in artifact.manifest.outputs]
         self._max_work = max_work
-        self._modules = PerShape(artifact, self._prepare)
+        self._modules = PerShape(artifact, self._prepare, "interpreter")
 
     def _prepare(self, source: bytes | Module) -> Module:
         module = parse(source) if isinstance(source, bytes) else source

@@ -95,7 +95,8 @@ class _IreeExecutable(Executable):
             **flags,
         }
         if manifest.target == "stablehlo":  # IREE lacks some of StableHLO's dynamic operations.
-            self._loaded: Any = PerShape(artifact, self._load)
+            self._loaded: Any = PerShape(artifact, self._load, "iree")
+            self.notes = self._loaded.notes
         else:
             loaded = self._load(artifact.read(manifest.module))
             self._loaded = lambda _: loaded

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import io
+import itertools
 import re
+import time
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from exporter.artifact.contents import Artifact
-from exporter.errors import RuntimeFailure
+from exporter.errors import Recompiled, RuntimeFailure
 
 from .base import Handle
 
@@ -125,19 +128,39 @@ class PerShape(Generic[Compiled]):
     """
 
     def __init__(
-        self, artifact: Artifact, compile: Callable[[bytes | Module], Compiled], *, aliasing: bool = True
+        self,
+        artifact: Artifact,
+        compile: Callable[[bytes | Module], Compiled],
+        runtime: str,
+        *,
+        aliasing: bool = True,
     ) -> None:
         manifest = artifact.manifest
         text = artifact.read(manifest.module)
         if not aliasing:
             text = without_aliasing(text)
         self._static: Compiled | None = None
+        self.notes: tuple[str, ...] = ()
         if all(spec.is_static for spec in manifest.inputs):
             self._static = compile(text)
         else:
-            self._refined = functools.lru_cache(_KEPT_COMPILATIONS)(
-                lambda shapes: compile(refine(text, shapes))
-            )
+            self.notes = (f"{runtime} compiles the program again for each new set of sizes",)
+            counter = itertools.count()
+
+            def compile_for(shapes: Shapes) -> Compiled:
+                start, compiled = time.perf_counter(), compile(refine(text, shapes))
+                if next(counter):
+                    given = dict(zip((spec.name for spec in manifest.inputs), shapes, strict=True))
+                    sizes = ", ".join(
+                        f"{name}={size}" for name, size in manifest.signature.sizes_from(given).items()
+                    )
+                    message = f"{runtime} compiled the program again, for {sizes}, in {time.perf_counter() - start:.2f} s"
+                    warnings.warn(
+                        f"{message}. Pad the inputs to a few sizes to avoid this.", Recompiled, stacklevel=1
+                    )
+                return compiled
+
+            self._refined = functools.lru_cache(_KEPT_COMPILATIONS)(compile_for)
 
     def __call__(self, arguments: Sequence[Handle]) -> Compiled:
         if self._static is not None:

@@ -16,7 +16,9 @@ from exporter.errors import RuntimeFailure, RuntimeUnavailable
 
 from .base import Executable, Handle, Runtime
 from .options import THREADS
-from .refinement import Module, PerShape, bytecode, summary
+from .refinement import Module, PerShape, bytecode, parse, summary
+from .xla_kernels import lay_out_kernels
+from .xla_layouts import keep_channels_last
 
 # By default XLA takes liberties with floating point that change results by more than rounding.
 _DEFAULT_FLAGS = {
@@ -64,6 +66,8 @@ def _may_update_in_place(artifact: Artifact) -> bool:
 @dataclass
 class _Compilation:
     executable: Any
+    # The arguments that it takes with their axes in another order.
+    orders: Mapping[int, tuple[int, ...]]
     # What a run allocates, in bytes. None until one has succeeded.
     working_memory: int | None = None
 
@@ -102,12 +106,23 @@ class _XlaExecutable(Executable):
         signature = artifact.manifest.signature
         self._updated = [at for at, spec in enumerate(signature.inputs) if spec.name in signature.updates]
         self.consumes_weights = _may_update_in_place(artifact)
-        self._compiled = PerShape(artifact, self._compile, aliasing=self.consumes_weights)
+        fixed = {spec.name for spec in signature.weights} - signature.updates.keys()
+        self._has_convolutions = b"stablehlo.convolution" in artifact.read(artifact.manifest.module)
+        self._fixed = [at for at, spec in enumerate(signature.inputs) if spec.name in fixed]
+        # For each transposed argument: the last handle that it was given as, and that one's transpose.
+        self._transposed: dict[int, tuple[Handle, Handle]] = {}
+        self._compiled = PerShape(artifact, self._compile, XlaRuntime.name, aliasing=self.consumes_weights)
+        self.notes = self._compiled.notes
 
     def _compile(self, module: bytes | Module) -> _Compilation:
+        orders = {}
+        if self._has_convolutions:
+            module = parse(module) if isinstance(module, bytes) else module
+            orders = lay_out_kernels(module, self._fixed)
+            keep_channels_last(module)
         code = module if isinstance(module, bytes) else bytecode(module)
         try:
-            return _Compilation(self._client.compile_and_load(code, self._devices, self._options))
+            return _Compilation(self._client.compile_and_load(code, self._devices, self._options), orders)
         except self._jax.errors.JaxRuntimeError as error:
             if "No FFI handler registered" in str(error):
                 raise RuntimeUnavailable(f"XLA has no kernel for a custom call: {summary(error)}") from None
@@ -119,8 +134,17 @@ class _XlaExecutable(Executable):
             described, self._sharding, [array], self._devices, enable_x64=True
         )
 
+    def _laid_out(self, place: int, handle: Handle, order: tuple[int, ...]) -> Handle:
+        known = self._transposed.get(place)
+        if known is None or known[0] is not handle:
+            transposed = np.ascontiguousarray(np.asarray(handle).transpose(order))
+            known = self._transposed[place] = handle, self.put(transposed)
+        return known[1]
+
     def run(self, arguments: Sequence[Handle]) -> list[Handle]:
-        compiled = self._compiled(arguments)
+        compiled, arguments = self._compiled(arguments), list(arguments)
+        for place, order in compiled.orders.items():
+            arguments[place] = self._laid_out(place, arguments[place], order)
         in_place = self.consumes_weights and compiled.will_succeed()
         # XLA copies a donated buffer, and does not consume it, while NumPy has a view of it.
         views = [] if in_place else [np.asarray(arguments[at]) for at in self._updated]
