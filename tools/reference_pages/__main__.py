@@ -8,12 +8,13 @@ import click
 
 from exporter.artifact.schema import schema_text
 
-from . import conformance_commands, ir_operations, python_api
+from . import conformance_commands, departures, ir_operations, python_api
 
 _GENERATORS = {
     "manifest.schema.json": schema_text,
     "reference/python-api.md": python_api.page,
     "reference/ir.md": ir_operations.page,
+    "reference/workarounds.md": departures.page,
     "reference/mlir-conformance.md": conformance_commands.page,
 }
 

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from exporter import ir
 from exporter.passes.stored import Weight
 
+from .departures import FUSED_NAN_TESTS
 from .facts import Facts
 from .opsets import LATER_OPERATORS, element_type
 
@@ -139,6 +140,9 @@ class Builder:
         """The value of a scalar initializer."""
         known = self.module.initializers.get(x)
         return known.item() if known is not None and known.ndim == 0 else None
+
+    def is_nan(self, x: Tensor) -> Tensor:
+        return self.Not(self.Equal(x, x)) if FUSED_NAN_TESTS.applies() else self.IsNaN(x)
 
     def reduce(self, op_type: str, x: Tensor, axes: Sequence[int], keepdims: bool = False) -> Tensor:
         if self.opset < _AXES_OPERAND_OPSET and op_type != "ReduceSum":

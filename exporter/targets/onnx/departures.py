@@ -12,17 +12,17 @@ def _needs(names: str) -> dict[str, list[str]]:
 NAN_IN_MAXIMUM = ExactnessRule(
     "nan-in-maximum",
     "ONNX does not say what `Relu`, `Clip`, `Max`, `Min`, `HardSigmoid` and `Sign` give for NaN.",
-    "`IsNaN` and `Where`. An activation directly behind a convolution, a product or a norm stays as it is, "
+    "`Equal` and `Where`. An activation directly behind a convolution, a product or a norm stays as it is, "
     "since engines fuse the two.",
     "ReLU, `clamp`, `maximum`, `minimum` and `sign` of NaN are as the engine decides (OpenVINO's ReLU gives 0)",
-    needs=_needs("IsNaN Where"),
+    needs=_needs("Equal Where"),
 )
 NAN_IN_SORT = ExactnessRule(
     "nan-in-sort",
     "ONNX does not say where `TopK` puts NaN.",
     "One `TopK` for the numbers, one for NaN and infinity, and one that joins the two.",
     "`sort` and `topk` put NaN where the engine decides",
-    needs=_needs("IsNaN Where Less Greater Concat Cast GatherElements"),
+    needs=_needs("IsNaN Where Less Greater Cast Concat Mul Sub GatherElements"),
 )
 REPEATED_INDICES = ExactnessRule(
     "repeated-indices",
@@ -132,9 +132,9 @@ MASKED_ROWS = for_onnxruntime(
 HIDDEN_ROWS = ExactnessRule(
     "hidden-rows",
     "`Softmax` of only -inf is NaN, where PyTorch's attention gives zeros.",
-    "A test of each row of the scores, and a selection.",
-    "attention gives NaN for a row whose scores are all -inf without a mask",
-    needs=_needs("ReduceMax ReduceSum Add Equal Where"),
+    "Zeros only for the rows whose scores sum to -inf, and not for every NaN.",
+    "attention with infinite or NaN operands may give zeros for NaN, or NaN for zeros",
+    needs=_needs("ReduceSum Slice Equal IsNaN And Where"),
 )
 CENTRED_GROUPS = ExactnessRule(
     "centred-groups",
@@ -142,4 +142,32 @@ CENTRED_GROUPS = ExactnessRule(
     "Each group's mean subtracted first.",
     "a group norm loses digits if the mean is far larger than the deviation",
     needs=_needs("Reshape ReduceMean Sub"),
+)
+FUSED_NAN_TESTS = for_openvino(
+    "fused-nan-tests",
+    "In a fused kernel, OpenVINO's `IsNaN` and `IsInf` overwrite an operand that a later node reads.",
+    "`Equal`, of the operand with itself or of its magnitude with infinity.",
+    "on OpenVINO, a computed value that is tested for NaN or infinity and then used again may become 0",
+    needs=_needs("Equal Not Abs"),
+    reproducer=Reproducer("onnx", "lambda x: torch.where((y := x - 1).isnan(), 0.0, y)", "torch.randn(5)"),
+)
+INFINITE_REDUCTIONS = for_openvino(
+    "infinite-reductions",
+    "OpenVINO's `ReduceMax` and `ReduceMin` start from the most extreme finite number.",
+    "A second reduction, of halved elements.",
+    "the maximum of only -inf, or the minimum of only inf, is finite on OpenVINO",
+    needs=_needs("Mul Less Greater Where"),
+    reproducer=Reproducer("onnx", "lambda x: x.amax(1)", "tensor([[-inf, -inf], [1.0, 2.0]])"),
+)
+SAMPLED_VOLUMES = for_openvino(
+    "sampled-volumes",
+    "OpenVINO's `GridSample` takes only images.",
+    "Gathers and weights for a volume.",
+    "OpenVINO cannot load `grid_sample` of a volume",
+    needs=_needs("GatherElements Floor Where"),
+    reproducer=Reproducer(
+        "onnx",
+        "lambda x, grid: nn.functional.grid_sample(x, grid, align_corners=True)",
+        "torch.randn(1, 1, 2, 2, 2), torch.rand(1, 2, 1, 1, 3)",
+    ),
 )

@@ -17,6 +17,7 @@ from . import functions
 from .builder import Builder, Tensor
 from .departures import (
     ELU_NEAR_ZERO,
+    FUSED_NAN_TESTS,
     NAN_IN_MAXIMUM,
     NEGATIVE_ZERO,
     SIGMOID_TAIL,
@@ -54,7 +55,6 @@ _DIRECT = {
     "ge": ("GreaterOrEqual", NUMBERS),
     functions.HARD_SWISH.name: ("HardSwish", SINGLE),
     functions.SOFTSIGN.name: ("Softsign", SINGLE),
-    functions.IS_INF.name: ("IsInf", FLOATS),
     functions.MODULO.name: ("Mod", NUMBERS),
     **{op.name: (op_type, SINGLE) for op_type, op in functions.TRANSCENDENTAL.items()},
 }
@@ -82,6 +82,7 @@ for _op, _op_type in ((functions.SOFTPLUS, "Softplus"), (functions.MISH, "Mish")
     rule(_op.name, _op_type, SINGLE, when=lambda _: not SOFTPLUS_TAIL.applies())(_direct(_op_type))
 
 rule(functions.LEAKY_RELU.name, "LeakyRelu", dtypes=AT_MOST_SINGLE)(_direct("LeakyRelu"))
+rule(functions.IS_INF.name, "IsInf", when=lambda _: not FUSED_NAN_TESTS.applies())(_direct("IsInf"))
 rule("rsqrt", "Sqrt")(lambda b, x: b.Reciprocal(b.Sqrt(x)))
 rule("bitcast", "BitCast")(lambda b, x, dtype: b.BitCast(x, to=int(element_type(dtype))))
 rule("gelu", "Gelu", SINGLE)(
@@ -96,7 +97,7 @@ def _convert(b: Builder, x: Tensor, dtype: DType) -> Tensor:
 
 @rule("ne", "Equal", NUMBERS | {DType.BOOL})
 def _not_equal(b: Builder, x: Tensor, y: Tensor) -> Tensor:
-    return b.IsNaN(x) if x is y and b.dtype.is_float else b.Not(b.Equal(x, y))
+    return b.is_nan(x) if x is y and b.dtype.is_float else b.Not(b.Equal(x, y))
 
 
 @rule("logistic", "Sigmoid")
@@ -126,7 +127,7 @@ def _with_nan(b: Builder, result: Tensor, operands: Sequence[Tensor], fill: Tens
         NAN_IN_MAXIMUM.leave_out()
     elif doubtful and NAN_IN_MAXIMUM.applies():
         for x in doubtful:
-            result = b.Where(b.IsNaN(x), x if fill is None else fill, result)
+            result = b.Where(b.Equal(x, x), result, x if fill is None else fill)
     return result
 
 

@@ -80,15 +80,20 @@ def _last_write(x: Value, indices: Value, updates: Value, axis: int, by_sorting:
     return ir.select(winners < 1, x, ir.gather(updates, places, axis))
 
 
+def _first_by_class(classes: Value, axis: int, k: ir.Size) -> Value:
+    """The places of the k highest classes, in their order. No keys tie, since OpenVINO's TopK is not stable."""
+    return ir.top_k(classes * classes.shape[axis] - ir.positions(classes.shape, axis), axis, k)[1]
+
+
 def _sorted_with_nan(x: Value, axis: int, k: ir.Size, largest: bool) -> list[Value]:
     """The first k among the numbers below infinity, and the first k among the rest, hold the answer."""
-    is_ordinary, zero = x < math.inf, ir.constant(0, DType.I32)
+    is_ordinary = x < math.inf
     values, ordinary = ir.top_k(ir.select(is_ordinary, x, math.inf), axis, k, largest)
-    kinds = ir.select(is_ordinary, zero, ir.select(ir.is_nan(x), zero + 1 + largest, 2 - largest))
-    kinds, special = ir.top_k(kinds, axis, k)
-    parts = [(ordinary, values < math.inf), (special, kinds > 0)][:: -1 if largest else 1]
-    places, counts = (ir.concat(column, axis) for column in zip(*parts, strict=True))
-    places = ir.gather(places, ir.top_k(ir.convert(counts, DType.I32), axis, k)[1], axis)
+    classes = ir.select(is_ordinary, 0, ir.select(ir.is_nan(x), ir.constant(1 + largest), 2 - largest))
+    special = _first_by_class(classes, axis, k)
+    parts = [(ordinary, values < math.inf), (special, ir.gather(classes, special, axis) > 0)]
+    places, counts = (ir.concat(column, axis) for column in zip(*parts[:: -1 if largest else 1], strict=True))
+    places = ir.gather(places, _first_by_class(ir.convert(counts, DType.I64), axis, k), axis)
     return [ir.gather(x, places, axis), places]
 
 

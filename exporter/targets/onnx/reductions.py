@@ -9,7 +9,7 @@ from exporter.ir import DType
 from exporter.targets.rules import Translation
 
 from .builder import Builder, Tensor
-from .departures import INTEGER_SUMS, NAN_IN_EXTREMES
+from .departures import INFINITE_REDUCTIONS, INTEGER_SUMS, NAN_IN_EXTREMES
 from .exactness import runs_of
 from .facts import may_be_empty, may_be_nan
 from .table import NUMBERS, ORDERED, WIDE, rule
@@ -20,7 +20,16 @@ _LARGEST_EXACT = {DType.I32: 2**31 - 1, DType.I64: 2**53}
 
 def restore_nan(b: Builder, result: Tensor, magnitudes: Tensor) -> Tensor:
     """A sum of the magnitudes of an extreme's elements is NaN just when one of the elements is."""
-    return b.Where(b.IsNaN(magnitudes), magnitudes, result)
+    return b.Where(b.is_nan(magnitudes), magnitudes, result)
+
+
+def restore_infinity(b: Builder, result: Tensor, halved: Tensor, is_maximum: bool = True) -> Tensor:
+    """`halved` is the extreme of halved elements. Doubled, a finite starting value becomes the infinity."""
+    doubled, limits = b.Mul(halved, b.scalar(2)), b.dtype.finfo
+    overflows = (
+        b.Less(doubled, b.scalar(limits.min)) if is_maximum else b.Greater(doubled, b.scalar(limits.max))
+    )
+    return b.Where(overflows, doubled, result)
 
 
 def _reduced_sizes(node: ir.Node) -> list[ir.Size]:
@@ -73,6 +82,9 @@ def _extreme(op_type: str) -> Translation:
             identity = b.scalar(dtype.lowest if op_type == "ReduceMax" else dtype.highest)
             x = b.Pad(x, [*[0] * rank, *(int(axis in axes) for axis in range(rank))], identity)
         result = b.reduce(op_type, x, axes)
+        if may_be_nan(b.node.inputs[0]) and INFINITE_REDUCTIONS.applies():
+            halved = b.reduce(op_type, b.Mul(x, b.scalar(0.5)), axes)
+            result = restore_infinity(b, result, halved, is_maximum=op_type == "ReduceMax")
         if may_be_nan(b.node.inputs[0]) and NAN_IN_EXTREMES.applies():
             return restore_nan(b, result, b.reduce("ReduceSum", b.Abs(x), axes))
         return result
@@ -80,29 +92,13 @@ def _extreme(op_type: str) -> Translation:
     return emit
 
 
-ROW_PEAK = ir.Op(
-    "onnx.row_peak",
-    lambda x: ir.TensorType((*x.shape[:-1], 1), x.dtype),
-    expand=lambda x: ir.reduce_max(x, -1, keepdims=True),
-    doc="-inf for a row of only -inf, and something else for any other row.",
-    internal=True,
-)
-
-
-@rule(ROW_PEAK.name, "ReduceMax", when=lambda node: not may_be_empty(node.inputs[0].shape[-1]))
-def _row_peak(b: Builder, x: Tensor) -> Tensor:
-    """The sum shows a NaN that the maximum skips, without a pass for the magnitudes."""
-    largest, total = (b.reduce(op_type, x, [-1], keepdims=True) for op_type in ("ReduceMax", "ReduceSum"))
-    return b.Where(b.IsNaN(total), total, largest)
-
-
 def _position(op_type: str) -> Translation:
     def emit(b: Builder, x: Tensor, axis: int) -> Tensor:
         (place,) = b.add(op_type, [x], {"axis": axis, "keepdims": 0})
         if not (may_be_nan(b.node.inputs[0]) and NAN_IN_EXTREMES.applies()):
             return place
-        has_nan = b.IsNaN(b.reduce("ReduceSum", b.Abs(x), [axis]))
-        return b.Where(has_nan, b.ArgMax(b.cast(b.IsNaN(x), DType.U8), axis=axis, keepdims=0), place)
+        has_nan = b.is_nan(b.reduce("ReduceSum", b.Abs(x), [axis]))
+        return b.Where(has_nan, b.ArgMax(b.cast(b.is_nan(x), DType.U8), axis=axis, keepdims=0), place)
 
     return emit
 

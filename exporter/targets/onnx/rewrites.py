@@ -7,12 +7,10 @@ from collections.abc import Callable
 
 from exporter import ir
 from exporter.ir.ops.windows import Padding, Steps
-from exporter.passes.broadcasts import unbroadcast
 from exporter.passes.rewrite import Rewritten
 
 from .departures import HIDDEN_ROWS
 from .facts import may_be_empty
-from .reductions import ROW_PEAK
 from .windows import uncropped_sizes
 
 
@@ -44,10 +42,10 @@ def _attention(
     scores = ir.attention_scores(query, key, bias, scale)
     weights = ir.softmax(scores, -1)
     if HIDDEN_ROWS.applies():
-        return ir.matmul(ir.select(ir.eq(ROW_PEAK(scores), -math.inf), 0, weights), value)
-    if bias is not None:  # The mask alone tells which rows are hidden, and all layers share it.
-        small = bias if (source := unbroadcast(bias)) is None else source
-        weights = ir.select(ir.eq(ir.reduce_max(small, -1, keepdims=True), -math.inf), 0, weights)
+        is_hidden = ir.eq(ir.reduce_sum(scores, -1, keepdims=True), -math.inf) & ir.is_nan(weights[..., :1])
+        weights = ir.select(is_hidden, 0, weights)
+    elif bias is not None:
+        weights = ir.select(ir.is_nan(weights), 0, weights)
     return ir.matmul(weights, value)
 
 

@@ -9,11 +9,11 @@ from exporter.ir import DType
 from exporter.ir.ops.windows import Padding, Steps
 
 from .builder import Builder, Tensor
-from .departures import INFINITE_POOLS, NAN_IN_EXTREMES
+from .departures import INFINITE_POOLS, NAN_IN_EXTREMES, SAMPLED_VOLUMES
 from .facts import has_elements, is_rectified, may_be_empty, may_be_nan
 from .movement import reshaped
 from .opsets import OLDEST
-from .reductions import restore_nan
+from .reductions import restore_infinity, restore_nan
 from .table import FLOATS, SINGLE, rule
 
 _DILATED_AVERAGE_OPSET, _ANY_RANK_SAMPLING_OPSET = 19, 20
@@ -90,13 +90,11 @@ def _max_pool(b: Builder, x: Tensor, **geometry: ir.Attribute) -> Tensor:
     attributes, source = _pool_attributes(**geometry), b.node.inputs[0]
     largest = b.MaxPool(x, **attributes)
     if not is_rectified(source) and INFINITE_POOLS.applies():
-        # Doubled, the lowest finite number is the minus infinity that it stands for.
-        doubled = b.Mul(b.MaxPool(b.Mul(x, b.scalar(0.5)), **attributes), b.scalar(2))
-        largest = b.Where(b.Less(doubled, b.scalar(b.dtype.finfo.min)), doubled, largest)
+        largest = restore_infinity(b, largest, b.MaxPool(b.Mul(x, b.scalar(0.5)), **attributes))
     if not (may_be_nan(source) and NAN_IN_EXTREMES.applies()):
         return largest
     if b.opset < _first_average_opset(b.node):
-        has_nan = b.MaxPool(b.cast(b.IsNaN(x), b.dtype), **attributes)
+        has_nan = b.MaxPool(b.cast(b.is_nan(x), b.dtype), **attributes)
         return b.Where(b.Less(has_nan, b.scalar(1)), largest, b.scalar(math.nan))
     if is_rectified(source):  # This adds 0 or NaN, and takes one pass less.
         return b.Add(largest, b.Min(_avg_pool(b, x, **geometry), b.scalar(0)))
@@ -118,7 +116,7 @@ def _max_pool_indices(b: Builder, x: Tensor, **geometry: ir.Attribute) -> Tensor
     if not NAN_IN_EXTREMES.applies():
         return first_largest
     places = reshaped(b, b.cast(b.Range(b.size(0), b.size(count), b.size(1)), DType.F32), (), spatial)
-    last_nan = b.MaxPool(b.Where(b.IsNaN(x), places, b.scalar(-1, DType.F32)), **attributes)
+    last_nan = b.MaxPool(b.Where(b.is_nan(x), places, b.scalar(-1, DType.F32)), **attributes)
     last_nan = b.cast(last_nan, DType.I64)
     return b.Where(b.Less(last_nan, b.size(0)), first_largest, last_nan)
 
@@ -146,7 +144,8 @@ def _first_sampling_opset(node: ir.Node) -> int:
 
 
 def _is_plain_sampling(node: ir.Node) -> bool:
-    return not may_be_empty(*node.inputs[0].shape[2:]) and has_elements(node)
+    has_points = not may_be_empty(*node.inputs[0].shape[2:]) and has_elements(node)
+    return has_points and (node.output.rank == 4 or not SAMPLED_VOLUMES.applies())
 
 
 @rule("grid_sample", "GridSample", FLOATS, since=_first_sampling_opset, when=_is_plain_sampling)
