@@ -171,3 +171,12 @@ SAMPLED_VOLUMES = for_openvino(
         "torch.randn(1, 1, 2, 2, 2), torch.rand(1, 2, 1, 1, 3)",
     ),
 )
+NAN_IN_RECURRENCES = for_onnxruntime(
+    "nan-in-recurrences",
+    "ONNX Runtime's `LSTM` and `GRU` clip the operands of their gates, which turns NaN into a number.",
+    "A running sum of the inputs' magnitudes, which carries a NaN into every later state. A `Loop` where the "
+    "weights are not stored in the module, or are not finite.",
+    "a recurrent layer gives numbers for NaN on ONNX Runtime",
+    needs=_needs("ReduceL1 ReduceSum CumSum Unsqueeze Concat Add Equal Where"),
+    reproducer=Reproducer("onnx", "nn.LSTM(2, 2)", "tensor([[[0.0, 1.0]], [[nan, 1.0]]])"),
+)

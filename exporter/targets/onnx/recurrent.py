@@ -5,11 +5,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
+import numpy as np
+
 from exporter import ir, passes
 from exporter.ir import Value
-from exporter.passes.folding import splat_of
+from exporter.passes.folding import known_value, splat_of
 
 from .builder import Builder, Tensor
+from .departures import NAN_IN_RECURRENCES
 from .emitter import emit_graph
 from .facts import may_be_empty
 from .movement import reshaped
@@ -48,7 +51,28 @@ def _weights(b: Builder, tensors: Sequence[Tensor], gates: Sequence[int]) -> lis
 
 
 def _is_plain_layer(node: ir.Node) -> bool:
-    return not may_be_empty(*node.inputs[0].shape, *node.inputs[1].shape)
+    if may_be_empty(*node.inputs[0].shape, *node.inputs[1].shape):
+        return False
+    weights = map(known_value, node.inputs[3:])
+    return (
+        all(array is not None and np.isfinite(array).all() for array in weights)
+        or not NAN_IN_RECURRENCES.applies()
+    )
+
+
+def _with_nan(
+    b: Builder, results: Sequence[Tensor], x: Tensor, starts: Sequence[Tensor | None]
+) -> list[Tensor]:
+    """A NaN in a step's input reaches all features of that step and of every later one."""
+    magnitudes = b.Unsqueeze(b.reduce("ReduceL1", x, [2], keepdims=True), [1])
+    sides = [b.CumSum(magnitudes, b.size(0), reverse=side) for side in range(int(b.node.inputs[1].shape[0]))]
+    sums = [sides[0] if len(sides) == 1 else b.Concat(*sides, axis=1), b.reduce("ReduceSum", magnitudes, [0])]
+    for start in starts:
+        if start is not None:
+            first = b.reduce("ReduceL1", start, [2], keepdims=True)
+            sums = [b.Add(total, first) for total in sums]
+    pairs = zip(results, [*sums, sums[1]], strict=False)
+    return [b.Where(b.shared("Equal", total, total), result, total) for result, total in pairs]
 
 
 @rule("recurrent_layer", "LSTM", SINGLE, when=_is_plain_layer)
@@ -64,6 +88,8 @@ def _layer(b: Builder, x: Tensor, hidden: Tensor, cell: Tensor, *weights: Tensor
     while operands[-1] is None:
         operands.pop()
     states, *finals = b.add(op_type, operands, attributes, results=1 + len(starts))
+    if NAN_IN_RECURRENCES.applies():
+        states, *finals = _with_nan(b, [states, *finals], x, starts)
     if directions == 1:
         states = b.Squeeze(states, [1])
     else:

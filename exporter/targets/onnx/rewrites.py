@@ -26,13 +26,6 @@ def _top_k(x: ir.Value, axis: int, k: ir.Size, largest: bool) -> list[ir.Value] 
     return [ir.slice_axis(part, axis, 0, k) for part in ir.top_k(filled, axis, ir.smax(k, 1), largest)]
 
 
-def _recurrence(
-    x: ir.Value, hidden: ir.Value, cell: ir.Value, *weights: ir.Value, kind: str
-) -> list[ir.Value]:
-    states, _, last = ir.recurrent_layer(x, hidden[None], cell[None], *weights, kind=kind)
-    return [states, ir.squeeze(last, 0)]
-
-
 def _attention(
     query: ir.Value, key: ir.Value, value: ir.Value, bias: ir.Value | None = None, *, scale: float
 ) -> ir.Value:
@@ -92,7 +85,6 @@ REWRITES = ir.OpTable[Callable[..., Rewritten]](
         "select": _select,
         "top_k": _top_k,
         "sort": lambda x, axis, descending: _top_k(x, axis, x.shape[axis], descending),
-        "recurrence": _recurrence,
         "attention": _attention,
         "shift_right": _shift_right,
         "reduce_prod": _integer_product,

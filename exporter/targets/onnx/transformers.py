@@ -217,11 +217,12 @@ def _rotation_by_halves(node: ir.Node, uses: Uses) -> Replacement | None:
     return None
 
 
-def _readings(scores: Value) -> Iterator[tuple[Value, Value | None]]:
-    """The scores as themselves, and as the sum of unmasked scores and a bias."""
-    yield scores, None
-    if total := scores.made_by("add"):
-        yield from ((term, bias) for term, bias in either_order(total))
+def _readings(scores: Value, depth: int = 2) -> Iterator[tuple[Value, tuple[Value, ...]]]:
+    """The scores as themselves, and as a sum of unmasked scores and biases."""
+    yield scores, ()
+    total = scores.made_by("add") if depth else None
+    for term, bias in either_order(total) if total else ():
+        yield from ((inner, (*others, bias)) for inner, others in _readings(term, depth - 1))
 
 
 def _unscaled(scores: Value) -> tuple[Value, float]:
@@ -275,23 +276,24 @@ def _attention(node: ir.Node, uses: Uses) -> Replacement | None:
         return None
     if dtype not in _DTYPES or uses[weights] > 1 or uses[normalised] > 1:
         return None
-    for term, bias in _readings(_behind(softmax.inputs[0], "convert")):
+    for term, biases in _readings(_behind(softmax.inputs[0], "convert")):
         scores, scale = _unscaled(term)
         op, numbers = ir.OPS["attention"], {"scale": scale}
         if cap := scores.made_by("tanh"):
             scores, inner = _unscaled(cap.inputs[0])
             op, numbers = CAPPED_ATTENTION, {"scale": inner * scale, "softcap": scale}
         product = scores.made_by("matmul")
-        if product and scores.dtype is dtype and (bias is None or bias.dtype is dtype):
+        if product and scores.dtype is dtype and all(bias.dtype is dtype for bias in biases):
             build = functools.partial(_attend, functools.partial(op, **numbers), node.output.shape)
-            return build, (*product.inputs, value, *([] if bias is None else [bias]))
+            return build, (*product.inputs, value, *biases)
     return None
 
 
 def _attend(
     attention: Callable[..., Value], shape: ir.Shape, query: Value, keys: Value, *rest: Value
 ) -> Value:
-    operands = (query, ir.swap_axes(keys), *rest)
+    value, *biases = rest
+    operands = (query, ir.swap_axes(keys), value, *([functools.reduce(ir.add, biases)] if biases else []))
     return ir.reshape(attention(*(x if x.rank == 4 else x[:, None] for x in operands)), shape)
 
 

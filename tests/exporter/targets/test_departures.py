@@ -6,8 +6,10 @@ import torch
 import exporter
 from exporter.cli import main
 from exporter.departures import WorkAround
-from exporter.errors import RuntimeFailure
-from exporter.targets import all_departures
+from exporter.errors import RuntimeFailure, UsageError
+from exporter.ir import DType
+from exporter.targets import all_departures, get_target
+from exporter.targets.profiles.inventory import is_operation
 
 DEPARTURES = all_departures()
 WORKAROUNDS = [

@@ -45,7 +45,9 @@ def test_tosa_nests_no_deeper_than_level_8k():
         return torch.while_loop(lambda x: x.sum() < 9 - depth, lambda x: (counted(x, depth - 1),), (x,))[0]
 
     assert (
-        exporter.export(lambda x: counted(x, 6), (torch.zeros(1),), target="tosa").text.count('while_loop"')
+        exporter.export(lambda x: counted(x, 6), (torch.zeros(1),), target="tosa").text.count(
+            "tosa.while_loop"
+        )
         == 6
     )
     with pytest.raises(UnsupportedError, match="nests at most 6"):

@@ -105,14 +105,19 @@ def test_grid_sample_is_one_operator_and_right_at_far_points(mode, padding):
 def test_a_recurrent_layer_is_one_node_at_a_real_size(layer, both_ways):
     torch.manual_seed(0)
     model = layer(128, 256, 2, batch_first=True, bidirectional=both_ways).eval()
-    found = operators(checked(model, torch.randn(2, 8, 128)))
+    assert operators(checked(model, torch.randn(2, 8, 128))).count(layer.__name__) == 2
+    found = operators(checked(model, torch.randn(2, 8, 128), plain=True))
     assert found.count(layer.__name__) == 2 and len(found) <= 12
 
 
 def test_nan_goes_through_an_lstm():
     x = torch.randn(4, 2, 3)
     x[2, 0, 0] = NAN
-    checked(nn.LSTM(3, 5), x, runtimes=["onnxruntime"])
+    start, spoiled = torch.zeros(2, 2, 5), nn.LSTM(3, 5)
+    start[1, 1, 0] = spoiled.weight_hh_l0.data[0, 0] = NAN
+    checked(nn.LSTM(3, 5, 2, bidirectional=True), torch.cat([x, x * 0 + 1, torch.ones(4, 1, 3)], 1))
+    checked(nn.GRU(3, 5, bidirectional=True), x, start)
+    assert exporter.export(spoiled, (x[:, 1:],), target="onnx").compile()(x[:, 1:])[0][-1].isnan().all()
 
 
 def test_a_forward_pass_may_differentiate_a_recurrent_layer_twice():
