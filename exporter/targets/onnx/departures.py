@@ -171,6 +171,18 @@ SAMPLED_VOLUMES = for_openvino(
         "torch.randn(1, 1, 2, 2, 2), torch.rand(1, 2, 1, 1, 3)",
     ),
 )
+REFLECTED_TIES = for_onnxruntime(
+    "reflected-ties",
+    "ONNX Runtime's `GridSample` rounds a point to the nearest element before it reflects the point.",
+    "Arithmetic on the points, and a gather.",
+    "nearest `grid_sample` with reflection may take the other neighbour of a point halfway between two",
+    needs=_needs("GatherElements Round Mod Min Where"),
+    reproducer=Reproducer(
+        "onnx",
+        "lambda x, grid: nn.functional.grid_sample(x, grid, 'nearest', 'reflection', False)",
+        "torch.arange(4.0).view(1, 1, 1, 4), tensor([[[[1.5, 0.0], [2.0, 0.0], [2.5, 0.0]]]])",
+    ),
+)
 NAN_IN_RECURRENCES = for_onnxruntime(
     "nan-in-recurrences",
     "ONNX Runtime's `LSTM` and `GRU` clip the operands of their gates, which turns NaN into a number.",

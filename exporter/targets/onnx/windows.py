@@ -9,7 +9,7 @@ from exporter.ir import DType
 from exporter.ir.ops.windows import Padding, Steps
 
 from .builder import Builder, Tensor
-from .departures import INFINITE_POOLS, NAN_IN_EXTREMES, SAMPLED_VOLUMES
+from .departures import INFINITE_POOLS, NAN_IN_EXTREMES, REFLECTED_TIES, SAMPLED_VOLUMES
 from .facts import has_elements, is_rectified, may_be_empty, may_be_nan
 from .movement import reshaped
 from .opsets import OLDEST
@@ -144,8 +144,11 @@ def _first_sampling_opset(node: ir.Node) -> int:
 
 
 def _is_plain_sampling(node: ir.Node) -> bool:
-    has_points = not may_be_empty(*node.inputs[0].shape[2:]) and has_elements(node)
-    return has_points and (node.output.rank == 4 or not SAMPLED_VOLUMES.applies())
+    if may_be_empty(*node.inputs[0].shape[2:]) or not has_elements(node):
+        return False
+    if (node.attrs["mode"], node.attrs["padding"]) == ("nearest", "reflection") and REFLECTED_TIES.applies():
+        return False
+    return node.output.rank == 4 or not SAMPLED_VOLUMES.applies()
 
 
 @rule("grid_sample", "GridSample", FLOATS, since=_first_sampling_opset, when=_is_plain_sampling)

@@ -97,7 +97,8 @@ def test_grid_sample_is_one_operator_and_right_at_far_points(mode, padding):
         def sample(x, grid, corners=corners):
             return F.grid_sample(x, grid, mode, padding, corners)
 
-        assert operators(checked(sample, torch.randn(IMAGE), grid)).count("GridSample") == 1
+        is_expanded = (mode, padding) == ("nearest", "reflection")  # By the work-around `reflected-ties`.
+        assert operators(checked(sample, torch.randn(IMAGE), grid)).count("GridSample") == 1 - is_expanded
 
 
 @pytest.mark.parametrize("both_ways", [False, True])
