@@ -33,7 +33,9 @@ _GELU_FORMS = ir.OpTable(
 
 def fuse(graph: ir.Graph, tanh_gelu: bool = True) -> ir.Graph:
     """Without `tanh_gelu`, the approximation of GELU stays as the model spells it."""
-    matchers = _MATCHERS if tanh_gelu else {**_MATCHERS, "mul": functools.partial(_gelu, curves=("erf",))}
+    matchers = dict(_MATCHERS)
+    if not tanh_gelu:
+        matchers["mul"] = functools.partial(_gelu, curves=("erf",))
     uses = Counter(value for node in graph.nodes for value in node.inputs)
     uses.update(graph.outputs)
     matches = ((node, matchers[node.op.name](node, uses)) for node in graph.nodes if node.op.name in matchers)

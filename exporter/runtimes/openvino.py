@@ -22,7 +22,7 @@ _TELEMETRY = "openvino_telemetry"
 
 
 def _import_openvino() -> Any:
-    """Importing OpenVINO reports the use to Intel if its telemetry package can be found, so that is hidden."""
+    """Hides the telemetry package, through which an import of OpenVINO would report its use to Intel."""
     is_hidden = sys.modules.setdefault(_TELEMETRY, None) is None  # type: ignore[arg-type]
     try:
         return importlib.import_module("openvino")

@@ -150,14 +150,7 @@ class PerShape(Generic[Compiled]):
             def compile_for(shapes: Shapes) -> Compiled:
                 start, compiled = time.perf_counter(), compile(refine(text, shapes))
                 if next(counter):
-                    given = dict(zip((spec.name for spec in manifest.inputs), shapes, strict=True))
-                    sizes = ", ".join(
-                        f"{name}={size}" for name, size in manifest.signature.sizes_from(given).items()
-                    )
-                    message = f"{runtime} compiled the program again, for {sizes}, in {time.perf_counter() - start:.2f} s"
-                    warnings.warn(
-                        f"{message}. Pad the inputs to a few sizes to avoid this.", Recompiled, stacklevel=1
-                    )
+                    _warn_of_recompiling(artifact, runtime, shapes, time.perf_counter() - start)
                 return compiled
 
             self._refined = functools.lru_cache(_KEPT_COMPILATIONS)(compile_for)
@@ -166,3 +159,11 @@ class PerShape(Generic[Compiled]):
         if self._static is not None:
             return self._static
         return self._refined(tuple(tuple(argument.shape) for argument in arguments))
+
+
+def _warn_of_recompiling(artifact: Artifact, runtime: str, shapes: Shapes, seconds: float) -> None:
+    signature = artifact.manifest.signature
+    given = dict(zip((spec.name for spec in artifact.manifest.inputs), shapes, strict=True))
+    sizes = ", ".join(f"{name}={size}" for name, size in signature.sizes_from(given).items())
+    message = f"{runtime} compiled the program again, for {sizes}, in {seconds:.2f} s"
+    warnings.warn(f"{message}. Pad the inputs to a few sizes to avoid this.", Recompiled, stacklevel=1)

@@ -13,13 +13,13 @@ _INTRODUCTION = """\
 A module departs from the plainest valid form only in the ways that are named here.
 
 - An **exactness rule** applies where the target's specification promises less than PyTorch does.
-- A **work-around** applies where a runtime falls short of the specification. What it writes is ordinary input for any
-  engine. A test runs its reproducer without it, and fails once the runtime has been fixed.
+- A **work-around** applies where a runtime falls short of the specification. What it writes is ordinary
+  input for any engine. A test runs its reproducer without it, and fails once the runtime has been fixed.
 
 The manifest lists those that shaped a module, under `exactness_rules` and `workarounds`. `--without NAME`
 (`without=[...]`) switches one off, and [`--plain`](targets.md#plain-output) all. A
-[profile](../how-to/custom-targets.md) that lacks an operation or a dtype under "Needs" gets the plain form, with a
-notice. In each of these cases, the manifest's `may_differ` has the text under "Without it"."""
+[profile](../how-to/custom-targets.md) that lacks an operation or a dtype under "Needs" gets the plain
+form, with a notice. In each of these cases, the manifest's `may_differ` has the text under "Without it"."""
 
 
 def _entry(departure: Departure) -> Iterator[str]:

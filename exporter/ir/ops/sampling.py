@@ -123,9 +123,9 @@ GRID_SAMPLE = Op(
     expand=_expand,
     signature="x, grid, *, mode, padding, align_corners",
     traits={Trait.COMPOSITE, Trait.SHORTHAND},
-    doc="Reads [batch, channels, *spatial] at the points of [batch, *points, axes], whose coordinates run from "
-    "-1 to 1 and name the last axis first. The mode is `linear`, `nearest` or `cubic`, and the padding is "
-    "`zeros`, `border` or `reflection`.",
+    doc="Reads [batch, channels, *spatial] at the points of [batch, *points, axes], whose coordinates run "
+    "from -1 to 1 and name the last axis first. The mode is `linear`, `nearest` or `cubic`, and the padding "
+    "is `zeros`, `border` or `reflection`.",
 )
 
 

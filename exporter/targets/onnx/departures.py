@@ -14,7 +14,7 @@ NAN_IN_MAXIMUM = ExactnessRule(
     "ONNX does not say what `Relu`, `Clip`, `Max`, `Min`, `HardSigmoid` and `Sign` give for NaN.",
     "`Equal` and `Where`. An activation directly behind a convolution, a product or a norm stays as it is, "
     "since engines fuse the two.",
-    "ReLU, `clamp`, `maximum`, `minimum` and `sign` of NaN are as the engine decides (OpenVINO's ReLU gives 0)",
+    "ReLU, `clamp`, `maximum`, `minimum` and `sign` of NaN depend on the engine (OpenVINO's ReLU gives 0)",
     needs=_needs("Equal Where"),
 )
 NAN_IN_SORT = ExactnessRule(

@@ -81,7 +81,7 @@ def _last_write(x: Value, indices: Value, updates: Value, axis: int, by_sorting:
 
 
 def _first_by_class(classes: Value, axis: int, k: ir.Size) -> Value:
-    """The places of the k highest classes, in their order. No keys tie, since OpenVINO's TopK is not stable."""
+    """The places of the k highest classes, in order. No keys tie, since OpenVINO's TopK is not stable."""
     return ir.top_k(classes * classes.shape[axis] - ir.positions(classes.shape, axis), axis, k)[1]
 
 

@@ -72,7 +72,7 @@ class Facts:
                 cut = [axis for axis, (whole, part) in pairs if whole != part]
                 if len(cut) == 1 and ir.is_static((*node.attrs["starts"], node.output.shape[cut[0]])):
                     siblings[node.inputs[0], cut[0]].append(node)
-        found = {}
+        found: dict[ir.Node, tuple[int, tuple[ir.Size, ...], int]] = {}
         for (whole, axis), nodes in siblings.items():
             nodes.sort(key=lambda node: node.attrs["starts"][axis])
             edges = [0, *(node.attrs["limits"][axis] for node in nodes)]
@@ -90,7 +90,7 @@ def _is_gated(product: ir.Node, gate: ir.Value) -> bool:
 
 
 def follows_a_layer(value: ir.Value, sums: int = 2) -> bool:
-    """Whether the value is a layer's result, or a residual sum with one, which engines fuse an activation into."""
+    """Whether the value is a layer's result, or a residual sum with one. Engines fuse activations there."""
     node = value.node
     if node and sums and node.is_a("add", "reshape", "convert"):
         return any(follows_a_layer(operand, sums - 1) for operand in node.inputs)

@@ -42,8 +42,8 @@ def _reshape(b: Builder, x: Tensor, shape: ir.Shape) -> Tensor:
     (source,), producer = b.node.inputs, x.producer()
     node = source.node if b.facts.uses[source] == 1 else None
     if node and producer and node.has(ir.Trait.REDUCTION) and (reduction := b.reductions.get(x)):
-        (op_type, operand, axes), whole = reduction, node.inputs[0].shape
-        kept = tuple(1 if axis in axes else size for axis, size in enumerate(whole))
+        op_type, operand, axes = reduction
+        kept = tuple(1 if axis in axes else size for axis, size in enumerate(node.inputs[0].shape))
         if shape == kept and tuple(axes) == node.attrs["axes"]:
             return b.reduce(op_type, operand, axes, keepdims=True)
     if node and node.is_a("slice") and node not in b.facts.splits:

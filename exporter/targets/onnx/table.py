@@ -1,4 +1,4 @@
-"""The table of rules: for each IR operation, its ONNX form, and the opsets and dtypes that it is valid for."""
+"""The table of rules: each IR operation's ONNX form, and the opsets and dtypes that the form is valid for."""
 
 from __future__ import annotations
 

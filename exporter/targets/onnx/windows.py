@@ -64,7 +64,7 @@ def _conv_transpose(
 
 
 def _is_plain_pool(node: ir.Node) -> bool:
-    """ONNX Runtime wants less padding than window, and its optimiser merges a Pad into the pool regardless."""
+    """ONNX Runtime wants less padding than window, and merges a Pad into the pool regardless."""
     pads, window = _pads(node.attrs["padding"]), node.attrs["window"]
     if not (has_elements(node) and node.inputs[0].dtype.is_float and ir.is_static(pads)):
         return False
@@ -122,7 +122,7 @@ def _max_pool_indices(b: Builder, x: Tensor, **geometry: ir.Attribute) -> Tensor
 
 
 def _is_plain_resize(node: ir.Node) -> bool:
-    """ONNX Runtime's linear mode is for images. It mixes neighbours along an axis that keeps its size, too."""
+    """ONNX Runtime's linear mode is for images, and mixes neighbours even along an unchanged axis."""
     before, after = node.inputs[0].shape, node.output.shape
     if may_be_empty(*before, *after) or not node.output.dtype.is_float:
         return False

@@ -46,8 +46,10 @@ class StableHLO(Target):
         with ModuleBuilder() as builder:
             Emitter(builder, RULES, {}).main(entry)
             text = builder.text()
-        version = self.options[VERSION]
-        return {self.module_file: text} | ({PORTABLE_FILE: serialize(text, version)} if version else {})
+        files: dict[str, Content] = {self.module_file: text}
+        if version := self.options[VERSION]:
+            files[PORTABLE_FILE] = serialize(text, version)
+        return files
 
 
 TARGET = StableHLO()

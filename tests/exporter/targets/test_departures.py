@@ -21,9 +21,8 @@ WORKAROUNDS = [
 
 def verdict_of(workaround, without):
     reproducer, names = workaround.reproducer, {}
-    torch.manual_seed(
-        len(without)
-    )  # A result that a runtime leaves unwritten must not find the last one there.
+    # A result that a runtime leaves unwritten must not find the last one in its memory.
+    torch.manual_seed(len(without))
     exec(reproducer.source, names)
     export = exporter.export_gradients if reproducer.gradients else exporter.export
     program = export(names["model"], names["example_inputs"], target=reproducer.target, without=without)
@@ -39,7 +38,7 @@ def verdict_of(workaround, without):
 def test_a_reproducer_passes_with_its_workaround_and_fails_without(workaround):
     assert verdict_of(workaround, ()) == "pass"
     assert verdict_of(workaround, [workaround.name]) != "pass", (
-        f"{workaround.runtime} no longer has this fault of version {workaround.version}: remove the work-around"
+        f"{workaround.runtime} has lost this fault of version {workaround.version}: remove the work-around"
     )
 
 

@@ -51,13 +51,15 @@ def test_a_cnn_is_right_on_openvino_and_plainly_three_nodes():
 
 
 EXACT = {
-    "LeakyRelu": nn.LeakyReLU(0.2), "HardSwish": nn.Hardswish(), "Softsign": nn.Softsign(), "Atan": torch.atan,
+    "LeakyRelu": nn.LeakyReLU(0.2), "HardSwish": nn.Hardswish(), "Softsign": nn.Softsign(),
+    "Atan": torch.atan,
     "Sinh": torch.sinh, "Asinh": torch.asinh, "Pad": nn.ReflectionPad2d((1, 2, 0, 3)), "PRelu": nn.PReLU(4),
     "Resize": nn.Upsample(scale_factor=2), "Split": lambda x: x.split([1, 3], 1), "Gather": lambda x: x[:, 2],
     "ReduceMean": lambda x: x.mean((2, 3), keepdim=True),
 }  # fmt: skip
 ONLY_PLAIN = {
-    "Relu": nn.ReLU(), "Clip": nn.ReLU6(), "Sigmoid": nn.Sigmoid(), "Elu": nn.ELU(0.5), "Softplus": nn.Softplus(),
+    "Relu": nn.ReLU(), "Clip": nn.ReLU6(), "Sigmoid": nn.Sigmoid(), "Elu": nn.ELU(0.5),
+    "Softplus": nn.Softplus(),
     "Mish": nn.Mish(), "HardSigmoid": nn.Hardsigmoid(), "Sign": torch.sign, "MaxPool": nn.MaxPool2d(2),
     "GroupNormalization": nn.GroupNorm(2, 4), "RMSNormalization": nn.RMSNorm(6), "IsInf": torch.isinf,
 }  # fmt: skip
