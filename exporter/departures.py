@@ -26,6 +26,8 @@ class Reproducer:
     gradients: bool = False
     # Of the runtime.
     options: Mapping[str, str] = field(default_factory=dict)
+    # Completes "the fault shows only ...", if that depends on the processor or on chance.
+    only: str = ""
 
     @property
     def source(self) -> str:

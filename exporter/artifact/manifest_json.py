@@ -29,8 +29,9 @@ def to_json(manifest: Manifest) -> dict[str, Any]:
     data = {field.name: getattr(manifest, field.name) for field in dataclasses.fields(manifest)}
     for key in ("inputs", "outputs", "symbols"):
         data[key] = [_without_defaults(spec) for spec in data[key]]
-    if manifest.text_file is None:
-        del data["text_file"]
+    for key in ("text_file", "workarounds", "exactness_rules", "may_differ", "half_arithmetic"):
+        if not data[key]:
+            del data[key]
     return {"format_version": manifest.format_version, **data}
 
 

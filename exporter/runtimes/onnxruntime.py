@@ -101,7 +101,7 @@ def _session_options(threads: int, optimization: str) -> ort.SessionOptions:
 def _size(content: Content) -> float:
     """In bytes. Infinite for content that is not in memory, so that it is mapped from a file."""
     if isinstance(content, list):
-        return sum(len(part) if isinstance(part, bytes) else part.nbytes for part in content)
+        return sum(part.nbytes if isinstance(part, np.ndarray) else len(part) for part in content)
     return len(content) if isinstance(content, bytes) else math.inf
 
 

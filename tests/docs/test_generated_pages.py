@@ -21,7 +21,7 @@ def test_the_generated_files_are_current(columns, hash_seed, tmp_path):
     command = [sys.executable, "-m", "tools.reference_pages", "--output", str(tmp_path)]
     subprocess.run(command, cwd=ROOT, env=environment, check=True)
     written = [path.relative_to(tmp_path) for path in tmp_path.rglob("*.*")]
-    assert len(written) == 4
+    assert len(written) == 5
     for name in written:
         assert (DOCS / name).read_text("utf-8") == (tmp_path / name).read_text("utf-8"), (
             f"docs/{name} is stale: run `make docs`"

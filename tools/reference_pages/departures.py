@@ -36,6 +36,7 @@ def _entry(departure: Departure) -> Iterator[str]:
         ]
         flags += [f"--runtime-option {key}={value}" for key, value in reproducer.options.items()]
         facts["Seen in"] = f"{code(departure.runtime)} {departure.version}"
+        facts["Seen in"] += f", only {reproducer.only}" if reproducer.only else ""
         facts["Reproducer"] = (
             f"{code(reproducer.model)} on {code(reproducer.inputs)}, with {code(' '.join(flags))}"
         )

@@ -21,13 +21,6 @@ CROSSED_REDUCTIONS = for_iree(
         "linalg", "lambda x: (n := (x * x).sum(1))[:, None] + n[None, :]", "torch.randn(40, 40)"
     ),
 )
-RESULTS_BEFORE_TRANSPOSES = for_iree(
-    "results-before-transposes",
-    "IREE hoists a transpose into the loop before it, which breaks a loop that has other results.",
-    "A `linalg.generic` of its own for each value that is transposed.",
-    "IREE may fail on an elementwise chain with several results, one of which is transposed",
-    reproducer=Reproducer("linalg", "lambda x: (((h := x.exp()) * x).T, h)", "torch.randn(2, 3)"),
-)
 BFLOAT16_ROUND_TRIPS = for_iree(
     "bfloat16-round-trips",
     "IREE cancels the widening of a bfloat16 against the rounding before it.",

@@ -13,7 +13,6 @@ from exporter.passes.elementwise_groups import Group, Read, elementwise_groups
 from exporter.targets.mlir import NativeOp, RuleTable, identity
 
 from .crossings import separate_crossings
-from .departures import RESULTS_BEFORE_TRANSPOSES
 from .emitter import Access, Emitter
 from .forms import WINDOW_WINNER
 from .scalars import SCALARS, combine, convert
@@ -49,10 +48,8 @@ def _before_transposes(graph: ir.Graph) -> set[ir.Value]:
 def fuse_groups(graph: ir.Graph) -> ir.Graph:
     """The graph with one node for each elementwise group."""
     graph = separate_crossings(graph)
-    groups, alone = elementwise_groups(graph), _before_transposes(graph)
-    is_at_risk = any(len(group.outputs) > 1 and not alone.isdisjoint(group.outputs) for group in groups)
-    if is_at_risk and RESULTS_BEFORE_TRANSPOSES.applies():
-        groups = elementwise_groups(graph, alone)
+    # Any grouping is as plain as another, and IREE fails on several results of which one is transposed.
+    groups = elementwise_groups(graph, _before_transposes(graph))
     last = {group.nodes[-1]: group for group in groups}
     nodes = []
     for node in graph.nodes:

@@ -36,7 +36,7 @@ FAR_GRID_POINTS = ExactnessRule(
     "ONNX does not say what `GridSample` gives at a point that is infinite or NaN.",
     "A finite grid for `GridSample`, and a selection of PyTorch's result at the other points.",
     "`grid_sample` at an infinite or NaN point is as the engine decides",
-    needs=_needs("Abs Less IsNaN Where Clip Max Min Cast ReduceMin Greater Reshape"),
+    needs=_needs("Abs Mul Less IsNaN Where Clip Max Min Cast ReduceMin Greater Reshape"),
 )
 MISSING_KERNELS = for_onnxruntime(
     "missing-kernels",
@@ -115,6 +115,7 @@ THREADED_SCATTERS = for_onnxruntime(
         "lambda x: torch.zeros(2, 64).index_add(0, (x[:, 0] > 1).long(), x)",
         "torch.ones(200_000, 64)",
         options={"threads": "4"},
+        only="when two threads meet",
     ),
 )
 MASKED_ROWS = for_onnxruntime(
@@ -149,14 +150,27 @@ FUSED_NAN_TESTS = for_openvino(
     "`Equal`, of the operand with itself or of its magnitude with infinity.",
     "on OpenVINO, a computed value that is tested for NaN or infinity and then used again may become 0",
     needs=_needs("Equal Not Abs"),
-    reproducer=Reproducer("onnx", "lambda x: torch.where((y := x - 1).isnan(), 0.0, y)", "torch.randn(5)"),
+    reproducer=Reproducer(
+        "onnx",
+        "lambda x: torch.where((y := x - 1).isnan(), 0.0, y)",
+        "torch.randn(5)",
+        only="without AVX-512",
+    ),
+)
+GREATER_NAN = for_openvino(
+    "greater-nan",
+    "OpenVINO's `Greater` and `GreaterOrEqual` are true for NaN.",
+    "`Less` and `LessOrEqual`, with the operands swapped.",
+    "`>` and `>=` are true for NaN on OpenVINO",
+    needs=_needs("Less LessOrEqual"),
+    reproducer=Reproducer("onnx", "lambda x: x > 0", "tensor([nan, 1.0])", only="with AVX-512"),
 )
 INFINITE_REDUCTIONS = for_openvino(
     "infinite-reductions",
     "OpenVINO's `ReduceMax` and `ReduceMin` start from the most extreme finite number.",
     "A second reduction, of halved elements.",
     "the maximum of only -inf, or the minimum of only inf, is finite on OpenVINO",
-    needs=_needs("Mul Less Greater Where"),
+    needs=_needs("Mul Less Where"),
     reproducer=Reproducer("onnx", "lambda x: x.amax(1)", "tensor([[-inf, -inf], [1.0, 2.0]])"),
 )
 SAMPLED_VOLUMES = for_openvino(
@@ -171,16 +185,17 @@ SAMPLED_VOLUMES = for_openvino(
         "torch.randn(1, 1, 2, 2, 2), torch.rand(1, 2, 1, 1, 3)",
     ),
 )
-REFLECTED_TIES = for_onnxruntime(
-    "reflected-ties",
-    "ONNX Runtime's `GridSample` rounds a point to the nearest element before it reflects the point.",
-    "Arithmetic on the points, and a gather.",
-    "nearest `grid_sample` with reflection may take the other neighbour of a point halfway between two",
-    needs=_needs("GatherElements Round Mod Min Where"),
+REFLECTED_POINTS = for_onnxruntime(
+    "reflected-points",
+    "ONNX Runtime's `GridSample` rounds a point before it reflects the point, and overflows an integer when "
+    "it pads a far point by reflection, or for the cubic mode.",
+    "Arithmetic on the points, and gathers, for reflection and for the cubic mode with a border.",
+    "`grid_sample` with reflection, or cubic with a border, reads other elements at ties and at far points",
+    needs=_needs("GatherElements Floor Round Mod Min Where"),
     reproducer=Reproducer(
         "onnx",
-        "lambda x, grid: nn.functional.grid_sample(x, grid, 'nearest', 'reflection', False)",
-        "torch.arange(4.0).view(1, 1, 1, 4), tensor([[[[1.5, 0.0], [2.0, 0.0], [2.5, 0.0]]]])",
+        "lambda x, grid: nn.functional.grid_sample(x, grid, 'bilinear', 'reflection', True)",
+        "torch.ones(1, 1, 3, 3), tensor([[[[1e10, 0.1]]]])",
     ),
 )
 NAN_IN_RECURRENCES = for_onnxruntime(

@@ -18,6 +18,7 @@ from .builder import Builder, Tensor
 from .departures import (
     ELU_NEAR_ZERO,
     FUSED_NAN_TESTS,
+    GREATER_NAN,
     NAN_IN_MAXIMUM,
     NEGATIVE_ZERO,
     SIGMOID_TAIL,
@@ -51,8 +52,6 @@ _DIRECT = {
     "eq": ("Equal", NUMBERS | {DType.BOOL}),
     "lt": ("Less", NUMBERS),
     "le": ("LessOrEqual", NUMBERS),
-    "gt": ("Greater", NUMBERS),
-    "ge": ("GreaterOrEqual", NUMBERS),
     functions.HARD_SWISH.name: ("HardSwish", SINGLE),
     functions.SOFTSIGN.name: ("Softsign", SINGLE),
     functions.MODULO.name: ("Mod", NUMBERS),
@@ -93,6 +92,16 @@ rule("gelu", "Gelu", SINGLE)(
 @rule("convert")
 def _convert(b: Builder, x: Tensor, dtype: DType) -> Tensor:
     return b.cast(b.cast(x, DType.I32) if goes_by_int32(b.dtype, dtype) else x, dtype)
+
+
+def _greater(b: Builder, x: Tensor, y: Tensor, suffix: str) -> Tensor:
+    if any(map(may_be_nan, b.node.inputs)) and GREATER_NAN.applies():
+        return b.shared(f"Less{suffix}", y, x)
+    return b.shared(f"Greater{suffix}", x, y)
+
+
+rule("gt", "Greater", NUMBERS)(lambda b, x, y: _greater(b, x, y, ""))
+rule("ge", "GreaterOrEqual", NUMBERS)(lambda b, x, y: _greater(b, x, y, "OrEqual"))
 
 
 @rule("ne", "Equal", NUMBERS | {DType.BOOL})

@@ -160,7 +160,9 @@ def _grid_sample(node: ir.Node, uses: Uses) -> Replacement | None:
     mode, padding = node.attrs["mode"], node.attrs["padding"]
 
     def build(x: Value, grid: Value) -> Value:
-        is_finite, edge = ir.abs_(grid) < math.inf, -1 if x.rank == 4 else 1
+        # A finite point can overflow on its way to an element's place.
+        spans = [ir.constant(size - node.attrs["align_corners"], grid.dtype) for size in x.shape[:1:-1]]
+        is_finite, edge = ir.abs_(grid) * (ir.stack(spans, 0) / 2) < math.inf, -1 if x.rank == 4 else 1
         if padding == "border" and mode != "cubic":
             return node.op(x, ir.clamp(ir.select(ir.is_nan(grid), edge, grid), -1, 1), **node.attrs)
         finite = ir.select(is_finite, grid, edge)

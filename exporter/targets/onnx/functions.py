@@ -10,6 +10,7 @@ from collections.abc import Callable
 from exporter import ir
 from exporter.ir import DType, Trait, Value
 from exporter.ir.ops import formulas
+from exporter.passes.checks.departures import SAFE_OPERANDS
 from exporter.passes.folding import splat_of
 from exporter.passes.patterns import Formula, Matcher, Uses, operands_of, substitute, template
 from exporter.passes.rewrite import Replacement
@@ -74,6 +75,11 @@ def _is_interval(x: Value, low: float, high: float) -> bool:
     return -math.inf < low <= high < math.inf
 
 
+def _is_safe_modulo(x: Value, divisor: Value) -> bool:
+    """Any other divisor must stay in a `rem`, which a later pass makes safe."""
+    return splat_of(divisor) not in (None, 0, -1) or not SAFE_OPERANDS.applies()
+
+
 HARD_SWISH = _function("HardSwish", lambda x: x * ir.clamp(x + 3, 0, 6) / 6)
 HARD_SIGMOID = _function("HardSigmoid", lambda x: ir.clamp(x + 3, 0, 6) / 6)
 SOFTSIGN = _function("Softsign", lambda x: x / (ir.abs_(x) + 1))
@@ -88,7 +94,7 @@ MISH = _function("Mish", lambda x: x * ir.tanh(_softplus(x)))
 SILU = _function("Silu", lambda x: x * ir.logistic(x))
 SIGN = _function("Sign", lambda x: ir.convert(x > 0, x.dtype) - ir.convert(x < 0, x.dtype))
 IS_INF = _function("IsInf", ir.is_inf, gives_bool=True)
-MODULO = _function("Mod", ir.modulo, 2, on_integers=True)
+MODULO = _function("Mod", ir.modulo, 2, when=_is_safe_modulo, on_integers=True)
 TRANSCENDENTAL = {
     name: _function(name, getattr(formulas, name.lower()))
     for name in ("Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh")

@@ -26,9 +26,7 @@ def restore_nan(b: Builder, result: Tensor, magnitudes: Tensor) -> Tensor:
 def restore_infinity(b: Builder, result: Tensor, halved: Tensor, is_maximum: bool = True) -> Tensor:
     """`halved` is the extreme of halved elements. Doubled, a finite starting value becomes the infinity."""
     doubled, limits = b.Mul(halved, b.scalar(2)), b.dtype.finfo
-    overflows = (
-        b.Less(doubled, b.scalar(limits.min)) if is_maximum else b.Greater(doubled, b.scalar(limits.max))
-    )
+    overflows = b.Less(doubled, b.scalar(limits.min)) if is_maximum else b.Less(b.scalar(limits.max), doubled)
     return b.Where(overflows, doubled, result)
 
 

@@ -9,7 +9,7 @@ from exporter.ir import DType
 from exporter.ir.ops.windows import Padding, Steps
 
 from .builder import Builder, Tensor
-from .departures import INFINITE_POOLS, NAN_IN_EXTREMES, REFLECTED_TIES, SAMPLED_VOLUMES
+from .departures import INFINITE_POOLS, NAN_IN_EXTREMES, REFLECTED_POINTS, SAMPLED_VOLUMES
 from .facts import has_elements, is_rectified, may_be_empty, may_be_nan
 from .movement import reshaped
 from .opsets import OLDEST
@@ -146,7 +146,8 @@ def _first_sampling_opset(node: ir.Node) -> int:
 def _is_plain_sampling(node: ir.Node) -> bool:
     if may_be_empty(*node.inputs[0].shape[2:]) or not has_elements(node):
         return False
-    if (node.attrs["mode"], node.attrs["padding"]) == ("nearest", "reflection") and REFLECTED_TIES.applies():
+    mode, padding = node.attrs["mode"], node.attrs["padding"]
+    if (padding == "reflection" or (mode, padding) == ("cubic", "border")) and REFLECTED_POINTS.applies():
         return False
     return node.output.rank == 4 or not SAMPLED_VOLUMES.applies()
 

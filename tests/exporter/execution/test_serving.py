@@ -81,5 +81,6 @@ def test_the_run_command_needs_no_torch_even_for_complex_and_bfloat16(tmp_path):
     exporter.export(lambda z, x: (z * z, x + x), example, target="onnx").save(tmp_path / "saved")
     np.savez(tmp_path / "inputs.npz", z=np.complex64([1 + 2j]), x=np.float32([1.5]))
     code = "from exporter.cli import main; sys.exit(main('run saved --inputs inputs.npz --json'.split()))"
-    result = run_with_only([*SERVING, *COMMAND_LINE, "ml_dtypes"], code, tmp_path)
+    half = ["ml_dtypes", "onnx", "google", "typing_extensions"]
+    result = run_with_only([*SERVING, *COMMAND_LINE, *half], code, tmp_path)
     assert [output["values"] for output in result["outputs"]] == [[[-3, 4]], [3]]

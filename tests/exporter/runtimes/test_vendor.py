@@ -52,7 +52,7 @@ def vendor_folder(tmp_path, monkeypatch):
 def test_each_target_has_its_runtimes_with_the_default_first():
     assert {target: runtimes_for(get_target(target).format) for target in TARGET_NAMES} == {
         "stablehlo": ["xla", "interpreter", "iree"],
-        "onnx": ["onnxruntime", "onnx-reference"],
+        "onnx": ["onnxruntime", "onnx-reference", "openvino"],
         "linalg": ["iree"],
         "tosa": ["iree", "tosa-reference"],
         "tpu-top": ["tpu-interpreter", "tpu-simulator"],

@@ -37,7 +37,10 @@ def verdict_of(workaround, without):
 @pytest.mark.parametrize("workaround", WORKAROUNDS)
 def test_a_reproducer_passes_with_its_workaround_and_fails_without(workaround):
     assert verdict_of(workaround, ()) == "pass"
-    assert verdict_of(workaround, [workaround.name]) != "pass", (
+    verdict, only = verdict_of(workaround, [workaround.name]), workaround.reproducer.only
+    if only and verdict == "pass":
+        pytest.skip(f"the fault shows only {only}")
+    assert verdict != "pass", (
         f"{workaround.runtime} has lost this fault of version {workaround.version}: remove the work-around"
     )
 

@@ -99,7 +99,8 @@ def test_grid_sample_is_one_operator_and_right_at_far_points(mode, padding):
         def sample(x, grid, corners=corners):
             return F.grid_sample(x, grid, mode, padding, corners)
 
-        is_expanded = (mode, padding) == ("nearest", "reflection")  # By the work-around `reflected-ties`.
+        # The work-around `reflected-points` expands these.
+        is_expanded = padding == "reflection" or (mode, padding) == ("bicubic", "border")
         assert operators(checked(sample, torch.randn(IMAGE), grid)).count("GridSample") == 1 - is_expanded
 
 
