@@ -329,25 +329,9 @@ def test_a_random_profile_gives_a_right_program_or_a_refusal(seed, tmp_path):
         return x.sign() + torch.where(x > 0, x, x * x).abs().clamp(max=2)
 
     common = [
-        "Add",
-        "Sub",
-        "Mul",
-        "Cast",
-        "Greater",
-        "Less",
-        "Where",
-        "Sign",
-        "Abs",
-        "Neg",
-        "Min",
-        "Max",
-        "Not",
-        "And",
-        "Or",
-        "Equal",
-        "IsNaN",
-        "Xor",
-    ]
+        "Add", "Sub", "Mul", "Cast", "Greater", "Less", "Where", "Sign", "Abs", "Neg", "Min", "Max", "Not",
+        "And", "Or", "Equal", "IsNaN", "Xor",
+    ]  # fmt: skip
     names, x = random.Random(seed).sample(common, 14), (torch.randn(5),)
     try:
         program = exporter.export(model, x, target=profile(tmp_path, names))
