@@ -37,5 +37,8 @@ def in_wider_dtype(node: ir.Node) -> Rewritten:
         return None
     if node.is_a("shift_right_logical"):
         operands[0] = operands[0] & (2**node.output.dtype.bits - 1)
-    results = ir.as_values(node.op(*operands, **attrs))
+    try:
+        results = ir.as_values(node.op(*operands, **attrs))
+    except ir.IRError:  # The operation takes only the narrow dtype, as `nonzero` takes only bool.
+        return None
     return [ir.convert(new, old.dtype) for new, old in zip(results, node.outputs, strict=True)]

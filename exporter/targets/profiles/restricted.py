@@ -124,6 +124,8 @@ class Restricted(Target):
         """What the node's translation uses that the profile lacks."""
         if node.op.name in _JUDGED_IN_PLACE or node.op is STORED:
             return ""
+        if not all(self._base.supports(inner) for region in node.regions for inner in region.walk()):
+            return ""  # The inner node has been refused, and cannot be emitted.
         constants = [_small_constant(value) for value in node.inputs]
         operands = [
             (value.type, None if c is None else c.tobytes(), bool(weight_of(value)))

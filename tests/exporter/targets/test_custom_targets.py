@@ -63,6 +63,22 @@ def test_a_profile_on_each_target(profile, target, forbidden, written):
     assert exporter.check(program, model, args).passed
 
 
+@pytest.mark.parametrize(
+    ("text", "model"),
+    [
+        ('target = "onnx"\nforbidden_ops = ["NonZero"]', lambda x: x[x > 0]),
+        (
+            'target = "linalg"\nforbidden_ops = ["arith.divf"]',
+            lambda x: torch.while_loop(lambda y: y.sum() > 1, lambda y: (y / x,), (x * x,))[0],
+        ),
+    ],
+    ids=["bool-only", "inside-a-loop"],
+)
+def test_what_a_profile_cannot_express_is_a_refusal(profile, text, model):
+    with pytest.raises(UnsupportedError, match="chip has no"):
+        exporter.export(model, (torch.rand(3) + 2,), target=profile(text))
+
+
 def test_the_finished_module_is_held_to_the_profile(profile):
     path = profile('target = "tosa"\nforbidden_ops = ["tile"]')
     assert exporter.export(lambda x: x + 1, (torch.ones(3),), target=path).text
