@@ -3,7 +3,7 @@
     python -m tools.fuzz_profiles [--examples 500] [--first N] [--seed N] [--target NAME ...]
 
 A profile allows a random share of the operations that the unrestricted exports have used so far, and may
-also restrict the dtypes and the rank, or name an opset. Exits with 1 on any failure, a runtime's own included.
+also restrict the dtypes and the rank, or name an opset. Exits with 1 on any failure, even a runtime's own.
 """
 
 from __future__ import annotations

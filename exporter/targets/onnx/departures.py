@@ -144,6 +144,23 @@ CENTRED_GROUPS = ExactnessRule(
     "a group norm loses digits if the mean is far larger than the deviation",
     needs=_needs("Reshape ReduceMean Sub"),
 )
+INFINITE_SLOPES = ExactnessRule(
+    "infinite-slopes",
+    "`PRelu` passes a zero on, where PyTorch multiplies it by the slope.",
+    "`Mul` and `Where`, unless the slopes are stored and finite.",
+    "`prelu` gives 0 for NaN where a zero meets an infinite or NaN slope",
+    needs=_needs("Mul Less Where"),
+)
+TRANSPOSED_BATCHES = for_onnxruntime(
+    "transposed-batches",
+    "In a half type, ONNX Runtime crashes on a product of a transposed batch with a tensor of another rank.",
+    "`Unsqueeze`, so that both operands have one rank.",
+    "ONNX Runtime may crash on a product of half tensors that follows a transposition",
+    needs=_needs("Unsqueeze"),
+    reproducer=Reproducer(
+        "onnx", "lambda x, y: x.permute(1, 2, 0) @ y", "torch.randn(2, 3, 4).half(), torch.randn(2, 5).half()"
+    ),
+)
 FUSED_NAN_TESTS = for_openvino(
     "fused-nan-tests",
     "In a fused kernel, OpenVINO's `IsNaN` and `IsInf` overwrite an operand that a later node reads.",

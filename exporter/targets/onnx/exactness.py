@@ -9,6 +9,7 @@ import math
 import numpy as np
 
 from exporter import ir
+from exporter.departures import is_plain
 from exporter.ir import DType, Value
 from exporter.ir.ops.layers import by_group
 from exporter.passes.folding import known_value, splat_of
@@ -18,6 +19,7 @@ from exporter.passes.rewrite import Replacement
 
 from .departures import CENTRED_GROUPS, FAR_GRID_POINTS, NAN_IN_SORT, REPEATED_INDICES
 from .facts import may_be_nan
+from .transformers import without_zeroed_rows
 
 # ONNX Runtime adds one element after another, but keeps a vector of 8 sums along the last axis.
 _LONGEST_SUM, _LANES, _LONGEST_CUMSUM = 8192, 8, 256
@@ -175,7 +177,15 @@ def _grid_sample(node: ir.Node, uses: Uses) -> Replacement | None:
     return (build, node.inputs) if FAR_GRID_POINTS.applies() else None
 
 
+def _masked_softmax(node: ir.Node, uses: Uses) -> Replacement | None:
+    """Without the work-around for `ReduceMax`, only the NaN shows a row of -inf on every engine."""
+    if not is_plain() or (weights := without_zeroed_rows(node.output)) is node.output:
+        return None
+    return lambda weights: ir.select(ir.is_nan(weights), 0, weights), (weights,)
+
+
 _MATCHERS = ir.OpTable[list[Matcher]](
+    select=[_masked_softmax],
     sort=[_sort],
     top_k=[_sort],
     reduce_sum=[_long_sum],

@@ -7,13 +7,17 @@ import inspect
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from exporter import ir
 from exporter.ir import DType, Trait, Value
 from exporter.ir.ops import formulas
 from exporter.passes.checks.departures import SAFE_OPERANDS
-from exporter.passes.folding import splat_of
+from exporter.passes.folding import known_value, splat_of
 from exporter.passes.patterns import Formula, Matcher, Uses, operands_of, substitute, template
 from exporter.passes.rewrite import Replacement
+
+from .departures import INFINITE_SLOPES
 
 # By the name of the operation that a formula ends with. Longer formulas come first.
 _MATCHERS: dict[str, list[Matcher]] = {}
@@ -67,8 +71,16 @@ def _softplus(x: Value) -> Value:
     return ir.select(x > 20, x, ir.log1p(ir.exp(x)))
 
 
-def _is_whole(x: Value, *_: Value) -> bool:
-    return x.made_by("broadcast") is None
+def _is_plain_prelu(x: Value, slope: Value) -> bool:
+    if x.made_by("broadcast"):
+        return False
+    repeated = slope.made_by("broadcast")
+    slopes = known_value(repeated.inputs[0] if repeated else slope)
+    return (slopes is not None and bool(np.isfinite(slopes).all())) or not INFINITE_SLOPES.applies()
+
+
+def _is_finite(x: Value, alpha: float) -> bool:
+    return math.isfinite(alpha)
 
 
 def _is_interval(x: Value, low: float, high: float) -> bool:
@@ -86,9 +98,9 @@ SOFTSIGN = _function("Softsign", lambda x: x / (ir.abs_(x) + 1))
 CLIP = _function("Clip", lambda x, low, high: ir.clamp(x, low, high), when=_is_interval)
 RELU = _function("Relu", lambda x: ir.maximum(x, 0))
 UNIT_ELU = _function("UnitElu", lambda x: ir.select(x > 0, x, ir.expm1(x)))
-ELU = _function("Elu", lambda x, alpha: ir.select(x > 0, x, ir.expm1(x) * alpha))
-LEAKY_RELU = _function("LeakyRelu", lambda x, alpha: ir.select(x > 0, x, x * alpha))
-PRELU = _function("PRelu", lambda x, slope: ir.select(x > 0, x, x * slope), 2, when=_is_whole)
+ELU = _function("Elu", lambda x, alpha: ir.select(x > 0, x, ir.expm1(x) * alpha), when=_is_finite)
+LEAKY_RELU = _function("LeakyRelu", lambda x, alpha: ir.select(x > 0, x, x * alpha), when=_is_finite)
+PRELU = _function("PRelu", lambda x, slope: ir.select(x > 0, x, x * slope), 2, when=_is_plain_prelu)
 SOFTPLUS = _function("Softplus", _softplus)
 MISH = _function("Mish", lambda x: x * ir.tanh(_softplus(x)))
 SILU = _function("Silu", lambda x: x * ir.logistic(x))

@@ -8,7 +8,7 @@ from exporter import ir
 from exporter.passes.folding import splat_of
 
 from .builder import Builder, Tensor
-from .departures import MASKED_ROWS
+from .departures import MASKED_ROWS, TRANSPOSED_BATCHES
 from .facts import may_be_empty
 from .table import AT_MOST_SINGLE, SINGLE, WIDE, rule
 from .transformers import CAPPED_ATTENTION, ROTARY
@@ -27,16 +27,38 @@ def _gemm(b: Builder, left: Tensor, right: Tensor, *bias: Tensor, transposed: bo
     return b.Gemm(left, right, *bias, transA=int(flip_left), transB=int(flip_right != transposed))
 
 
+def _moves_first_axis(operand: Tensor) -> bool:
+    source = operand.producer()
+    while source and source.op_type == "Cast" and source.inputs[0]:
+        source = source.inputs[0].producer()
+    order = source.attributes.get_ints("perm") if source and source.op_type == "Transpose" else None
+    return order is not None and len(order) > 2 and order[0] != 0
+
+
+def _product(b: Builder, *operands: Tensor) -> Tensor:
+    rank = b.node.output.rank
+    missing = [rank - len(operand.shape or ()) for operand in operands]
+    if (
+        b.dtype.is_half
+        and any(missing)
+        and any(map(_moves_first_axis, operands))
+        and TRANSPOSED_BATCHES.applies()
+    ):
+        pairs = zip(operands, missing, strict=True)
+        operands = tuple(b.Unsqueeze(operand, range(count)) if count else operand for operand, count in pairs)
+    return b.MatMul(*operands)
+
+
 @rule("matmul", "MatMul", WIDE, broadcasts=True)
 def _matmul(b: Builder, left: Tensor, right: Tensor) -> Tensor:
-    return _gemm(b, left, right) if b.node.output.rank == 2 and b.dtype.is_float else b.MatMul(left, right)
+    return _gemm(b, left, right) if b.node.output.rank == 2 and b.dtype.is_float else _product(b, left, right)
 
 
 @rule("linear", "MatMul", when=lambda node: node.output.dtype.is_float)
 def _linear(b: Builder, x: Tensor, weight: Tensor, *bias: Tensor, transposed: bool) -> Tensor:
     if b.node.output.rank == 2:
         return _gemm(b, x, weight, *bias, transposed=transposed)
-    product = b.MatMul(x, b.shared("Transpose", weight, perm=(1, 0)) if transposed else weight)
+    product = _product(b, x, b.shared("Transpose", weight, perm=(1, 0)) if transposed else weight)
     return b.Add(product, *bias) if bias else product
 
 

@@ -255,7 +255,7 @@ CAPPED_ATTENTION = ir.Op(
 )
 
 
-def _without_zeroed_rows(weights: Value) -> Value:
+def without_zeroed_rows(weights: Value) -> Value:
     """The softmax inside `ir.masked_softmax`."""
     choice = weights.made_by("select")
     softmax = choice and splat_of(choice.inputs[1]) == 0 and choice.inputs[2].made_by("softmax")
@@ -263,14 +263,19 @@ def _without_zeroed_rows(weights: Value) -> Value:
     if not (softmax and test and splat_of(test.inputs[1]) == -np.inf):
         return weights
     peak = _behind(test.inputs[0], "reshape").made_by("reduce_max")
-    is_row_peak = peak and peak.inputs == softmax.inputs and peak.attrs["axes"] == (weights.rank - 1,)
-    return softmax.output if is_row_peak and test.output.shape == (*weights.shape[:-1], 1) else weights
+    axis = softmax.attrs["axis"]
+    is_row_peak = peak and peak.inputs == softmax.inputs and peak.attrs["axes"] == (axis,)
+    return (
+        softmax.output
+        if is_row_peak and test.output.shape == ir.replaced(weights.shape, axis, 1)
+        else weights
+    )
 
 
 def _attention(node: ir.Node, uses: Uses) -> Replacement | None:
     """softmax(query @ key.mT * scale + bias) @ value, where nothing else needs the weights."""
     (weights, value), dtype = node.inputs, node.output.dtype
-    normalised = _without_zeroed_rows(_behind(weights, "convert"))
+    normalised = without_zeroed_rows(_behind(weights, "convert"))
     softmax = normalised.made_by("softmax")
     if not softmax or weights.rank not in (3, 4) or softmax.attrs["axis"] != weights.rank - 1:
         return None

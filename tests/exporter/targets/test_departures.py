@@ -8,6 +8,7 @@ from exporter.cli import main
 from exporter.departures import WorkAround
 from exporter.errors import RuntimeFailure, UsageError
 from exporter.ir import DType
+from exporter.runtimes.isolated import IsolatedRuntime
 from exporter.targets import all_departures, get_target
 from exporter.targets.profiles.inventory import is_operation
 
@@ -27,7 +28,10 @@ def verdict_of(workaround, without):
     export = exporter.export_gradients if reproducer.gradients else exporter.export
     program = export(names["model"], names["example_inputs"], target=reproducer.target, without=without)
     assert workaround.name in (program.manifest.may_differ if without else program.manifest.workarounds)
-    call = {"runtime": workaround.runtime, "options": reproducer.options}
+    runtime = workaround.runtime
+    if "crash" in workaround.differs:
+        runtime = IsolatedRuntime(runtime, target=reproducer.target)
+    call = {"runtime": runtime, "options": reproducer.options}
     try:
         return exporter.check(program, names["model"], names["example_inputs"], **call).verdict
     except RuntimeFailure as error:

@@ -339,3 +339,30 @@ def test_a_random_profile_gives_a_right_program_or_a_refusal(seed, tmp_path):
         assert "chip has no" in str(error)
     else:
         assert set(operators(program)) <= set(names) and exporter.check(program, model, x).passed
+
+
+def test_prelu_multiplies_a_zero_by_any_slope():
+    x, slopes = torch.tensor([[0.0, 0.0, -1.0, 2.0]]), torch.tensor([INF, NAN, 0.5, INF])
+    assert F.prelu(x, slopes)[0, :2].isnan().all()
+    checked(F.prelu, x, slopes)
+    checked(lambda x: F.prelu(x, slopes), x)
+    checked(lambda x: F.leaky_relu(x, INF), x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda x, y: x.permute(1, 2, 0) @ y,
+        lambda x, y: y.t() @ x.permute(1, 0, 2),
+        lambda x, y: F.linear(x.permute(1, 2, 0), y.t(), y[0]),
+    ],
+)
+def test_a_half_product_of_a_transposed_batch(product, dtype):
+    checked(product, torch.randn(2, 3, 4).to(dtype), torch.randn(2, 5).to(dtype), runtimes=["onnxruntime"])
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_plain_softmax_of_a_hidden_row_is_zero(axis):
+    scores = torch.tensor([[-INF, -INF], [-INF, 1.0]])
+    checked(lambda x: torch.ops.aten._safe_softmax(x, axis), scores, plain=True)
