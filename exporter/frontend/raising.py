@@ -18,6 +18,7 @@ ASSERTIONS = frozenset(
         aten._linalg_check_errors.default,
     }
 )
+# `cholesky` is gone from torch 2.14.
 _ON_ANY_DTYPE = frozenset(getattr(aten, name) for name in (
     "embedding", "embedding_renorm", "_embedding_bag", "_embedding_bag_forward_only", "gather", "take", "put",
     "scatter", "scatter_add", "scatter_reduce", "index_select", "index_add", "index_copy", "index_fill",
@@ -25,7 +26,7 @@ _ON_ANY_DTYPE = frozenset(getattr(aten, name) for name in (
     "nll_loss2d_forward", "binary_cross_entropy", "_ctc_loss", "segment_reduce", "histc", "histogram",
     "_histogramdd_bin_edges", "cholesky", "cholesky_inverse", "_linalg_svd", "_linalg_eigh",
     "linalg_lu_solve", "lu_unpack", "linalg_ldl_solve", "fake_quantize_per_channel_affine_cachemask",
-))  # fmt: skip
+) if hasattr(aten, name))  # fmt: skip
 _ON_INTEGERS = frozenset({aten.div, aten.floor_divide, aten.remainder, aten.fmod, aten.pow})
 _ON_DATA_DEPENDENT_SIZES = frozenset(getattr(aten, name) for name in (
     "max", "min", "amax", "amin", "aminmax", "argmax", "argmin", "median", "nanmedian", "mode", "kthvalue",
