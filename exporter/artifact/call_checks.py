@@ -9,7 +9,8 @@ import numpy as np
 from exporter.errors import InvalidValue, RuntimeFailure, UsageError
 
 from .manifest import Role, Signature, TensorSpec, ValueCheck
-from .sizes import Expression, describe, describe_shape, evaluate, holds, symbols_in
+from .size_rules import solve
+from .sizes import Expression, describe, describe_shape, evaluate, holds, substitute, symbols_in
 from .storage import in_model_shape
 
 
@@ -25,16 +26,34 @@ def check_call(signature: Signature, arrays: Mapping[str, np.ndarray], values: b
     for symbol in signature.symbols:
         value = sizes.get(symbol.name)
         if value is not None and (value < symbol.min or (symbol.max is not None and value > symbol.max)):
-            allowed = f"{symbol.min} or more" if symbol.max is None else f"{symbol.min} to {symbol.max}"
+            allowed = solve(symbol.name, symbol.min, symbol.max, signature.guards)
             why = f" ({symbol.note})" if symbol.note and value < symbol.min else ""
             raise UsageError(f"{symbol.name} is {value}, but the program is valid for {allowed}{why}")
     for guard in signature.input_guards:
-        check_guard(guard, sizes)
+        if not holds(guard, sizes):
+            _refuse_in_words(signature, guard, sizes)
+            check_guard(guard, sizes)
     for spec in specs:
         _check_sizes(spec, arrays[spec.name], sizes)
         if values:
             check_values(spec, arrays[spec.name], sizes)
     return sizes
+
+
+def _refuse_in_words(signature: Signature, guard: Expression, sizes: Mapping[str, int]) -> None:
+    """With the other sizes as they are, the guards are solved for each size that this one names."""
+    for symbol in signature.symbols:
+        if symbol.name in symbols_in(guard):
+            others = {name: size for name, size in sizes.items() if name != symbol.name}
+            guards = [substitute(each, others) for each in signature.input_guards]
+            if (rule := solve(symbol.name, symbol.min, symbol.max, guards)) and rule.step:
+                given = " and ".join(
+                    f"{name} is {others[name]}" for name in sorted(symbols_in(guard) & others.keys())
+                )
+                raise UsageError(
+                    f"{symbol.name} is {sizes[symbol.name]}, but {f'when {given}, ' * bool(given)}"
+                    f"the program is valid only for {rule}"
+                )
 
 
 def check_guard(guard: Expression, sizes: Mapping[str, int], remark: str = "") -> None:

@@ -73,6 +73,12 @@ def holds(guard: Expression, sizes: Mapping[str, int]) -> bool:
         return False
 
 
+def substitute(expression: Expression, sizes: Mapping[str, int]) -> Expression:
+    if isinstance(expression, (list, tuple)):
+        return [expression[0], *(substitute(operand, sizes) for operand in expression[1:])]
+    return sizes.get(expression, expression) if isinstance(expression, str) else expression
+
+
 def symbols_in(expression: Expression) -> set[str]:
     if isinstance(expression, (list, tuple)):
         return set().union(*map(symbols_in, expression[1:]))

@@ -244,6 +244,7 @@ class Calls:
                 name in before
                 and id(tensor) not in known
                 and not copier.wide
+                and before[name].shape == tensor.shape  # A table that has grown shows in later calls.
                 and _changed(before[name], tensor)
             ):
                 updates[name] = tensor

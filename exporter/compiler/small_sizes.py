@@ -2,48 +2,62 @@
 
 A symbolic trace assumes that sizes are 2 or more, and leaves no guard where the model or PyTorch treats a
 smaller one differently. So the model is traced again at each such size. The size is admitted when the model
-makes the same calls into torch there, and the two graphs give the same results.
+makes the same calls into torch there, and the two graphs give the same results. The same test
+removes the guards against an inner size of 1.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from exporter import ir, passes
 from exporter._support.progress import announce
 from exporter.artifact import sizes as expressions
 from exporter.artifact.manifest import Role, SymbolSpec
+from exporter.artifact.size_rules import evaluate_over
 from exporter.errors import ExportError
 from exporter.frontend import lowering
 from exporter.frontend.capture import Captured, Slot
-from exporter.frontend.tensors import SYMBOLIC, to_array
+from exporter.frontend.capture.dynamic_sizes import Axis, corners
+from exporter.frontend.capture.size_paths import first_difference, path_at, pinned_with, spelled
+from exporter.frontend.tensors import to_array
 from exporter.ir.sizes import Guard, Symbol, substitute
 from exporter.passes.checks import drop_checks
 
-# With more dynamic sizes than this, they are tried one at a time and all together, not in every combination.
-_MOST_COMBINED = 3
 _LARGEST_MODEL_BYTES = 4 << 30
+_MOST_INNER_POINTS = 6
 
 
-def admit_small_sizes(captured: Captured, graph: ir.Graph) -> tuple[list[SymbolSpec], list[Guard]]:
-    """The range of each dynamic size, and the guards that hold a call to the combinations that were tried."""
-    axes = list(captured.sizes.free_axes())
+class SizeRanges(NamedTuple):
+    symbols: list[SymbolSpec]
+    # These hold a call to the combinations of small sizes that were tried.
+    guards: list[Guard]
+    # The graph's guards against an inner size of 1 that have proved needless.
+    needless: list[Guard]
+
+
+def admit_small_sizes(captured: Captured, graph: ir.Graph) -> SizeRanges:
+    axes = [
+        captured.sizes.axes[name]
+        for name, symbol in graph.scope.symbols.items()
+        if symbol.example is not None
+    ]
     small = {axis.name: range(1, graph.scope.symbols[axis.name].low - 1, -1) for axis in axes}
+    trial = _Trial(captured, graph)
     admitted: list[tuple[Mapping[str, int], list[Guard]]] = []
     notes: dict[str, str] = {}
-    corners = list(_corners({name: values for name, values in small.items() if values}))
-    for corner in corners:
+    for corner in corners({name: values for name, values in small.items() if values}):
         if len(corner) == 1 or not notes.keys() & corner.keys():
-            announce(f"tracing again with {_spelled(corner)}")
             try:
-                admitted.append((corner, _compare(captured, graph, corner)))
+                admitted.append((corner, trial.compare(corner)))
             except _Differs as reason:
                 if len(corner) == 1:
-                    notes.setdefault(next(iter(corner)), f"with {_spelled(corner)}, {reason}")
+                    notes.setdefault(next(iter(corner)), f"with {spelled(corner)}, {reason}")
+    trial.try_inner_sizes_of_one(axes)
     lowest = {
         axis.name: min(
             [max(axis.low, 2), *(pinned[axis.name] for pinned, _ in admitted if axis.name in pinned)]
@@ -62,7 +76,7 @@ def admit_small_sizes(captured: Captured, graph: ir.Graph) -> tuple[list[SymbolS
     open_names = [name for name, low in lowest.items() if low < 2]
     combinations = np.prod([3 - lowest[name] for name in open_names]) - 1
     if len(admitted) == combinations and not any(guards for _, guards in admitted):
-        return symbols, []
+        return SizeRanges(symbols, [], trial.needless)
 
     def region(corner: Mapping[str, int], guards: list[Guard]) -> Guard:
         return [
@@ -71,7 +85,7 @@ def admit_small_sizes(captured: Captured, graph: ir.Graph) -> tuple[list[SymbolS
             *guards,
         ]
 
-    return symbols, [["or", region({}, []), *itertools.starmap(region, admitted)]]
+    return SizeRanges(symbols, [["or", region({}, []), *itertools.starmap(region, admitted)]], trial.needless)
 
 
 def _highest(declared: int | None, symbol: Symbol) -> int | None:
@@ -83,58 +97,78 @@ class _Differs(Exception):
     pass
 
 
-def _spelled(corner: Mapping[str, int]) -> str:
-    return " and ".join(f"{name} = {size}" for name, size in corner.items())
+def _rules_out_one(guard: Guard) -> bool:
+    """Whether the guard only says that a size is not 1, as PyTorch assumes for strides and broadcasts."""
+    match guard:
+        case ["ne", _, 1] | ["ne", 1, _] | ["not", ["eq", _, 1]] | ["lt", 1, _] | ["le", 2, _]:
+            return True
+        case ["or", first, *_]:  # A guard of one path.
+            return _rules_out_one(first)
+    return False
 
 
-def _corners(small: Mapping[str, range]) -> Iterator[dict[str, int]]:
-    counts = range(1, len(small) + 1) if len(small) <= _MOST_COMBINED else (1, len(small))
-    for count in counts:
-        for names in itertools.combinations(small, count):
-            for values in itertools.product(*(small[name] for name in names)):
-                yield dict(zip(names, values, strict=True))
+class _Trial:
+    """Compares the graph with traces at fixed sizes."""
 
+    def __init__(self, captured: Captured, graph: ir.Graph) -> None:
+        self._captured, self._graph = captured, graph
+        self._example = {
+            name: symbol.example for name, symbol in graph.scope.symbols.items() if symbol.example
+        }
+        self._soft = [guard for guard in graph.scope.guards if _rules_out_one(guard)]
+        self._hard = [guard for guard in graph.scope.guards if guard not in self._soft]
+        self.needless: list[Guard] = []
 
-def _compare(captured: Captured, graph: ir.Graph, corner: Mapping[str, int]) -> list[Guard]:
-    """The guards under which the graph is right at this corner."""
-    sizes = {axis.name: axis.example for axis in captured.sizes.free_axes()} | dict(corner)
-    for guard in graph.scope.guards:
-        if not expressions.holds(guard, sizes):
-            raise _Differs(f"the trace's assumption that {expressions.describe(guard)} fails")
-    # Axes that tracing found to be tied to these are pinned with them.
-    traced = {
-        name: axis.symbol
-        for name, axis in captured.sizes.axes.items()
-        if isinstance(axis.symbol, torch.SymInt)
-    }
-    tied = {name: captured.sizes.evaluate(symbol, corner) for name, symbol in traced.items()}
-    try:
-        other = captured.pinned({name: size for name, size in tied.items() if size is not None})
-        other_graph = passes.optimize(lowering.lower(other).graph)
-    except (ExportError, ir.IRError) as error:
-        raise _Differs(str(error).splitlines()[0]) from error
-    _compare_calls(captured, other, sizes)
-    _compare_results(captured, graph, other, other_graph, sizes)
-    fixed = [["eq", axis.name, axis.example] for axis in other.sizes.fixed_axes() if axis.name in sizes]
-    extra = [guard for guard in other_graph.scope.guards if guard not in graph.scope.guards]
-    if not all(expressions.symbols_in(guard) <= sizes.keys() for guard in extra):
-        raise _Differs("tracing finds different constraints between the dynamic sizes")
-    return fixed + extra
+    def try_inner_sizes_of_one(self, axes: Sequence[Axis]) -> None:
+        tried: list[Guard] = []
+        for _ in range(_MOST_INNER_POINTS):
+            left = (guard for guard in self._soft if guard not in self.needless and guard not in tried)
+            if (
+                point := next(filter(None, (self._point_against(guard, axes) for guard in left)), None)
+            ) is None:
+                return
+            try:
+                self.compare(point)
+            except _Differs:  # Only the guard that the most sizes fail is known to be to blame.
+                tried += [
+                    guard for guard in self._soft if not expressions.holds(guard, self._example | point)
+                ]
 
+    def _point_against(self, guard: Guard, axes: Sequence[Axis]) -> dict[str, int] | None:
+        """The least sizes that fail the guard, and pass those that are no matter of a size of 1."""
+        moved = [axis for axis in axes if axis.name in expressions.symbols_in(guard)]
+        values = np.arange(max(2, *(axis.low for axis in moved)), max(axis.example for axis in moved))
+        for group in (*([axis] for axis in moved), moved):
+            sizes = self._example | {axis.name: values for axis in group}
+            is_found = np.logical_not(evaluate_over(guard, sizes))
+            for other in self._hard:
+                is_found = is_found & evaluate_over(other, sizes).astype(bool)
+            if len(found := values[np.broadcast_to(is_found, values.shape)]):
+                return {axis.name: int(found[0]) for axis in group}
+        return None
 
-def _compare_calls(captured: Captured, other: Captured, sizes: Mapping[str, int]) -> None:
-    everywhere = {axis.name: axis.example for axis in other.sizes.axes.values()} | dict(sizes)
-
-    def concrete(item: object, source: Captured) -> object:
-        if isinstance(item, tuple):
-            return tuple(concrete(part, source) for part in item)
-        item = source.sizes.evaluate(item, everywhere) if isinstance(item, SYMBOLIC) else item
-        return f"{item:.12g}" if isinstance(item, float) else repr(item)
-
-    for ours, theirs in itertools.zip_longest(captured.calls, other.calls, fillvalue=(ir.Origin(), ())):
-        if concrete(ours[1], captured) != concrete(theirs[1], other):
-            place = theirs[0] if theirs[0].file else ours[0]
+    def compare(self, corner: Mapping[str, int]) -> list[Guard]:
+        """The guards under which the graph is right at this corner."""
+        captured, graph, sizes = self._captured, self._graph, self._example | dict(corner)
+        for guard in self._hard:
+            if not expressions.holds(guard, sizes):
+                raise _Differs(f"the trace's assumption that {expressions.describe(guard)} fails")
+        announce(f"tracing again with {spelled(corner)}")
+        try:
+            other = captured.at_sizes(pinned_with(captured, corner, bool(captured.paths)))
+            other_graph = passes.optimize(lowering.lower(other).graph)
+        except (ExportError, ir.IRError) as error:
+            raise _Differs(str(error).splitlines()[0]) from error
+        everywhere = other.sizes.example | sizes
+        if place := first_difference(path_at(captured.paths, everywhere) or captured, other, everywhere):
             raise _Differs(f"the model takes another path{f' at {place}' if place.file else ''}")
+        _compare_results(captured, graph, other, other_graph, sizes)
+        fixed = [["eq", axis.name, axis.example] for axis in other.sizes.fixed_axes() if axis.name in sizes]
+        extra = [guard for guard in other_graph.scope.guards if guard not in graph.scope.guards]
+        if not all(expressions.symbols_in(guard) <= sizes.keys() for guard in extra):
+            raise _Differs("tracing finds different constraints between the dynamic sizes")
+        self.needless += [guard for guard in self._soft if not expressions.holds(guard, sizes)]
+        return fixed + [guard for guard in extra if not _rules_out_one(guard)]
 
 
 def _argument(slot: Slot, value: ir.Value, sizes: Mapping[str, int]) -> np.ndarray:
@@ -161,13 +195,13 @@ def _compare_results(
     if [slot.name for slot in captured.outputs] != [slot.name for slot in other.outputs]:
         raise _Differs("the model returns a different set of results")
     arguments = {
-        slot.name: _argument(slot, value, sizes)
+        slot.identity: _argument(slot, value, sizes)
         for slot, value in zip(captured.inputs, graph.inputs, strict=True)
     }
     try:
         ours, theirs = (  # The example, once cut, need not pass the model's checks.
-            ir.interpret(drop_checks(version), [arguments[x.name] for x in version.inputs], sizes)
-            for version in (graph, other_graph)
+            ir.interpret(drop_checks(version), [arguments[slot.identity] for slot in source.inputs], sizes)
+            for source, version in ((captured, graph), (other, other_graph))
         )
     except (ir.IRError, ir.Inexpressible, LookupError, ValueError, ArithmeticError) as error:
         raise _Differs(f"the graph does not run ({error})") from error

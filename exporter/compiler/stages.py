@@ -13,18 +13,17 @@ import numpy as np
 from exporter import ir, passes
 from exporter._support.progress import announce
 from exporter.artifact.contents import Artifact
-from exporter.artifact.manifest import CALLER_ROLES, Manifest, Role, SymbolSpec
+from exporter.artifact.manifest import CALLER_ROLES, Manifest, Role
 from exporter.artifact.storage import to_stored
-from exporter.compiler import describe
+from exporter.compiler import describe, size_limits
 from exporter.compiler.float64 import refuse_own_float64
 from exporter.compiler.precision import Precision
-from exporter.compiler.small_sizes import admit_small_sizes
+from exporter.compiler.small_sizes import SizeRanges, admit_small_sizes
 from exporter.compiler.weights import Weights
 from exporter.departures import DEPARTURES, Choices
 from exporter.errors import UsageError
 from exporter.frontend import lowering
 from exporter.frontend.capture import Captured
-from exporter.ir.sizes import Guard
 from exporter.passes import Pass, PassRun, checks, run_passes
 from exporter.passes.float64 import remove_float64
 from exporter.passes.halves import has_halves
@@ -165,7 +164,7 @@ class Stages:
             return run_passes(self._late_passes(), self.legal, self.pass_log)
 
     @cached_property
-    def size_ranges(self) -> tuple[list[SymbolSpec], list[Guard]]:
+    def size_ranges(self) -> SizeRanges:
         optimized = self.optimized  # Proving checks may lower the limits of sizes.
         return admit_small_sizes(
             self.captured, passes.optimize(self.lowered) if self.precision else optimized
@@ -197,7 +196,10 @@ class Stages:
 
     def manifest_of(self, graph: ir.Graph) -> Manifest:
         captured = self.captured
-        symbols, guards = self.size_ranges
+        ranges = self.size_ranges
+        guards = [*(guard for guard in graph.scope.guards if guard not in ranges.needless), *ranges.guards]
+        symbols, guards = size_limits.solved(ranges.symbols, guards)
+        limits = size_limits.in_words(symbols, guards, captured.sizes.axes)
         real = self.optimized
         left_to_caller = self._argument_checks(real)
         inputs = tuple(
@@ -211,10 +213,7 @@ class Stages:
             if self._failures:
                 outputs += (describe.check_spec(graph.outputs[-1], self._failures, inputs + outputs),)
             guards = [*guards, *describe.assumptions(graph.scope, self.reported_sizes)]
-        notes = [
-            f"{symbol.name} must be {symbol.min} or more: {symbol.note}" for symbol in symbols if symbol.note
-        ]
-        notes += describe.narrowing_notices(self.target, real, inputs + outputs)
+        notes = [*limits, *describe.narrowing_notices(self.target, real, inputs + outputs)]
         notes += self.target.notices(graph)
         return Manifest(
             target=self.target.format,
@@ -225,7 +224,7 @@ class Stages:
             arguments=captured.arguments,
             results=captured.results,
             symbols=(*symbols, *describe.data_dependent_symbols(graph.scope)),
-            guards=(*graph.scope.guards, *guards),
+            guards=tuple(guards),
             training=captured.training,
             precision=self.precision.dtype.value if self.precision else None,
             options=self.options.to_json(),

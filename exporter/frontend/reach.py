@@ -30,6 +30,11 @@ def is_project_class(kind: type) -> bool:
     return not is_library(kind) and (file is None or is_project_code(file))
 
 
+def forward_of(module: torch.nn.Module) -> object:
+    """None for a scripted module, whose code is not Python."""
+    return None if isinstance(module, torch.jit.ScriptModule) else type(module).forward
+
+
 def names_used(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
@@ -125,7 +130,7 @@ def _parts(holder: object) -> Iterator[tuple[object, Link, object]]:
             yield holder.__defaults__, Link.PART, ABSENT
         yield getattr(holder, "__wrapped__", None), Link.PART, ABSENT
     elif isinstance(holder, torch.nn.Module):
-        yield type(holder).forward, Link.PART, ABSENT
+        yield forward_of(holder), Link.PART, ABSENT
     has_state = isinstance(holder, (torch.nn.Module, torch.optim.Optimizer, types.SimpleNamespace))
     if has_state or not (isinstance(holder, Variables) or is_library(type(holder))):
         yield getattr(holder, "__dict__", None), Link.ATTRIBUTES, ABSENT

@@ -25,6 +25,7 @@ from . import stores
 from .reach import is_library, is_project_class, names_used
 from .source_files import is_model_code, is_project_code
 from .stores import WHOLE, Items, Kind
+from .torch_private import has_script_attributes, script_submodules
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 BOUND_BUILTINS = (types.BuiltinMethodType, types.MethodWrapperType)
@@ -186,6 +187,10 @@ class Snapshot:
 
     def _enter_instance(self, value: Any, spot: Spot) -> None:
         kind: Any = type(value)
+        if has_script_attributes(value):
+            return self._keep(value, stores.SCRIPT_ATTRIBUTES, spot)
+        if submodules := script_submodules(value):
+            return self._offer(submodules, spot)
         if not is_library(kind):
             self._offer(kind, Spot(None, ""))
             if not (issubclass(kind, _OPEN_CLASSES) or is_project_class(kind)):

@@ -7,6 +7,7 @@ import collections
 import contextlib
 import contextvars
 import functools
+import operator
 import pickle
 import random
 import types
@@ -175,6 +176,7 @@ DEFAULTS = _by_key(
     setattr,
     delattr,
 )
+SCRIPT_ATTRIBUTES = _by_key(lambda table: dict(table.items()), operator.setitem, lambda table, key: None)
 ARRAY = Kind(_read_array, _write_array)
 LIST = _collection(list, list.extend)
 DEQUE = _collection(collections.deque, collections.deque.extend)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 
 import ml_dtypes
 import numpy as np
@@ -43,6 +44,16 @@ def to_tensor(array: np.ndarray, logical_dtype: str | None = None) -> torch.Tens
         return tensor.to(dtype)
     with warnings.catch_warnings(action="ignore"):  # complex32 is "experimental".
         return torch.complex(tensor[..., 0], tensor[..., 1]).to(dtype)
+
+
+def resized(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """The tensor, cut or repeated to that shape."""
+    if not tensor.numel():
+        return tensor.new_zeros(shape)
+    for axis, size in enumerate(shape):
+        if size != tensor.shape[axis]:
+            tensor = tensor.index_select(axis, torch.arange(size, device=tensor.device) % tensor.shape[axis])
+    return tensor
 
 
 def region_of(tensor: torch.Tensor) -> Region:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import logging
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import sympy
 import torch
 import torch._decomp
 import torch._higher_order_ops.utils
@@ -17,6 +20,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._export.utils import _compiling_state_context
 from torch._higher_order_ops.effects import with_effects, with_effects_dense
+from torch._higher_order_ops.flex_attention import math_attention
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import (
@@ -27,12 +31,19 @@ from torch._subclasses.fake_tensor import (
     UnsupportedOperatorException,
     unset_fake_temporarily,
 )
+from torch.autograd.function import _SingleLevelFunction as FunctionBase
 from torch.export.dynamic_shapes import _DerivedDim as DerivedDim
 from torch.export.dynamic_shapes import _DimHint as DimHint
-from torch.fx.experimental import symbolic_shapes
+from torch.fx.experimental import sym_node, symbolic_shapes
+from torch.fx.experimental.sym_node import SymNode, wrap_node
 from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
+from torch.nn.attention import flex_attention
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._sympy import functions
+from torch.utils._sympy.symbol import SymT, symbol_is_type
+
+from exporter._support.attributes import replaced
 
 DATA_DEPENDENT_ERRORS = (
     GuardOnDataDependentSymNode,
@@ -43,6 +54,7 @@ NEWEST_TESTED = (2, 14)
 MOST_CACHED_CALLS = 10_000  # About 25 MB.
 # A recurrent layer lists its weights here, and lists them anew whenever a call finds other weights.
 RECURRENT_WEIGHT_LISTS = ("_flat_weights", "_flat_weight_refs")
+SYMBOLIC_NUMBER_FILES = (torch.__file__, sym_node.__file__, __file__)
 MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
 
 
@@ -74,9 +86,41 @@ if _notice := version_notice():
 
 
 class WatchedShapeEnv(ShapeEnv):
-    """Tells `on_replacement` when tracing finds that a symbol equals something else."""
+    """Tells its listeners what tracing finds out about symbols, and asks them what it cannot find out."""
 
+    # A symbol equals something else.
     on_replacement: Callable[[Any, Any], None] | None = None
+    # A number's value was asked for, and has become a guard.
+    on_guard: Callable[[Any], None] | None = None
+    # A number's value was asked for, and depends on data. The listener may give a value.
+    on_unknown: Callable[[Any], Any] | None = None
+    # A condition is taken to hold, as by `torch._check`.
+    on_assumption: Callable[[Any], None] | None = None
+    # If set, collects the conditions that PyTorch has a general way for, in place of guarding on them.
+    omitted_guards: dict[Any, None] | None = None
+
+    def evaluate_sym_node(self, sym_node: Any, *args: Any, **kwargs: Any) -> Any:
+        general = kwargs.get("fallback_value")
+        if self.omitted_guards is not None and general is not None and sym_node.hint == general:
+            self.omitted_guards[sym_node.expr] = None
+            return sympy.sympify(general)
+        guards = len(self.guards)
+        try:
+            result = super().evaluate_sym_node(sym_node, *args, **kwargs)
+        except GuardOnDataDependentSymNode as error:
+            failure = error
+        else:
+            if self.on_guard and len(self.guards) > guards:
+                self.on_guard(sym_node)
+            return result
+        if self.on_unknown is None or (result := self.on_unknown(sym_node)) is None:
+            raise failure
+        return result
+
+    def guard_or_defer_runtime_assert(self, orig_expr: Any, *args: Any, **kwargs: Any) -> bool:
+        if self.on_assumption and self._maybe_evaluate_static(orig_expr) is None:
+            self.on_assumption(orig_expr)
+        return super().guard_or_defer_runtime_assert(orig_expr, *args, **kwargs)
 
     def _set_replacement(self, symbol: Any, value: Any, reason: str) -> None:
         if self.on_replacement:
@@ -109,6 +153,89 @@ def new_size_symbol(shape_env: Any, name: str, example: int) -> Any:
     source = ConstantSource(name)
     symbol = shape_env.create_symbol(example, source, DimDynamic.DYNAMIC)
     return shape_env.create_symintnode(symbol, hint=example, source=source)
+
+
+def depends_on_data(symbol: sympy.Symbol) -> bool:
+    return symbol_is_type(symbol, (SymT.UNBACKED_INT, SymT.UNBACKED_FLOAT))
+
+
+def number_of(shape_env: Any, expr: Any, pytype: type) -> Any:
+    """The symbolic number for an expression, or a plain one if the expression has no symbols."""
+    if not expr.free_symbols:
+        return pytype(expr)
+    example = expr.xreplace(shape_env.backed_var_to_val)
+    return wrap_node(SymNode(expr, shape_env, pytype, None if example.free_symbols else pytype(example)))
+
+
+def expression_of(number: Any) -> Any:
+    return sympy.sympify(number) if isinstance(number, (int, float)) else number.node.expr
+
+
+def symbol_behind(number: Any) -> Any:
+    """The result of `.item()` as an int or a float. PyTorch gives a bool as `symbol == 1`."""
+    if not isinstance(number, torch.SymBool):
+        return int(number) if isinstance(number, bool) else number
+    return number_of(number.node.shape_env, *expression_as_made(number).free_symbols, int)
+
+
+def equals(number: Any, value: sympy.Basic) -> Any:
+    if isinstance(number, torch.SymBool):
+        return number if value else torch.sym_not(number)
+    return number == number.node.pytype(value)
+
+
+def real_function(name: str, number: torch.SymFloat) -> Any:
+    """A function of `math`, of a symbolic float."""
+    expr, hint = getattr(functions, f"OpaqueUnaryFn_{name}")(number.node.expr), number.node.hint
+    return wrap_node(
+        SymNode(expr, number.node.shape_env, float, None if hint is None else getattr(math, name)(hint))
+    )
+
+
+def has_real_functions(number: Any) -> bool:
+    """Whether the number's expression holds more than sums, products and quotients."""
+    names = (type(part).__name__ for part in sympy.preorder_traversal(number.node.expr))
+    return any(name.startswith(("OpaqueUnaryFn", "FloatPow")) for name in names)
+
+
+def numpy_imitation() -> Any:
+    """NumPy's interface on tensors."""
+    return importlib.import_module("torch._numpy")
+
+
+def is_imitated_array(value: object) -> bool:
+    return type(value).__module__ == "torch._numpy._ndarray"
+
+
+def is_functionalizing() -> bool:
+    """In this thread, and outside `outside_the_trace`."""
+    key = torch._C.DispatchKey.Functionalize
+    is_included = torch._C._dispatch_tls_is_dispatch_key_included(key)
+    return is_included and not torch._C._dispatch_tls_is_dispatch_key_excluded(key)
+
+
+def lifted(constant: torch.Tensor) -> torch.Tensor:
+    """In a trace, a real tensor as a constant of the graph and not as one of its inputs."""
+    with torch._C.DisableTorchFunction():
+        return torch.ops.aten.lift_fresh_copy.default(constant)
+
+
+def apply_function(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """What `FunctionBase.apply` does for an autograd.Function."""
+    return super(FunctionBase, function).apply(*args, **kwargs)
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def without_asking_sizes() -> contextlib.AbstractContextManager[None]:
+    """Inside, PyTorch takes its general way for a dynamic size as it does for one that depends on data."""
+    return torch.fx.experimental._config.patch(backed_size_oblivious=True)
+
+
+def as_if_not_exporting() -> contextlib.AbstractContextManager[None]:
+    return replaced(torch.compiler, "_is_exporting_flag", False)
 
 
 def assume(condition: Any) -> None:
@@ -209,9 +336,21 @@ def uncompiled_control_flow() -> Iterator[None]:
     original = helpers._hop_compile_and_call
     helpers._hop_compile_and_call = lambda function, args, kwargs=None: function(*args, **(kwargs or {}))
     try:
-        yield
+        with replaced(flex_attention, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", True):
+            yield
     finally:
         helpers._hop_compile_and_call = original
+
+
+def unfused_flex_attention(*args: Any, **kwargs: Any) -> Any:
+    """The operator behind `flex_attention`, in plain PyTorch."""
+    with torch.autocast("cpu", enabled=False):
+        return math_attention(*args, **kwargs)
+
+
+def has_script_attributes(container: object) -> bool:
+    """Whether this is a scripted module's table of parameters or buffers, which TorchScript holds."""
+    return isinstance(container, torch.jit._script.OrderedDictWrapper)
 
 
 def autograd_number(node: Any) -> int:
@@ -310,3 +449,22 @@ def through_autograd(forward: Callable[..., Any], backward: Callable[..., Any]) 
         return lambda module, _: make_boxed_func(torch.compiler.disable(compiler(module)))
 
     return aot_autograd(fw_compiler=boxed(forward), bw_compiler=boxed(backward))
+
+
+_SPARSE_PARTS = torch.utils.weak.WeakTensorKeyDictionary()
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, bool]:
+    """The coordinates, the values, and whether they are coalesced. Every trace gets the same two tensors."""
+    with outside_the_trace():
+        listed = tensor.to_sparse_coo()
+        parts = listed._indices(), listed._values()
+        known = _SPARSE_PARTS.get(tensor)
+        if known is None or not all(map(torch.equal, known, parts)):
+            known = _SPARSE_PARTS[tensor] = tuple(part.clone() for part in parts)
+        return known[0], known[1], listed.is_coalesced()
+
+
+def script_submodules(container: object) -> dict[str, Any] | None:
+    """The modules in a scripted module's table of them, or None for anything else."""
+    return container._python_modules if isinstance(container, torch.jit._script.OrderedModuleDict) else None

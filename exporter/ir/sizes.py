@@ -172,6 +172,22 @@ Size: TypeAlias = int | SymSize
 Shape: TypeAlias = tuple[Size, ...]
 
 
+class _Abbreviation(sympy.Dummy):  # type: ignore[misc]
+    """Stands for a long expression, which arithmetic and bounds then need not look into."""
+
+    meaning: sympy.Expr
+    limits: tuple[float, float]
+
+
+def abbreviated(size: Size, name: str, low: float, high: float = math.inf) -> Size:
+    """The same size as one term, which the caller knows to lie within these limits."""
+    if not isinstance(size, SymSize):
+        return size
+    term = _Abbreviation(name, integer=True)
+    term.meaning, term.limits = size.expr, (low, high)
+    return SymSize(term, size.scope)
+
+
 def _expr(size: Size) -> sympy.Expr:
     return size.expr if isinstance(size, SymSize) else sympy.Integer(size)
 
@@ -207,6 +223,8 @@ def _floordiv(top: Size, bottom: Size, scope: Scope) -> Size:
 def _bounds(expr: sympy.Expr, scope: Scope) -> tuple[float, float]:
     if expr.is_Integer:
         return int(expr), int(expr)
+    if isinstance(expr, _Abbreviation):
+        return expr.limits
     if expr.is_Symbol:
         symbol = scope.symbols[expr.name]
         return symbol.low, math.inf if symbol.high is None else bounds(symbol.high)[1]
@@ -267,7 +285,7 @@ def restrict(excess: Size) -> None:
         return
     offset, term = excess.expr.as_coeff_Add()
     factor, rest = term.as_coeff_Mul()
-    if rest.is_Symbol and factor > 0:
+    if type(rest) is sympy.Symbol and factor > 0:
         excess.scope.symbols[rest.name].high = int(-offset) // int(factor)
     else:
         excess.scope.guard(["le", _to_json(term), int(-offset)])
@@ -282,6 +300,8 @@ def to_json(size: Size) -> Term:
 def _to_json(expr: sympy.Expr) -> Term:
     if expr.is_Integer:
         return int(expr)
+    if isinstance(expr, _Abbreviation):
+        return _to_json(expr.meaning)
     if expr.is_Symbol:
         return expr.name
     name = "add" if expr.is_Add else "mul" if expr.is_Mul or expr.is_Pow else expr.func.__name__
@@ -316,7 +336,12 @@ def substitute(size: Size, values: Mapping[str, Size]) -> Any:
 
 
 def symbols_of(size: Size) -> set[str]:
-    return {symbol.name for symbol in size.expr.free_symbols} if isinstance(size, SymSize) else set()
+    return set(_names(size.expr)) if isinstance(size, SymSize) else set()
+
+
+def _names(expr: sympy.Expr) -> Iterator[str]:
+    for symbol in expr.free_symbols:
+        yield from _names(symbol.meaning) if isinstance(symbol, _Abbreviation) else [symbol.name]
 
 
 def example(size: Size) -> int | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,18 +11,21 @@ from torch import Tensor
 
 from exporter.frontend import torch_private
 from exporter.frontend.operator_table import OperatorTable
+from exporter.frontend.raising import require
 
 from .exact_zeros import exact_zeros_like
 
 aten: Any = torch.ops.aten
 
 ANY_SIZE_OPERATORS = OperatorTable[Callable[..., Any]]("kernel for dynamic sizes")
+_LEAST_ENVELOPE = 1e-11  # As in eager.
 
 
 def _when_dynamic(op: Any) -> Callable[[Callable[..., Any]], None]:
     def register(stand_in: Callable[..., Any]) -> None:
         def call(*args: Any, **kwargs: Any) -> Any:
-            sizes = (size for arg in args if isinstance(arg, Tensor) for size in arg.shape)
+            tensors = (leaf for leaf in torch_private.pytree.tree_leaves(args) if isinstance(leaf, Tensor))
+            sizes = (size for tensor in tensors for size in tensor.shape)
             if any(isinstance(size, torch.SymInt) for size in sizes):
                 return stand_in(*args, **kwargs)
             return torch_private.call_autograd_kernel(op, *args, **kwargs)
@@ -86,6 +90,73 @@ def _tensor_split(x: Tensor, sections: int, dim: int = 0) -> Sequence[Tensor]:
     return [x.narrow(dim, starts[part], starts[part + 1] - starts[part]) for part in range(sections)]
 
 
+@_when_dynamic(aten.pad_sequence.default)
+def _pad_sequence(
+    sequences: Sequence[Tensor],
+    batch_first: bool = False,
+    padding_value: float = 0.0,
+    padding_side: str = "right",
+) -> Tensor:
+    longest = functools.reduce(torch.sym_max, (sequence.shape[0] for sequence in sequences))
+    order = {"right": 1, "left": -1}[padding_side]
+
+    def padded(sequence: Tensor) -> Tensor:
+        widths = [0, 0] * (sequence.dim() - 1) + [0, longest - sequence.shape[0]][::order]
+        return torch.nn.functional.pad(sequence.to(sequences[0].dtype), widths, value=padding_value)
+
+    return torch.stack([*map(padded, sequences)], int(not batch_first))
+
+
+def _overlap_add(frames: Tensor, hop: int) -> Tensor:
+    """From [batch, frames, width] to [batch, samples], with some zeros after the last frame's end."""
+    parts = -(-frames.shape[-1] // hop)
+    pieces = torch.nn.functional.pad(frames, (0, parts * hop - frames.shape[-1])).unflatten(-1, (parts, hop))
+    shifted = (torch.nn.functional.pad(pieces[:, :, at], (0, 0, at, parts - 1 - at)) for at in range(parts))
+    return functools.reduce(torch.add, shifted).flatten(1)
+
+
+def _istft(
+    input: Tensor, n_fft: int, hop_length: int | None = None, win_length: int | None = None, window: Tensor | None = None,
+    center: bool = True, normalized: bool = False, onesided: bool | None = None, length: Any = None,
+    return_complex: bool = False,
+) -> Tensor:  # fmt: skip
+    x, hop, width = input, hop_length or n_fft >> 2, win_length or n_fft
+    if not any(isinstance(size, torch.SymInt) for size in (*x.shape, length)):
+        return torch.istft(x, n_fft, hop, width, window, center, normalized, onesided, length, return_complex)
+    onesided = x.shape[-2] != n_fft if onesided is None else onesided
+    is_valid = (
+        x.is_complex()
+        and x.dim() in (2, 3)
+        and 0 < hop <= width <= n_fft
+        and not (onesided and return_complex)
+    )
+    if (
+        not is_valid
+        or x.shape[-2] != (n_fft // 2 + 1 if onesided else n_fft)
+        or (window is not None and window.shape != (width,))
+    ):
+        raise RuntimeError("istft cannot take this spectrum with this window, hop and n_fft")
+    window = torch.ones(width, dtype=x.dtype.to_real()) if window is None else window
+    window = torch.nn.functional.pad(window, ((n_fft - width) // 2, (n_fft - width + 1) // 2))
+    spectra, norm = (x if x.dim() == 3 else x[None]).mT, "ortho" if normalized else "backward"
+    frames = (
+        torch.fft.ifft(spectra, norm=norm)
+        if return_complex
+        else torch.fft.irfft(spectra[..., : n_fft // 2 + 1], n_fft, norm=norm)
+    )
+    start, whole = n_fft // 2 * center, n_fft + hop * (frames.shape[1] - 1)
+    length = whole - 2 * start if length is None else length
+
+    def cut(summed: Tensor) -> Tensor:
+        return torch.nn.functional.pad(summed[:, start:], (0, length - (summed.shape[1] - start)))
+
+    envelope = cut(_overlap_add(window.square().expand(1, frames.shape[1], n_fft), hop))
+    envelope = torch.where(torch.arange(length) < whole - start, envelope, 1)
+    require(envelope.abs() >= _LEAST_ENVELOPE, "the windows of istft do not cover every sample")
+    result = cut(_overlap_add(frames * window, hop)) / envelope
+    return result if x.dim() == 3 else result[0]
+
+
 def _linspace(start: Any, end: Any, steps: Any, **options: Any) -> Tensor:
     dtype = options.get("dtype") or torch.get_default_dtype()
     is_plain = all(isinstance(bound, (int, float)) for bound in (start, end)) and "out" not in options
@@ -97,4 +168,4 @@ def _linspace(start: Any, end: Any, steps: Any, **options: Any) -> Tensor:
     return values.to(dtype).requires_grad_(options.get("requires_grad", False))
 
 
-ANY_SIZE_FUNCTIONS: dict[Any, Callable[..., Any]] = {torch.linspace: _linspace}
+ANY_SIZE_FUNCTIONS: dict[Any, Callable[..., Any]] = {torch.linspace: _linspace, torch.istft: _istft}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,9 +11,9 @@ from torch import fx
 
 from exporter.artifact.manifest import Role
 from exporter.frontend.structure import Tree
-from exporter.ir import Origin
 
-from .dynamic_sizes import DynamicSizes
+from .call_log import CallLog
+from .dynamic_sizes import DynamicSizes, Sizes
 from .own_float64 import OwnFloat64
 
 
@@ -31,11 +31,16 @@ class Slot:
     aliases: tuple[str, ...] = ()
 
     @property
+    def identity(self) -> object:
+        """The same in each trace of a model. A constant's name may depend on the order of use."""
+        return id(self.value) if self.role is Role.CONSTANT else self.name
+
+    @property
     def fake(self) -> torch.Tensor:
         return self.node.meta["val"]
 
 
-@dataclass
+@dataclass(eq=False)
 class Captured:
     """A functional aten graph from flat tensors to flat tensors, and what those tensors are."""
 
@@ -48,11 +53,14 @@ class Captured:
     sizes: DynamicSizes
     fake_mode: Any
     # The model's calls into torch, in order. Kept only when there are dynamic sizes.
-    calls: list[tuple[Origin, Any]]
-    # Captures the same model again, with some dynamic sizes fixed.
-    pinned: Callable[[Mapping[str, int]], Captured] = field(init=False)
+    calls: CallLog
+    # Captures the same model again, at other sizes.
+    at_sizes: Callable[[Sizes], Captured] = field(init=False)
     notices: list[str] = field(default_factory=list)
     own_float64: OwnFloat64 = field(default_factory=OwnFloat64)
     # The files and lines at which the model itself addresses a tensor's storage, with `as_strided`.
     storage_lines: set[tuple[str, int]] = field(default_factory=set)
+    # If the model branches on its sizes, a trace for each path, this one included. A call takes the first
+    # whose conditions hold.
+    paths: list[Captured] = field(default_factory=list)
     training: dict[str, Any] | None = None

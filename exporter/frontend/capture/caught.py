@@ -22,11 +22,12 @@ from exporter.frontend import torch_private
 from exporter.frontend.source_files import is_model_code
 from exporter.ir import Inexpressible
 
+from .paths.continuation import Turns
 from .recorder import Recorder
 
 Tracer = Callable[[FrameType, str, Any], Any]
 
-_REFUSALS = (Inexpressible, ExportError, *torch_private.DATA_DEPENDENT_ERRORS)
+REFUSALS = (Inexpressible, ExportError, *torch_private.DATA_DEPENDENT_ERRORS)
 _STAND_IN_NAMES = re.compile(r"Sym(Int|Float|Bool|Node)|FakeTensor|FunctionalTensor|Watched")
 # A log record that cannot be formatted changes nothing that the model computes.
 _LOGGING = os.path.dirname(logging.__file__) + os.sep
@@ -44,7 +45,7 @@ class Caught:
     @property
     def is_refusal(self) -> bool:
         """Whether eager PyTorch cannot have raised the error."""
-        return isinstance(self.error, _REFUSALS)
+        return isinstance(self.error, REFUSALS)
 
     @property
     def course(self) -> Hashable:
@@ -93,6 +94,7 @@ class CatchWatcher:
         self._arrivals: dict[int, Caught] = {}
         self._outer: Any = None
         self._tracer: Tracer = self._on_call
+        self.turns: Turns | None = None  # Python has one trace function, which this shares.
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -123,14 +125,23 @@ class CatchWatcher:
         if self._outer is not None:
             theirs = self._outer(frame, event, argument)
             sys.settrace(self._tracer)  # coverage.py installs itself again whenever it is called.
-        if not (frame.f_code.co_exceptiontable and _can_catch(frame.f_code)):
+        can_catch = frame.f_code.co_exceptiontable and _can_catch(frame.f_code)
+        turns = self.turns if self.turns and self.turns.watches(frame.f_code) else None
+        if not (can_catch or turns):
             return theirs
         latest: list[Caught] = []
 
         def on_event(frame: FrameType, event: str, argument: Any) -> Tracer:
             if theirs is not None:
                 theirs(frame, event, argument)
-            if event == "exception" and isinstance(argument[1], Exception) and argument[2] is not None:
+            if turns and event == "line":
+                turns.on_line(frame)
+            if (
+                can_catch
+                and event == "exception"
+                and isinstance(argument[1], Exception)
+                and argument[2] is not None
+            ):
                 latest[:] = [Caught(argument[1], list(traceback.walk_tb(argument[2])))]
                 if latest[0].is_refusal or not _is_importing(frame):
                     self._arrivals[id(argument[1])] = latest[0]

@@ -106,6 +106,7 @@ class ControlFlow(torch.overrides.TorchFunctionMode):
             "while_loop": self._while_loop,
             "scan": self._scan,
             "map_impl": self._map,
+            "flex_attention": torch_private.unfused_flex_attention,
         }
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -49,7 +49,7 @@ class Digests:
             is_fixed = slot.role not in (Role.INPUT, Role.COTANGENT, Role.STATE) and name not in updated
             label = f"{self._label(name)} {slot.fake.dtype}"
             if slot.role is Role.STATE and slot.value is not None and not slot.fake.dim():
-                label += _bytes_of(slot.value)
+                label += bytes_of(slot.value)
             self.of.setdefault(slot.node, Digest(label, Varies.NEVER if is_fixed else Varies.WITH_DATA))
         self._given = given
         self._catch_up()
@@ -79,7 +79,7 @@ class Digests:
             (self.of.get(used, UNKNOWN).varies for used in node.all_input_nodes), default=Varies.NEVER
         )
         if node.op == "get_attr":
-            return Digest(_bytes_of(node.meta["constant"]), varies)
+            return Digest(bytes_of(node.meta["constant"]), varies)
         with torch_private.outside_the_trace():
             text = repr(fx.map_arg((node.args, node.kwargs), lambda used: self.of.get(used, UNKNOWN).text))
         if _DATA_SYMBOL.search(text):
@@ -118,7 +118,7 @@ class Digests:
         return {self.of[node].text: node.meta["origin"] for node in made}
 
 
-def _bytes_of(tensor: torch.Tensor) -> str:
+def bytes_of(tensor: torch.Tensor) -> str:
     with torch_private.outside_the_trace():
         flat = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.detach().reshape(-1))
         data = flat.view(torch.uint8).numpy().tobytes()

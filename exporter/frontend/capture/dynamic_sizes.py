@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +13,20 @@ import torch
 from exporter.errors import UsageError
 from exporter.frontend import torch_private
 from exporter.frontend.structure import Tree, unique_name
-from exporter.ir import Origin
+from exporter.ir import Origin, Scope, Size
+
+# With more dynamic sizes than this, they are tried one at a time and all together, not in every combination.
+_MOST_COMBINED = 3
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """How a further trace departs from the example's sizes."""
+
+    # The axes that are not symbolic, for a trace at size 0 or 1.
+    pinned: Mapping[str, int] = field(default_factory=dict)
+    # The sizes that decide the guards, for a trace of another path.
+    examples: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass
@@ -26,23 +40,83 @@ class Axis:
     may_be_fixed: bool = False
     symbol: Any = None  # The SymInt, once made.
     fixed_at: Origin | None = None
+    other_example: int | None = None
 
     @property
     def example(self) -> int:
         """Tracing would take a size of 0 or 1 to be fixed."""
-        return max(self.given, 2)
+        return self.other_example or max(self.given, 2)
+
+    @property
+    def is_symbolic(self) -> bool:
+        return isinstance(self.symbol, torch.SymInt)
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether the user allows one size only."""
+        return self.low == self.high
+
+    def admits(self, size: int) -> bool:
+        return self.low <= size and (self.high is None or size <= self.high)
+
+    def declared_in(self, scope: Scope) -> Size:
+        low = max(self.low, min(self.given, 1))
+        return scope.declare(
+            self.name, example=self.example, low=low, high=self.high and max(self.high, self.example)
+        )
 
 
 @dataclass
 class DynamicSizes:
-    """The dynamic axes of one trace. `pinned` fixes some of them, for a trace at size 0 or 1."""
+    """The dynamic axes of one trace."""
 
     shape_env: Any
     pinned: Mapping[str, int] = field(default_factory=dict)
+    examples: Mapping[str, int] = field(default_factory=dict)
     axes: dict[str, Axis] = field(default_factory=dict)
     # The name of an axis for each of PyTorch's symbols.
     names: dict[Any, str] = field(default_factory=dict)
+    # The guards that the model's own Python has branched on, by their place among all the guards.
+    branches: dict[int, Origin] = field(default_factory=dict)
     _roots: dict[str, Any] = field(default_factory=dict)
+
+    # Like `names`, but as it is before `settle`.
+    symbol_names: dict[Any, str] = field(default_factory=dict)
+
+    @property
+    def example(self) -> dict[str, int]:
+        return {name: self.pinned.get(name, axis.example) for name, axis in self.axes.items()}
+
+    @property
+    def conditions(self) -> list[Any]:
+        """What the model's own branches have found of the sizes."""
+        return [self.shape_env.guards[place].expr for place in self.branches]
+
+    def holds(self, guard: Any, sizes: Mapping[str, int]) -> bool:
+        try:
+            return (
+                guard.xreplace(
+                    {symbol: sympy.Integer(sizes[name]) for symbol, name in self.symbol_names.items()}
+                )
+                == sympy.true
+            )
+        except (ZeroDivisionError, AssertionError):  # PyTorch asserts that a modulus is positive.
+            return False
+
+    def takes_path(self, sizes: Mapping[str, int]) -> bool:
+        is_pinned = all(sizes[name] == size for name, size in self.pinned.items())
+        return is_pinned and all(self.holds(guard, sizes) for guard in self.conditions)
+
+    def shape_at(self, fake: torch.Tensor, sizes: Mapping[str, int]) -> list[int]:
+        """An input's shape, as the user has declared it."""
+        known = {symbol: sympy.Integer(sizes[name]) for symbol, name in self.symbol_names.items()}
+        return [
+            int(size if type(size) is int else torch_private.expression_as_made(size).xreplace(known))
+            for size in fake.shape
+        ]
+
+    def note_branch(self, origin: Origin) -> None:
+        self.branches[len(self.shape_env.guards) - 1] = origin
 
     def watch(self, origin: Callable[[], Origin]) -> None:
         def note(symbol: Any, value: Any) -> None:
@@ -135,8 +209,9 @@ class DynamicSizes:
             if axis.name in self.pinned:
                 axis.symbol = self.pinned[axis.name]
             else:
+                axis.other_example = self.examples.get(axis.name)
                 axis.symbol = torch_private.new_size_symbol(self.shape_env, axis.name, axis.example)
-                self.names[axis.symbol.node.expr] = axis.name
+                self.names[axis.symbol.node.expr] = self.symbol_names[axis.symbol.node.expr] = axis.name
                 torch_private.assume(axis.symbol >= axis.low)
                 torch_private.assume(axis.high is None or axis.symbol <= max(axis.high, 2))
             self._roots[axis.name] = axis.symbol
@@ -144,8 +219,8 @@ class DynamicSizes:
 
     def fixed_axes(self) -> list[Axis]:
         """The axes that tracing found to have one possible size."""
-        traced = [axis for axis in self.axes.values() if isinstance(axis.symbol, torch.SymInt)]
-        return [axis for axis in traced if axis.symbol.node.expr.is_number and axis.low != axis.high]
+        traced = [axis for axis in self.axes.values() if axis.is_symbolic]
+        return [axis for axis in traced if axis.symbol.node.expr.is_number and not axis.is_fixed]
 
     def free_axes(self) -> Collection[Axis]:
         """The axes that are still independent symbols."""
@@ -158,6 +233,15 @@ class DynamicSizes:
         values = {symbol: sympy.Integer(sizes[name]) for symbol, name in self.names.items() if name in sizes}
         result = number.node.expr.xreplace(values)
         return None if result.free_symbols else number.node.pytype(result)
+
+
+def corners(small: Mapping[str, Iterable[int]]) -> Iterator[dict[str, int]]:
+    """The combinations of small sizes to try, those of the fewest axes first."""
+    counts = range(1, len(small) + 1) if len(small) <= _MOST_COMBINED else (1, len(small))
+    for count in counts:
+        for names in itertools.combinations(small, count):
+            for values in itertools.product(*(small[name] for name in names)):
+                yield dict(zip(names, values, strict=True))
 
 
 def _finite(bound: Any) -> int | None:

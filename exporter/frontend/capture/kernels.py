@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,8 +17,10 @@ from exporter.ir.ops.recurrent import LONGEST_UNROLLED
 from .any_size import ANY_SIZE_OPERATORS
 from .branchless import OPERATORS
 from .exact_zeros import ZEROS
+from .experts import grouped_product
 from .least_squares import least_squares
 from .margin_losses import MARGIN_LOSSES
+from .packed import PACKING
 from .recurrent import LAYERS
 
 aten: Any = torch.ops.aten
@@ -25,7 +29,7 @@ aten: Any = torch.ops.aten
 FAKES = OperatorTable[Callable[..., Any]]("fake kernel")
 # Composite kernels, which run above autograd in place of tracing's Python kernel. None keeps eager's kernel.
 COMPOSITES = OperatorTable[Callable[..., Any] | None](
-    "composite kernel", LAYERS, OPERATORS, MARGIN_LOSSES, ANY_SIZE_OPERATORS
+    "composite kernel", LAYERS, PACKING, OPERATORS, MARGIN_LOSSES, ANY_SIZE_OPERATORS
 )
 
 # The name of each way to interpolate, and its number of spatial axes.
@@ -182,6 +186,16 @@ def _unique_consecutive(
     return aten.unique_consecutive.default(x, inverse, counts, dim and dim % max(x.dim(), 1))
 
 
+def _view(op: Any, x: Tensor, shape: Sequence[Any]) -> Tensor:
+    """PyTorch's own kernel splits and merges axis by axis, with guards at every step."""
+    if any(isinstance(size, torch.SymInt) for size in (*x.shape, *shape)):
+        with contextlib.suppress(RuntimeError, ValueError), torch_private.without_asking_sizes():
+            return op(x, shape)
+    return op(x, shape)
+
+
+for _op in (aten.view.default, aten._unsafe_view.default):
+    FAKES.register([_op], functools.partial(_view, _op))
 FAKES.register([aten.linalg_lstsq.default], least_squares)
 FAKES.register([ZEROS], torch.empty)
 
@@ -197,6 +211,15 @@ def _grouped_mm(
 ) -> Tensor:
     groups = () if left.dim() != right.dim() else left.shape[:-2] or offs.shape
     return left.new_empty(*groups, left.shape[-2], right.shape[-1], dtype=out_dtype)
+
+
+def _grouped_rows(left: Tensor, right: Tensor, offs: Any = None, *rest: Any, **named: Any) -> Tensor:
+    if (left.dim(), right.dim()) == (2, 3) and all(option is None for option in (*rest, *named.values())):
+        return grouped_product(left, right, offs)
+    return torch_private.call_autograd_kernel(aten._grouped_mm.default, left, right, offs, *rest, **named)
+
+
+COMPOSITES.register([aten._grouped_mm.default], _grouped_rows)
 
 
 def _conv_tbc(x: Tensor, weight: Tensor, bias: Tensor, pad: int = 0) -> Tensor:

@@ -34,10 +34,21 @@ class Outcome:
     after: State
 
 
-def follow(first: Outcome, trace: Callable[[Start], Outcome]) -> list[str]:
-    """Raises UnsupportedError unless the later calls equal the first. Returns the notices for the user."""
-    for shift in (0, -1, 1) if first.after.has_sizes else (0,):
-        _LaterCalls(first, trace, shift).run()
+def follow(
+    first: Outcome, trace: Callable[[Start], Outcome], is_only_a_cache: Callable[[], bool] = lambda: False
+) -> list[str]:
+    """Raises UnsupportedError unless the later calls equal the first. Returns the notices for the user.
+
+    A call of another size may compute the same in another way, which `is_only_a_cache` can vouch for.
+    """
+    _LaterCalls(first, trace, 0).run()
+    try:
+        for shift in (-1, 1) if first.after.has_sizes else ():
+            _LaterCalls(first, trace, shift).run()
+    except UnsupportedError:
+        if first.after.has_data or not is_only_a_cache():
+            raise
+        return []
     before, after = first.before, first.after
     changes = after.changes_since(before)
     names = _names([path for path in changes if not after.only_fills(path, before)], after)

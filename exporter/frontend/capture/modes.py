@@ -38,8 +38,6 @@ def make_call(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_s
     if isinstance(model, type) or not callable(model):
         found = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
         raise UsageError(f"the model must be a module or a function, not {found}")
-    if isinstance(model, torch.jit.ScriptModule):
-        raise UsageError("a TorchScript module cannot be exported; pass the module that it was made from")
     if hasattr(dynamic_shapes, "dynamic_shapes"):  # A ShapesCollection or AdditionalInputs.
         dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
     if is_too_deep(dynamic_shapes):
@@ -55,7 +53,7 @@ def capture_forward(
 
     def body(session: Session) -> structure.Tree:
         with torch.set_grad_enabled(grad_enabled), expecting_no_gradients():
-            return session.add_results(session.run_model())[1]
+            return session.add_results(session.decisions.run(session.run_model))[1]
 
     return capture("forward", make_call(model, args, kwargs, dynamic_shapes), body)
 
@@ -114,7 +112,7 @@ def _gradients(loss_scale: float, session: Session) -> structure.Tree:
     trainable += [name for name, slot in session.inputs.items() if slot.role is Role.INPUT]
     trainable = [name for name in trainable if session.traced[name].requires_grad]
     with torch.enable_grad():
-        results, tree = session.add_results(session.run_model())
+        results, tree = session.add_results(session.decisions.run(session.run_model))
     flowing, cotangents = [], []
     for name, result in results.items():
         if isinstance(result, torch.Tensor) and (result.is_floating_point() or result.is_complex()):

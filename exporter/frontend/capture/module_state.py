@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 from exporter.artifact.manifest import Role
-from exporter.frontend.reach import ABSENT, Link, Reached, Variables, is_project_class, walk
+from exporter.frontend.reach import ABSENT, Link, Reached, Variables, forward_of, is_project_class, walk
 from exporter.frontend.source_files import is_project_code
+from exporter.frontend.torch_private import has_script_attributes
 
 _MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
 _TABLES = {"_parameters": Role.PARAMETER, "_buffers": Role.BUFFER}
@@ -86,13 +87,14 @@ class ModuleState:
         roots = [
             Reached(place.original, key=place.name) for place in self._places() if place.role is Role.CONSTANT
         ]
-        methods = dict.fromkeys(type(module).forward for module in self.modules.values())
+        methods = dict.fromkeys(forward_of(module) for module in self.modules.values())
         roots += [Reached(method, key="globals") for method in methods]
         walk([*roots, Reached(model)], self._enter_outer)
 
     def _remember(self, container: object, prefix: str, role: Role | None) -> bool:
         """False if the container is known already, or is no container."""
-        if id(container) in self._holders or not isinstance(container, (list, dict, Variables)):
+        is_container = isinstance(container, (list, dict, Variables)) or has_script_attributes(container)
+        if id(container) in self._holders or not is_container:
             return False
         self._holders[id(container)] = _Holder(container, prefix, role)
         return True
@@ -134,5 +136,7 @@ class ModuleState:
 
 
 def _items(container: Any) -> list[tuple[Any, Any]]:
+    if has_script_attributes(container):
+        return container.items()
     items = container.copy().items() if isinstance(container, (dict, Variables)) else enumerate(container)
     return [(key, item) for key, item in items if key not in _MODULE_FIELDS]

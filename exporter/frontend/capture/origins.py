@@ -19,7 +19,7 @@ from exporter.frontend import torch_private
 from exporter.frontend.source_files import is_model_code, portable_name
 from exporter.ir import Origin
 
-_LAYERS = os.path.join(os.path.dirname(torch.__file__), "nn", "modules") + os.sep
+LAYERS_FOLDER = os.path.join(os.path.dirname(torch.__file__), "nn", "modules") + os.sep
 
 
 def locate(frames: Iterable[tuple[FrameType, int]], module_paths: Mapping[int, str]) -> Origin:
@@ -31,7 +31,7 @@ def locate(frames: Iterable[tuple[FrameType, int]], module_paths: Mapping[int, s
             module = module if module is not None else module_paths.get(id(frame.f_locals["self"]))
         elif line is None and is_model_code(code.co_filename):
             line = frame, number
-        elif layer_line is None and code.co_name == "forward" and code.co_filename.startswith(_LAYERS):
+        elif layer_line is None and code.co_name == "forward" and code.co_filename.startswith(LAYERS_FOLDER):
             layer_line = frame, number
         if line and module is not None:
             break

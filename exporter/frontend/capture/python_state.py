@@ -74,6 +74,13 @@ class State:
         self.watched_sources: dict[Hashable, frozenset[Hashable]] = {}
         self._tokens: dict[Hashable, Token] | None = None
 
+    @property
+    def has_data(self) -> bool:
+        """Whether a tensor in the state depends on a call's data."""
+        return any(
+            left.real is None and left.digest.varies is Varies.WITH_DATA for left in self.tensors.values()
+        )
+
     def now(self, session: Session, digests: Digests) -> State:
         """The state that the user's objects hold at this moment of a trace."""
         state = State(self.roots, Snapshot(self.roots, self.first.snapshot), self.first)
@@ -206,18 +213,21 @@ class Start:
     """Puts a state into the user's objects at the start of a trace.
 
     The places in `watched` get stand-ins for any value. Each dynamic size in the state is moved by `shift`,
-    as if the earlier call had been of another size.
+    as if the earlier call had been of another size. With `is_described`, even a first call that changes
+    nothing gives an outcome.
     """
 
-    def __init__(self, state: State, watched: Collection[Hashable] = (), shift: int = 0) -> None:
-        self.state, self.watched, self.shift = state, watched, shift
+    def __init__(
+        self, state: State, watched: Collection[Hashable] = (), shift: int = 0, is_described: bool = False
+    ) -> None:
+        self.state, self.watched, self.shift, self.is_described = state, watched, shift, is_described
         self.given: dict[fx.Node, Digest] = {}
         self.reads = Reads(self._unknown_number)
         self._replaced: dict[int, Any] = {}
 
     @contextlib.contextmanager
     def applied(self, session: Session) -> Iterator[None]:
-        self._session = session
+        self._session, self._replaced = session, {}
         if self.state is self.state.first:
             yield
             return

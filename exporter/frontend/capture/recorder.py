@@ -41,6 +41,23 @@ class Recorder(torch_private.TorchDispatchMode):
         self._origin = origin
         # Holding the tensors keeps their ids unique.
         self._nodes: dict[int, tuple[torch.Tensor, fx.Node]] = {}
+        # Gives the number in a tensor that is a constant, or else None.
+        self.known_number: Callable[[torch.Tensor], Any] = lambda _: None
+        self._is_in_kernel = False
+
+    @property
+    def is_at_top(self) -> bool:
+        """Whether the code that runs is outside every kernel, branch and loop."""
+        return len(self._open) == 1 and not self._is_in_kernel
+
+    def open_nodes(self) -> Iterator[fx.Node]:
+        return (node for graph in self._open for node in graph.nodes)
+
+    def require_number(self, fake: torch.Tensor, number: Any, message: str) -> None:
+        with torch_private.outside_the_trace(), self.fake_mode, self:
+            aten._assert_async.msg(
+                aten.eq.Scalar(fake, number) if number == number else fake != fake, message
+            )
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -114,7 +131,7 @@ class Recorder(torch_private.TorchDispatchMode):
         keywords = {key: self.as_argument(value) for key, value in kwargs.items()}
         node = self.graph.create_node("call_function", func, name=name)
         torch_private.set_arguments(node, arguments, keywords)
-        node.meta["origin"] = self._origin()
+        node.meta.update(origin=self._origin(), has_gradient=torch.is_grad_enabled())
         self._track(result, node)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -126,7 +143,13 @@ class Recorder(torch_private.TorchDispatchMode):
                 return func.decompose(*args, **kwargs)
         if func in ASSERTIONS:
             return self.record(func, args, kwargs, None, func.overloadpacket.__name__)
-        result = FAKES.get(func, func)(*args, **kwargs)
+        if func is aten._local_scalar_dense.default and (number := self.known_number(args[0])) is not None:
+            return number
+        was_in_kernel, self._is_in_kernel = self._is_in_kernel, True
+        try:
+            result = FAKES.get(func, func)(*args, **kwargs)
+        finally:
+            self._is_in_kernel = was_in_kernel
         if self._zeros.absorbs(func, args, result):
             func, args, kwargs = ZEROS, [result.shape], {"dtype": result.dtype}
         if _holds_tensor(result) or (

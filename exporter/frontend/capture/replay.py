@@ -47,7 +47,7 @@ class Replay:
         """The node's result on these operands."""
         values: ChainMap[fx.Node, Any] = ChainMap({}, operands)  # type: ignore[arg-type]
         with torch.no_grad():
-            _run(node, values, self._known)
+            run_node(node, values, self._known)
         return values[node]
 
     def number(self, item: Any) -> Any:
@@ -68,7 +68,7 @@ def _number(item: Any, known: Mapping[Any, Any]) -> Any:
     return item.node.pytype(item.node.expr.xreplace(known)) if isinstance(item, SYMBOLIC) else item
 
 
-def _run(node: fx.Node, values: MutableMapping[fx.Node, Any], known: dict[Any, Any]) -> None:
+def run_node(node: fx.Node, values: MutableMapping[fx.Node, Any], known: dict[Any, Any]) -> None:
     def resolve(item: Any) -> Any:
         if isinstance(item, Region):
             return functools.partial(_run_region, item, values, known)
@@ -90,7 +90,7 @@ def _run_region(region: Region, outer: Any, known: dict[Any, Any], *tensors: tor
     )
     known = dict(known)
     for node in region.nodes:
-        _run(node, values, known)
+        run_node(node, values, known)
     return [values[node] for node in region.outputs]
 
 

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from exporter.frontend import torch_private
 
+from .packed import packing_of
+
 _MASKS = (torch.bool, torch.uint8)
 _LONGEST_LIST = 1024
 
@@ -45,6 +47,12 @@ def _select_by_data(x: Tensor, key: Any) -> tuple[Tensor, Any]:
     return x, tuple(rest) if isinstance(key, tuple) or not rest else rest[0]
 
 
+def _get_item(x: Tensor, key: Any) -> Any:
+    if (packing := packing_of(x)) and type(key) is int and key == 0:
+        return packing.lengths.shape[0]  # How a recurrent layer learns its batch size.
+    return Tensor.__getitem__(*_select_by_data(x, key))
+
+
 def _set_item(x: Tensor, key: Any, value: Any) -> None:
     part, key = _select_by_data(x, key)
     part[key] = value
@@ -56,8 +64,40 @@ def _to_list(x: Tensor) -> Any:
     return [_to_list(row) for row in x.unbind()] if x.dim() else x.item()
 
 
+# The functions that take sizes, each with the number of leading arguments that are not sizes.
+_TAKE_SIZES = {
+    **{getattr(torch, name): 0 for name in ("zeros", "ones", "empty", "rand", "randn", "eye", "arange")},
+    **{
+        getattr(owner, name): 1
+        for name in (
+            "view", "reshape", "expand", "repeat", "tile", "split", "topk", "new_zeros", "new_ones",
+            "new_empty", "unflatten", "pad", "one_hot",
+        )
+        for owner in (torch, Tensor, torch.nn.functional)
+        if hasattr(owner, name)
+    },
+}  # fmt: skip
+
+
+def with_sizes_as_numbers(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """PyTorch accepts an integer tensor as a size, and reads its value at once."""
+
+    def converted(item: Any) -> Any:
+        return type(item)(map(converted, item)) if type(item) in (list, tuple) else _as_number(item)
+
+    if function in (torch.full, Tensor.new_full):
+        at = int(function is Tensor.new_full)
+        return (*args[:at], *converted(args[at : at + 1]), *args[at + 1 :]), kwargs
+    if (first := _TAKE_SIZES.get(function)) is None:
+        return args, kwargs
+    named = {
+        key: value if key in ("input", "tensor", "out") else converted(value) for key, value in kwargs.items()
+    }
+    return (*args[:first], *converted(args[first:])), named
+
+
 SCALAR_READS: dict[Any, Callable[..., Any]] = {
-    Tensor.__getitem__: lambda x, key: Tensor.__getitem__(*_select_by_data(x, key)),
+    Tensor.__getitem__: _get_item,
     Tensor.__setitem__: _set_item,
     Tensor.tolist: _to_list,
 }

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import fx
 
+from exporter._support.attributes import replaced
 from exporter._support.overlap import find_overlap
 from exporter.artifact import trees
 from exporter.artifact.manifest import INPUT_ROLES, Role
@@ -27,12 +28,20 @@ from .captured import Captured, Slot
 from .caught import CatchWatcher, UnwatchedRecorder
 from .control_flow import ControlFlow
 from .draws import SeededDraws, next_seed, numbered_streams, seed_tensor
-from .dynamic_sizes import DynamicSizes
+from .dynamic_sizes import DynamicSizes, Sizes
+from .example_values import Source
+from .fixed_reads import FixedReads
+from .jagged import tracing_jagged
 from .kernels import COMPOSITES
+from .layout_guards import LayoutGuards
 from .module_state import ModuleState, Place
 from .origins import OriginTracker
 from .own_float64 import OwnFloat64, holds_float64
+from .paths.decisions import Decisions
 from .regions import Region
+from .scripted import tracing_scripts
+from .sparse import is_fixed_sparse
+from .symbolic_calls import SymbolicCalls
 from .torch_calls import TorchCalls
 
 # Prefixes the name of a tensor that the model uses but no known place holds.
@@ -54,25 +63,29 @@ class Call:
     optimizer: torch.optim.Optimizer | None = None
     # Does on real tensors all that is traced, where that is more than the model's call.
     run_in_eager: Callable[[], object] | None = None
+    assume_example_path: bool = False
+    symbolic_calls: SymbolicCalls = field(default_factory=SymbolicCalls)
 
 
 class Session:
     """Inside `tracing()`, the model's own tensors and its arguments are traced stand-ins."""
 
     def __init__(
-        self, call: Call, pinned: Mapping[str, int], outermost: FrameType, watcher: CatchWatcher
+        self, call: Call, sizes: Sizes, decisions: Decisions, outermost: FrameType, watcher: CatchWatcher
     ) -> None:
-        self.call = call
+        self.call, self.decisions = call, decisions
+        self.reads = FixedReads(self)
         self.state = ModuleState(call.model)
         self.fake_mode = torch_private.new_fake_mode()
         self.origins = OriginTracker(outermost, self.state.paths)
         self.recorder = UnwatchedRecorder(self.fake_mode, self.origins.current)
         self.recorder.watcher = watcher
-        self.sizes = DynamicSizes(self.fake_mode.shape_env, pinned)
+        self.sizes = DynamicSizes(self.fake_mode.shape_env, sizes.pinned, sizes.examples)
         self.inputs: dict[str, Slot] = {}
         self.outputs: dict[str, Slot] = {}
         self.traced: dict[str, torch.Tensor] = {}  # The stand-in of each input.
         self.rebound: dict[str, torch.Tensor] = {}  # Inputs whose final value is another tensor.
+        self.written: dict[str, torch.Tensor] = {}  # The same, where that counts as a write to the input.
         self.notices: list[str] = []
         self._user_seed = torch.initial_seed()
         self._names: dict[int, str] = {}  # The input for each real tensor of the model.
@@ -84,15 +97,22 @@ class Session:
             for module in self.state.modules.values()
             if isinstance(module, torch.nn.RNNBase)
         ]
-        self._tensor_places = self.state.tensor_places()
-        outer = [place for place in self._tensor_places if place.role is None]
+        places = self.state.tensor_places()
+        self._tensor_places = [place for place in places if not is_fixed_sparse(place.original)]
+        outer = [place for place in places if place.role is None or is_fixed_sparse(place.original)]
         self._outer_names = {id(place.original): place.name for place in reversed(outer)}
         examples, self.arguments = structure.flatten_arguments(
             call.model, call.args, call.kwargs, call.labels
         )
         shapes = self.sizes.shapes(examples, self.arguments, call.dynamic_shapes)
         self.sizes.watch(self.origins.current)
-        self.calls = TorchCalls(self._adopt_stray, self.origins.current, keeps_log=bool(shapes))
+        self.calls = TorchCalls(
+            self.stand_in_of,
+            self.reads.array,
+            self.origins.current,
+            LayoutGuards(self.fake_mode.shape_env),
+            keeps_log=bool(shapes),
+        )
         for name, example in examples.items():
             self.add_input(name, Role.INPUT, example, shapes.get(name))
         self.args, self.kwargs = structure.unflatten_arguments(self.arguments, self.traced)
@@ -151,8 +171,8 @@ class Session:
         if not isinstance(value, torch.Tensor):
             value = torch.scalar_tensor(value, dtype=_NUMBER_DTYPES[type(value)])
         elif not torch_private.is_traced(value):
-            value = self._adopt_stray(value)
-        if value.layout is not torch.strided:
+            value = self.stand_in_of(value)
+        if value.layout is not torch.strided or self.calls.sparse.holds(value):
             raise Inexpressible("a result is a sparse tensor; only dense tensors can be exported")
         return self.recorder.node_of(torch_private.from_functional(value.resolve_conj().resolve_neg()))
 
@@ -167,8 +187,12 @@ class Session:
             self._reals[id(self.traced[name])] = tensor
         return self.traced[self._names[id(tensor)]]
 
-    def _adopt_stray(self, tensor: torch.Tensor) -> torch.Tensor:
+    def stand_in_of(self, tensor: torch.Tensor) -> torch.Tensor:
         name = self._outer_names.get(id(tensor), f"{STRAY_PREFIX}{len(self._names)}")
+        if is_fixed_sparse(tensor):
+            return self.calls.sparse.stand_in(
+                tensor, lambda part, key: self.adopt(part, f"{name}.{key}", Role.CONSTANT)
+            )
         return self.adopt(tensor, name, Role.CONSTANT)
 
     def _adopt_place(self, place: Place, role: Role) -> torch.Tensor:
@@ -221,14 +245,18 @@ class Session:
         for place in self._tensor_places:
             if place.role is not None:
                 self._adopt_place(place, place.role)
-        self.calls.name_tensors(self.traced.values())
+        self.calls.log.name_tensors(self.traced.values())
         with (
             numbered_streams(),
+            self.decisions.answering(self),
+            replaced(torch, "from_numpy", self.reads.from_numpy),
+            tracing_jagged(),
+            tracing_scripts(),
             self.fake_mode,
             torch_private.tracing_context(),
             torch_private.python_composites(COMPOSITES | user_composites()),
             self.recorder,
-            SeededDraws(self._seed),
+            SeededDraws(self.seed),
             torch_private.functionalization(),
             self.calls,
             torch_private.uncompiled_control_flow(),
@@ -254,7 +282,7 @@ class Session:
     def labels(self) -> Any:
         return self.args[-1] if self.call.labels else None
 
-    def _seed(self) -> torch.Tensor:
+    def seed(self) -> torch.Tensor:
         """The seed input. The first random operator creates it, below functionalization."""
         if SEED_NAME not in self.inputs:
             with torch_private.outside_the_trace():
@@ -279,7 +307,7 @@ class Session:
             rebound[SEED_NAME] = next_seed(self.traced[SEED_NAME])
         updated = set()
         for name, slot in list(self.inputs.items()):
-            final = rebound.get(name, self.traced[name])
+            final = rebound.get(name, self.written.get(name, self.traced[name]))
             if self.node_of(final) is slot.node or (slot.role is Role.CONSTANT and not slot.node.users):
                 continue
             rebinds = slot.role is Role.INPUT and name in rebound
@@ -294,6 +322,8 @@ class Session:
             slot.role = Role.BUFFER if slot.role is Role.CONSTANT else slot.role
             self.add_output(f"{name}.updated", Role.UPDATE, final, of=name, rebinds=rebinds)
         self._refuse_shared_memory(updated)
+        self.calls.layout_guards.restore_if_needed()
+        self.reads.refuse_changes(updated)
 
     def _rebound_state(self) -> dict[str, torch.Tensor]:
         """Of several places that hold one tensor, the first decides what the next call gets."""
@@ -309,7 +339,14 @@ class Session:
                 raise Inexpressible(
                     f"{place.name} and {name} are one tensor before the call, but not after it"
                 )
-        return {name: final for name, final in finals.items() if final is not self.traced[name]}
+        return {name: final for name, final in finals.items() if not self._is_no_update(name, final)}
+
+    def _is_no_update(self, name: str, final: torch.Tensor) -> bool:
+        """A table that is built anew in another size, from sizes and weights alone, is Python state."""
+        if _have_one_type(final, self.traced[name]):
+            return final is self.traced[name]
+        is_table = self.inputs[name].role is not Role.PARAMETER
+        return is_table and self.reads.examples.source(self.node_of(final)) is Source.SIZES
 
     def _rebound_arguments(self) -> dict[str, torch.Tensor]:
         named = trees.name_arguments(self.arguments, self.args, self.kwargs)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from exporter.frontend import torch_private
@@ -13,11 +15,16 @@ from exporter.ir import Inexpressible, Origin
 
 from .any_size import ANY_SIZE_FUNCTIONS
 from .branchless import FUNCTIONS
+from .call_log import CallLog
+from .layout_guards import LayoutGuards
+from .libraries import library_stand_in
 from .own_float64 import OwnFloat64, holds_float64
+from .packed import UNPACKING
 from .rehearsal import Rehearsal
-from .scalar_reads import SCALAR_READS
+from .scalar_reads import SCALAR_READS, with_sizes_as_numbers
+from .sparse import SparseTensors
 
-_STAND_INS = OperatorTable("stand-in", FUNCTIONS, SCALAR_READS, ANY_SIZE_FUNCTIONS)
+_STAND_INS = OperatorTable("stand-in", FUNCTIONS, SCALAR_READS, ANY_SIZE_FUNCTIONS, UNPACKING)
 _READS_DATA = {
     torch.Tensor.numpy: "Tensor.numpy()",
     torch.Tensor.__array__: "conversion to a NumPy array",
@@ -30,31 +37,46 @@ _UNLOGGED = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward
 class TorchCalls(torch.overrides.TorchFunctionMode):
     """Replaces the real tensors that the model reaches by itself, as through a closure, with traced ones.
 
-    With `keeps_log`, it also keeps a log, by which two traces can be shown to have taken the same path.
+    With `keeps_log`, it also logs the calls.
     """
 
     def __init__(
-        self, stand_in: Callable[[torch.Tensor], torch.Tensor], origin: Callable[[], Origin], keeps_log: bool
+        self,
+        stand_in: Callable[[torch.Tensor], torch.Tensor],
+        as_array: Callable[[torch.Tensor, str], np.ndarray],
+        origin: Callable[[], Origin],
+        layout_guards: LayoutGuards,
+        keeps_log: bool,
     ) -> None:
         super().__init__()
-        self.log: list[tuple[Origin, Any]] = []
+        self.log = CallLog()
+        self.layout_guards = layout_guards
+        self.sparse = SparseTensors()
         self.rehearsal = Rehearsal()
-        self._stand_in = stand_in
+        self._stand_in, self._as_array = stand_in, as_array
+        # Makes each call, given the function and its operands.
+        self.watch: Callable[[Any, Any, Callable[[], Any]], Any] | None = None
         self.own_float64 = OwnFloat64()
         self.storage_lines: set[tuple[str, int]] = set()
         self._origin, self._keeps_log = origin, keeps_log
-        self._numbers: dict[int, tuple[int, torch.Tensor]] = {}
 
     def _traced(self, item: Any) -> Any:
         if isinstance(item, torch.Tensor):
             return item if torch_private.is_traced(item) else self._stand_in(item)
+        if torch_private.is_imitated_array(item):
+            return item.tensor
         return (
             type(item)([self._traced(element) for element in item]) if type(item) in (list, tuple) else item
         )
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _READS_DATA and torch_private.is_traced(args[0]):
-            raise Inexpressible(f"{_READS_DATA[func]} takes the computation out of PyTorch")
+            if func is torch.Tensor.data_ptr or not torch_private.is_functional(args[0]):
+                raise Inexpressible(f"{_READS_DATA[func]} takes the computation out of PyTorch")
+            array = self._as_array(
+                args[0].detach() if kwargs and kwargs.get("force") else args[0], _READS_DATA[func]
+            )
+            return array if func is torch.Tensor.numpy else np.asarray(array, *args[1:], **(kwargs or {}))
         if func in _READS_DATA:
             with torch_private.outside_the_trace():
                 return func(*args, **(kwargs or {}))
@@ -65,11 +87,13 @@ class TorchCalls(torch.overrides.TorchFunctionMode):
             result = operands[0].detach()
         elif func == _SET_DATA:
             return _assign_data(*operands)
+        elif self.watch:
+            result = self.watch(func, (operands, keywords), lambda: self._call(func, operands, keywords))
         else:
-            result = self.rehearsal.watch(func, _STAND_INS.get(func, func), operands, keywords)
+            result = self._call(func, operands, keywords)
         name = getattr(func, "__name__", "")
         if func is torch.Tensor.__setitem__ or (_makes_tensors(result) and func not in _UNLOGGED):
-            self.note(name, operands, keywords, result)
+            self.note(name, (operands, keywords), result)
         if name.startswith("as_strided"):
             self.storage_lines.add((self._origin().file, self._origin().line))
         # `scalar_tensor` is how a Python float crosses a region's boundary, or becomes a result.
@@ -78,24 +102,17 @@ class TorchCalls(torch.overrides.TorchFunctionMode):
         # `self.count += 1` stores what the call returns, which must stay the user's own tensor.
         return args[0] if args and result is operands[0] else result
 
-    def note(self, *call: Any) -> None:
+    def _call(self, func: Any, operands: Any, keywords: dict[str, Any]) -> Any:
+        operands, keywords = with_sizes_as_numbers(func, operands, keywords)
+        kernel = _STAND_INS.get(func) or library_stand_in(func) or func
+        call = functools.partial(self.rehearsal.watch, func, kernel, operands, keywords)
+        if self.sparse.is_involved(func, operands, keywords):
+            return self.sparse.call(func, operands, keywords)
+        return self.layout_guards.call(getattr(func, "__name__", ""), operands[0] if operands else None, call)
+
+    def note(self, name: str, arguments: Any, result: Any = None) -> None:
         if self._keeps_log:
-            self.log.append((self._origin(), self._describe(call)))
-
-    def _describe(self, item: Any) -> Any:
-        if isinstance(item, torch.Tensor):
-            number, _ = self._numbers.setdefault(id(item), (len(self._numbers), item))
-            return ("tensor", number, item.dim())
-        if isinstance(item, slice):
-            item = (item.start, item.stop, item.step)
-        if isinstance(item, dict):
-            item = tuple(item.items())
-        if isinstance(item, (list, tuple)):
-            return tuple(map(self._describe, item))
-        return None if callable(item) else item
-
-    def name_tensors(self, tensors: Any) -> None:
-        self._describe(list(tensors))
+            self.log.note(self._origin(), name, arguments, result)
 
 
 def _makes_tensors(result: Any) -> bool:

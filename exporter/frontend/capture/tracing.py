@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import sys
@@ -13,22 +14,29 @@ from typing import NoReturn
 
 import torch
 
-from exporter.artifact.manifest import Role
+from exporter.artifact.manifest import INPUT_ROLES, Role
 from exporter.errors import ExportError, ModelError, Refusal, UnsupportedError, UsageError
 from exporter.frontend import torch_private
 from exporter.frontend.sandbox import sandbox
-from exporter.frontend.structure import Tree
+from exporter.frontend.structure import Tree, unique_name
 from exporter.ir import Inexpressible, Origin
 
 from . import later_calls
 from .captured import Captured
 from .caught import CatchWatcher, Caught
 from .digests import Digests
+from .dynamic_sizes import Sizes
+from .grown_tables import is_only_a_cache
 from .later_calls import Outcome
 from .origins import locate, quoted
-from .python_state import Start, state_before
+from .paths.decisions import Decisions, FollowingExample, ReadsData
+from .paths.exploring import Unjoinable
+from .paths.one_path import OnePath
+from .paths.planning import plan
+from .python_state import Start, State, state_before
 from .rehearsal import OVERLAP, gist
 from .session import Call, Session
+from .size_paths import other_paths
 
 # Runs the model in a session, adds the outputs, and returns the tree of the result.
 Body = Callable[[Session], Tree]
@@ -39,22 +47,60 @@ _NOISY_LOGGERS = (
     "torch.fx.experimental.symbolic_shapes",
     "torch.fx.experimental.recording",
 )
+_ASSUME_ADVICE = (
+    "With assume_example_path=True (--assume-example-path), the export follows the example inputs, "
+    "and refuses each call that would go another way."
+)
 
 
-def capture(kind: str, call: Call, body: Body, pinned: Mapping[str, int] | None = None) -> Captured:
-    with state_before(call) as state:
-        tracer = _Tracer(kind, call, body, pinned or {})
-        captured, outcome = tracer.trace(Start(state))
-        if outcome is not None:
-            captured.notices += later_calls.follow(outcome, tracer.trace_later_call)
-    if pinned is None:
+def capture(kind: str, call: Call, body: Body) -> Captured:
+    traces: dict[str, Captured | ExportError] = {}
+
+    def at_sizes(sizes: Sizes) -> Captured:
+        if repr(sizes) not in traces:
+            try:
+                traces[repr(sizes)] = _capture_at(kind, call, body, sizes)
+            except ExportError as error:
+                traces[repr(sizes)] = error
+        if isinstance(found := traces[repr(sizes)], ExportError):
+            raise found
+        return found
+
+    captured = _capture_at(kind, call, body, Sizes())
+    captured.at_sizes = at_sizes
+    captured.paths = other_paths(captured) if captured.sizes.axes else []
+    if all(path is captured or path.sizes.pinned for path in captured.paths):
         _refuse_fixed_sizes(captured)
+    for path in captured.paths:
+        _share_inputs(captured, path)
     if isinstance(call.model, torch.nn.Module) and call.model.training and kind != "train_step":
         captured.notices.append(
             "the model is in training mode and is exported in that mode; call .eval() first for inference"
         )
-    captured.pinned = functools.partial(capture, kind, call, body)
     return captured
+
+
+def _capture_at(kind: str, call: Call, body: Body, sizes: Sizes) -> Captured:
+    while True:
+        try:
+            with call.symbolic_calls.installed(), state_before(call) as state:
+                captured = _Tracer(kind, call, body, sizes, state).capture()
+        except (ExportError, ReadsData):
+            if not call.symbolic_calls.are_wanted:
+                raise
+        if not call.symbolic_calls.are_wanted:
+            return captured
+
+
+def _share_inputs(captured: Captured, path: Captured) -> None:
+    """Gives `captured` the constants that only the other path uses."""
+    known = {slot.identity for slot in captured.inputs}
+    for slot in path.inputs:
+        if slot.identity not in known:
+            name = unique_name(slot.name, {each.name for each in (*captured.inputs, *captured.outputs)})
+            captured.inputs.append(dataclasses.replace(slot, name=name))
+    captured.inputs.sort(key=lambda slot: INPUT_ROLES.index(slot.role))
+    captured.own_float64.lines.update(path.own_float64.lines)
 
 
 @dataclass
@@ -62,41 +108,80 @@ class _Tracer:
     kind: str
     call: Call
     body: Body
-    pinned: Mapping[str, int]
+    sizes: Sizes
+    state: State
 
-    def trace_later_call(self, start: Start) -> Outcome:
-        _, outcome = self.trace(start)
+    def capture(self) -> Captured:
+        try:
+            return self._capture_with(FollowingExample if self.call.assume_example_path else Decisions)
+        except ReadsData:
+            if self.call.symbolic_calls.are_wanted:
+                raise
+        try:
+            decisions, notices = plan(self.trace, self.state, has_gradients=self.kind != "forward")
+        except Unjoinable as error:
+            _refuse("Python control flow", str(error), error.origin, _ASSUME_ADVICE, error)
+        except Inexpressible as error:
+            _refuse_known(error, Origin())
+            raise
+        if decisions is None:
+            raise ModelError(f"the model fails on the example inputs: {_summary(_eager_error(self.call))}")
+        captured = self._capture_with(decisions)
+        captured.notices += notices
+        return captured
+
+    def _capture_with(self, decisions: Callable[[], Decisions]) -> Captured:
+        captured, outcome = self.trace(Start(self.state), decisions())
+        if outcome is not None and not self.call.symbolic_calls.are_wanted:
+            captured.notices += later_calls.follow(
+                outcome,
+                lambda start: self._later_call(start, decisions()),
+                lambda: is_only_a_cache(self.call, captured),
+            )
+        return captured
+
+    def _later_call(self, start: Start, decisions: Decisions) -> Outcome:
+        try:
+            _, outcome = self.trace(start, decisions)
+        except ReadsData as error:
+            raise UnsupportedError("it reads a tensor's data") from error
         assert outcome is not None
         return outcome
 
-    def trace(self, start: Start) -> tuple[Captured, Outcome | None]:
+    def trace(self, start: Start, decisions: Decisions) -> tuple[Captured, Outcome | None]:
         """There is no outcome for a first call that leaves the Python state as it was."""
         watcher = CatchWatcher()
         paths: Mapping[int, str] = {}
         session, is_first = None, start.state is start.state.first
+        is_example = is_first and self.sizes == Sizes() and not isinstance(decisions, OnePath)
         try:
             with _quiet_loggers(), torch.inference_mode(False):
-                session = Session(self.call, self.pinned, sys._getframe(), watcher)
+                session = Session(self.call, self.sizes, decisions, sys._getframe(), watcher)
                 paths = session.state.paths
                 try:
                     results, outcome = self._run(session, start, watcher)
                 finally:
                     start.state.first.snapshot.restore()
-            if is_first and not self.pinned:
+            if is_example:
                 _refuse_invalid_calls(session, traced=True)
             captured = session.finish(self.kind, results)
         except (Exception, SystemExit) as error:
+            if decisions.has_stopped or self.call.symbolic_calls.are_wanted:
+                raise ReadsData from error
             for caught in watcher.caught():
                 if caught.is_refusal:  # The model has put an error of its own in the refusal's place.
                     _refuse_caught(caught, paths)
             if isinstance(error, (ExportError, SystemExit)):
                 raise
-            if session and is_first and not self.pinned:
+            if session and is_example:
                 _refuse_invalid_calls(session, traced=False)
             origin = locate(reversed(list(traceback.walk_tb(error.__traceback__))), paths)
             _refuse_known(error, origin)
-            if is_first and _eager_error(self.call):
+            if is_first and not self.sizes.examples and _eager_error(self.call):
                 raise ModelError(f"the model fails on the example inputs: {_summary(error)}") from error
+            if isinstance(decisions, OnePath) and decisions.trace.decisions:
+                reason = f"a path that depends on data cannot be traced ({_summary(error).splitlines()[0]})"
+                _refuse("Python control flow", reason, origin, _ASSUME_ADVICE, error)
             _refuse_untraceable(error, origin)
         for caught in watcher.caught():
             if caught.is_refusal or (
@@ -106,17 +191,20 @@ class _Tracer:
         return captured, outcome
 
     def _run(self, session: Session, start: Start, watcher: CatchWatcher) -> tuple[Tree, Outcome | None]:
-        before, first = start.state, start.state.first
+        before, first, decisions = start.state, start.state.first, session.decisions
         with session.tracing(), start.applied(session):
             if start.watched:
                 before = before.now(session, Digests(session, start.given))
             session.substitute_tensors()
             with watcher.watching():
-                results = self.body(session)
+                results = decisions.trace_body(lambda: self.body(session))
+            if decisions.has_stopped:  # The model has caught even that.
+                raise ReadsData
             session.add_updates()
+            decisions.finish(results)
             session.release_tensors()
             first.refuse_shared_arrays(session)
-            if before is first and not first.snapshot.is_changed():
+            if before is first and not start.is_described and not first.snapshot.is_changed():
                 return results, None
             session.copy_constants()
             digests = Digests(session, start.given)
@@ -162,13 +250,13 @@ def _refuse_caught(caught: Caught, paths: Mapping[int, str]) -> NoReturn:
 def _refuse_known(error: Exception, origin: Origin, note: str = "") -> None:
     if isinstance(error, torch_private.DATA_DEPENDENT_ERRORS):
         what = str(getattr(error, "func", "Python control flow, or a Python number,"))
-        advice = "A tensor's values are not known at export time. Use torch.where, torch.cond or a mask."
+        advice = f"A tensor's values are not known at export time. {_ASSUME_ADVICE}"
         _refuse(what.split(",")[0], f"{what} depends on the data in a tensor", origin, advice + note, error)
     if isinstance(error, Inexpressible):
         _refuse("capture", f"the model cannot be exported: {error}", origin, note.strip(), error)
 
 
-def _summary(error: Exception) -> str:
+def _summary(error: Exception | None) -> str:
     return f"{type(error).__name__}: {str(error).strip() or 'no message'}"
 
 
@@ -221,5 +309,5 @@ def _refuse_fixed_sizes(captured: Captured) -> None:
             raise UsageError(
                 f"{axis.name} should be dynamic, but the model fixes it to {axis.symbol}{enlarged} at "
                 f"{quoted(axis.fixed_at or Origin())}\n"
-                "Make that line take any size (len, int and range fix a size), or leave the axis static."
+                "Make that line take any size (`range` and a list's index fix one), or leave it static."
             )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -57,13 +58,19 @@ def compute_gradients(
     labels: Any,
     parameters: Sequence[Tensor],
     settings: StepSettings,
+    run: Callable[[Callable[[], Any]], Any] = operator.call,
 ) -> tuple[Tensor, Any]:
     """All of a step but the update, for traced and for real tensors. Gives the loss and the predictions."""
+
+    def forward() -> tuple[Any, Any]:
+        predictions = run_model()
+        loss = _own_loss(predictions) if loss_fn is None else loss_fn(predictions, labels)
+        return loss, None if predictions is loss else predictions
+
     with torch.enable_grad(), torch.autocast("cpu", enabled=False):
         precision = settings.autocast and getattr(torch, settings.autocast)
         with torch.autocast("cpu", precision, cache_enabled=False) if precision else contextlib.nullcontext():
-            predictions = run_model()
-            loss = _own_loss(predictions) if loss_fn is None else loss_fn(predictions, labels)
+            loss, predictions = run(forward)
         if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.is_floating_point():
             found = f"{dtype_name(loss.dtype)}{list(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
             hint = "without a loss_fn, the model must return its loss or an object with .loss"
@@ -86,7 +93,7 @@ def compute_gradients(
             torch.nn.utils.clip_grad_value_(parameters, settings.clip_grad_value, foreach=False)
         if settings.clip_grad_norm is not None:
             torch.nn.utils.clip_grad_norm_(parameters, settings.clip_grad_norm, foreach=False)
-    return loss, None if predictions is loss else predictions
+    return loss, predictions
 
 
 def _own_loss(result: Any) -> Any:
@@ -128,7 +135,7 @@ def capture_train_step(
         traced = TracedOptimizer(session, optimizer, names)
         parameters = list(traced.parameters.values())
         loss, predictions = compute_gradients(
-            session.run_model, loss_fn, session.labels, parameters, settings
+            session.run_model, loss_fn, session.labels, parameters, settings, session.decisions.run
         )
         results = {
             LOSS_NAME: session.add_results(loss, LOSS_NAME)[1],

@@ -19,7 +19,7 @@ from torch import fx
 from exporter import ir
 from exporter.errors import Refusal, UnsupportedError
 from exporter.frontend import torch_private
-from exporter.frontend.capture import Captured
+from exporter.frontend.capture import Captured, Slot
 from exporter.frontend.capture.regions import Control, Region, defines_symbols, live_nodes, mutates
 from exporter.frontend.extensions import USER_RULES
 from exporter.frontend.raising import raising_nodes
@@ -33,6 +33,7 @@ from .overlap import refuse_overlapping_write
 from .pairs import Complex, packed, part_of, unpacked
 from .promotion import dtype_of
 from .registry import COMPLEX_RULES, FALLBACK_RULES, PARTWISE, RULES, Rule
+from .size_paths import SizePaths
 from .stated_checks import require_stated_checks
 from .symbols import Symbols
 from .unknown_sizes import cotangent_type, fitted_cotangent, refuse_hidden_assumptions
@@ -72,31 +73,48 @@ class Lowered:
 
 def lower(captured: Captured) -> Lowered:
     """Raises one UnsupportedError for everything that cannot be lowered."""
-    lowering = Lowering(captured)
-    graph = ir.Graph(lowering.symbols.scope)
-    values: dict[fx.Node, Any] = {}
-    with ir.building(graph):
-        for slot in captured.inputs:
-            try:
-                stored = graph.add_input(lowering.input_type(slot.node), slot.name)
-            except ir.Inexpressible as error:
-                raise UnsupportedError(f"{slot.name} cannot be exported: {error}") from error
-            values[slot.node] = unpacked(stored, slot.fake)
-        with contextlib.suppress(_AfterRefusal):
-            graph.outputs = [
-                packed(result)
-                for result in lowering.run(captured.graph, values, [slot.node for slot in captured.outputs])
-            ]
-            lowering.fit_cotangents([slot.node for slot in captured.inputs], values)
-            lowering.require_stated_checks(())
-    if lowering.refusals:
-        raise UnsupportedError.listing(lowering.refusals, _ADVICE)
     try:
-        lowering.symbols.adopt_guards()
+        return _lower_paths(captured) if captured.paths else _lower_one(captured)
     except ir.Inexpressible as error:
         raise UnsupportedError(f"the model cannot have dynamic sizes: {error}") from error
+
+
+def _lower_one(captured: Captured) -> Lowered:
+    lowering = Lowering(captured, Symbols(captured.sizes))
+    graph = ir.Graph(lowering.symbols.scope)
+    with ir.building(graph):
+        inputs = _add_inputs(graph, captured.inputs, lambda slot: lowering.input_type(slot.node))
+        values = {
+            slot.node: unpacked(value, slot.fake) for slot, value in zip(captured.inputs, inputs, strict=True)
+        }
+        graph.outputs = list(map(packed, lowering.results(values)))
+    if lowering.refusals:
+        raise UnsupportedError.listing(lowering.refusals, _ADVICE)
+    lowering.symbols.adopt_guards()
     refuse_hidden_assumptions(graph)
     return Lowered(graph, values, addressed_layouts(captured, lowering.symbols))
+
+
+def _lower_paths(captured: Captured) -> Lowered:
+    paths = SizePaths(captured, Lowering)
+    graph = ir.Graph(paths.scope)
+    with ir.building(graph):
+        graph.outputs = list(paths.results(_add_inputs(graph, captured.inputs, paths.input_type)))
+    if refusals := [refusal for lowering in paths.lowerings for refusal in lowering.refusals]:
+        raise UnsupportedError.listing(list(dict.fromkeys(refusals)), _ADVICE)
+    refuse_hidden_assumptions(graph)
+    return Lowered(graph, {}, {})
+
+
+def _add_inputs(
+    graph: ir.Graph, slots: Sequence[Slot], type_of: Callable[[Slot], ir.TensorType]
+) -> list[ir.Value]:
+    for slot in slots:
+        try:
+            graph.add_input(type_of(slot), slot.name)
+        except ir.Inexpressible as error:
+            raise UnsupportedError(f"{slot.name} cannot be exported: {error}") from error
+    return list(graph.inputs)
 
 
 def _is_complex(item: Any) -> bool:
@@ -117,12 +135,20 @@ def _parameters(op: Any) -> list[tuple[str, bool, bool, Any]]:
 
 
 class Lowering:
-    def __init__(self, captured: Captured) -> None:
-        self.captured = captured
-        self.symbols = Symbols(captured.sizes)
+    def __init__(self, captured: Captured, symbols: Symbols) -> None:
+        self.captured, self.symbols = captured, symbols
         self.refusals: list[Refusal] = []
         self._expanding: list[fx.Node] = []
         self._unfitted: set[fx.Node] = set()
+
+    def results(self, values: MutableMapping[fx.Node, Any]) -> list[Any]:
+        """Lowers the whole graph from its inputs' values. After a refusal, there may be no results."""
+        captured, results = self.captured, []
+        with contextlib.suppress(_AfterRefusal):
+            results = self.run(captured.graph, values, [slot.node for slot in captured.outputs])
+            self.fit_cotangents([slot.node for slot in captured.inputs], values)
+            self.require_stated_checks(())
+        return [] if self.refusals else results
 
     def type_of(self, fake: Any) -> Any:
         if isinstance(fake, (list, tuple)):
@@ -294,7 +320,9 @@ class Lowering:
 
     def _apply_real(self, node: fx.Node, values: Mapping[fx.Node, Any], imaginary: bool | None = None) -> Any:
         try:
-            return self._apply(RULES.get(node.target), node, values, imaginary)
+            return self._apply(
+                RULES.get(node.target) or RULES.get(node.target.name()), node, values, imaginary
+            )
         except ir.Inexpressible:
             if node.target not in FALLBACK_RULES:
                 raise

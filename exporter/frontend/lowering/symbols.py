@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from fractions import Fraction
 from typing import Any
 
@@ -74,6 +75,7 @@ _REAL_FUNCTIONS: dict[str, Callable[..., ir.Value]] = {
         f"OpaqueUnaryFn_{name}": getattr(ir, name)
         for name in ("sqrt", "exp", "log", "sin", "cos", "tan", "tanh")
     },
+    "OpaqueUnaryFn_log2": lambda x: ir.log(x) / math.log(2),
     "ToFloat": lambda x: x,
     "TruncToInt": ir.trunc,
     "TruncToFloat": ir.trunc,
@@ -89,18 +91,21 @@ def _kind(expr: Any) -> str:
 
 
 class Symbols:
-    def __init__(self, dynamic: DynamicSizes) -> None:
-        self.scope = ir.Scope()
+    def __init__(
+        self, dynamic: DynamicSizes, scope: ir.Scope | None = None, given: Mapping[str, ir.Size] | None = None
+    ) -> None:
+        """Where several traces share a scope, `given` has the size of each axis."""
+        self.scope = scope or ir.Scope()
         self.dynamic = dynamic
         # The size for each of PyTorch's symbols, and the scalar for each one that `.item()` made.
         self.sizes: dict[Any, ir.Size] = {}
         self.scalars: dict[Any, ir.Value] = {}
         free = {axis.name: axis for axis in dynamic.free_axes()}
         for symbol, name in dynamic.names.items():
-            if (axis := free.get(name)) and dynamic.shape_env.replace(symbol) == symbol:
-                low = max(axis.low, min(axis.given, 1))
-                high = axis.high and max(axis.high, axis.example)
-                self.sizes[symbol] = self.scope.declare(name, example=axis.example, low=low, high=high)
+            if given is not None:
+                self.sizes[symbol] = given[dynamic.symbol_names[symbol]]
+            elif (axis := free.get(name)) and dynamic.shape_env.replace(symbol) == symbol:
+                self.sizes[symbol] = axis.declared_in(self.scope)
         self._inputs = set(self.sizes)
 
     @contextlib.contextmanager
@@ -139,7 +144,7 @@ class Symbols:
         for assertion in shape_env.deferred_runtime_asserts.get(symbol, ()):
             bound = assertion.expr.reversed if _kind(assertion.expr) == "GreaterThan" else assertion.expr
             if _kind(bound) == "LessThan" and bound.lhs == symbol and bound.rhs.free_symbols <= self._inputs:
-                limits.append(self._size(bound.rhs))
+                limits.append(self.of(bound.rhs))
         return functools.reduce(ir.smin, limits) if limits else int(ir.DType.I64.highest)
 
     def define_number(self, number: Any, value: ir.Value) -> None:
@@ -163,9 +168,9 @@ class Symbols:
         return not isinstance(number, int) and not number.node.expr.free_symbols <= self._inputs
 
     def size(self, number: Any) -> ir.Size:
-        return number if isinstance(number, int) else self._size(number.node.expr)
+        return number if isinstance(number, int) else self.of(number.node.expr)
 
-    def _size(self, expr: Any) -> ir.Size:
+    def of(self, expr: Any) -> ir.Size:
         if expr.is_Integer:
             return int(expr)
         if expr not in self.sizes:
@@ -175,18 +180,18 @@ class Symbols:
     def _new_size(self, expr: Any) -> ir.Size:
         kind = _kind(expr)
         if kind in _SIZE_OPERATORS:
-            return functools.reduce(_SIZE_OPERATORS[kind], map(self._size, expr.args))
+            return functools.reduce(_SIZE_OPERATORS[kind], map(self.of, expr.args))
         if kind in _POWERS and expr.args[1].is_Integer and expr.args[1] >= 0:
-            return ir.product([self._size(expr.args[0])] * int(expr.args[1]))
+            return ir.product([self.of(expr.args[0])] * int(expr.args[1]))
         if kind == "Identity":
-            return self._size(expr.args[0])
+            return self.of(expr.args[0])
         if kind not in _ROUNDINGS:
             raise ir.Inexpressible(f"the size {expr} cannot be computed from the inputs' sizes")
         top, bottom = self._ratio(expr.args[0])
         upwards = _ROUNDINGS[kind] == "ceil" or (_ROUNDINGS[kind] == "trunc" and top < 0)
         size = ir.ceildiv(top, bottom) if upwards else top // bottom
         # PyTorch rounds a float. The whole-number form stands only where the two agree.
-        self.scope.guard(["eq", ir_sizes.to_json(size), self._json(expr)])
+        self.scope.guard(["eq", ir_sizes.to_json(size), self.json(expr)])
         return size
 
     def _ratio(self, expr: Any) -> tuple[ir.Size, ir.Size]:
@@ -196,7 +201,7 @@ class Symbols:
         if kind == "ToFloat":
             return self._ratio(expr.args[0])
         if kind not in ("Add", "Mul", *_TRUE_DIVISIONS):
-            return self._size(expr), 1
+            return self.of(expr), 1
         top, bottom = self._ratio(expr.args[0])
         for a, b in map(self._ratio, expr.args[1:]):
             a, b = (b, a) if kind in _TRUE_DIVISIONS else (a, b)
@@ -209,7 +214,8 @@ class Symbols:
         if not expr.free_symbols:
             return number.node.pytype(expr)
         if number.node.pytype is int and expr.free_symbols <= self.sizes.keys() - self.scalars.keys():
-            return self._size(expr)
+            with contextlib.suppress(ir.Inexpressible):
+                return self.of(expr)
         dtype = {int: ir.DType.I64, float: ir.DType.F64, bool: ir.DType.BOOL}[number.node.pytype]
         return ir.convert(self.value(expr), dtype)
 
@@ -218,7 +224,7 @@ class Symbols:
         if expr in self.scalars:
             return self.scalars[expr]
         if expr in self.sizes or expr.is_Integer:
-            return ir.constant(self._size(expr), ir.DType.I64)
+            return ir.constant(self.of(expr), ir.DType.I64)
         if expr.is_Number:
             return ir.constant(float(expr), ir.DType.F64)
         operands = [self.value(operand) for operand in expr.args]
@@ -235,31 +241,35 @@ class Symbols:
             raise ir.Inexpressible(f"the scalar expression {expr} cannot be lowered")
         return functools.reduce(_VALUE_OPERATORS[kind], operands)
 
-    def _json(self, expr: Any) -> Any:
+    def json(self, expr: Any) -> Any:
         kind = _kind(expr)
         if expr.is_Symbol or kind in ("CeilDiv", "PowByNatural"):
-            return ir_sizes.to_json(self._size(expr))
+            return ir_sizes.to_json(self.of(expr))
         if expr.is_Number:
             return int(expr) if expr.is_Integer else float(expr)
         if expr in (sympy.true, sympy.false):
             return int(bool(expr))
         if kind in ("ToFloat", "Identity"):
-            return self._json(expr.args[0])
+            return self.json(expr.args[0])
         if kind in ("StrictGreaterThan", "GreaterThan"):
-            return self._json(expr.reversed)
+            return self.json(expr.reversed)
         if kind in _POWERS and expr.args[1].is_Integer and expr.args[1] > 0:
-            return ["mul", *[self._json(expr.args[0])] * int(expr.args[1])]
+            return ["mul", *[self.json(expr.args[0])] * int(expr.args[1])]
         if kind not in _JSON_OPERATORS:
             raise ir.Inexpressible(f"the trace has a guard on {expr}, which a manifest cannot state")
-        return [_JSON_OPERATORS[kind], *map(self._json, expr.args)]
+        return [_JSON_OPERATORS[kind], *map(self.json, expr.args)]
 
     def adopt_guards(self) -> None:
         """Add what PyTorch assumed about the sizes, while tracing and while decomposing."""
         shape_env = self.dynamic.shape_env
         for guard in shape_env.guards:
-            self._guard(shape_env.replace(guard.expr))
+            self.adopt(shape_env.replace(guard.expr))
         for symbol in self._inputs:  # The symbols that a decomposition fixed.
-            self._guard(sympy.Eq(symbol, shape_env.replace(symbol)))
+            self.adopt(sympy.Eq(symbol, shape_env.replace(symbol)))
+        self.adopt_assumptions()
+
+    def adopt_assumptions(self) -> None:
+        shape_env = self.dynamic.shape_env
         for group in shape_env.deferred_runtime_asserts.values():
             for assertion in group:
                 self._assume(assertion.expr)
@@ -271,13 +281,30 @@ class Symbols:
         if condition.is_Relational and condition.free_symbols <= self.sizes.keys():
             condition = condition if condition.rel_op in _COMPARISONS else condition.reversed
             with contextlib.suppress(ir.Inexpressible):
-                ir_sizes.assume(_COMPARISONS[condition.rel_op], *map(self._size, condition.args))
+                ir_sizes.assume(_COMPARISONS[condition.rel_op], *map(self.of, condition.args))
 
-    def _guard(self, condition: Any) -> None:
+    def adopt(self, condition: Any) -> None:
+        if (guard := self.stated(condition)) is not None:
+            self.scope.guard(guard)
+
+    def stated(self, condition: Any) -> ir_sizes.Guard | None:
+        """None for a condition that the ranges settle, or that is not about the inputs' sizes."""
         if condition is sympy.true or not condition.free_symbols <= self._inputs:
-            return
+            return None
         if condition.is_Relational and all(side.is_Symbol or side.is_Integer for side in condition.args):
-            low, high = ir_sizes.bounds(self._size(condition.lhs) - self._size(condition.rhs))
+            low, high = ir_sizes.bounds(self.of(condition.lhs) - self.of(condition.rhs))
             if {">=": low >= 0, ">": low > 0, "<=": high <= 0, "<": high < 0}.get(condition.rel_op):
-                return
-        self.scope.guard(self._json(condition))
+                return None
+        return self.json(condition)
+
+    def indicator(self, condition: Any) -> ir.Size:
+        """A size that is 1 where the condition holds, and 0 elsewhere."""
+        if not condition.is_Relational:
+            parts = [self.indicator(part) for part in condition.args]
+            joined = {"And": ir.smin, "Or": ir.smax}.get(_kind(condition))
+            return functools.reduce(joined, parts) if joined else 1 - parts[0]
+        (left, below_left), (right, below_right) = map(self._ratio, condition.args)
+        gap = (left * below_right - right * below_left) * (1 if below_left * below_right > 0 else -1)
+        above, below = (ir.smin(ir.smax(side, 0), 1) for side in (gap, -gap))
+        ways = {">": above, "<": below, "!=": above + below, "<=": 1 - above, ">=": 1 - below}
+        return ways.get(condition.rel_op, 1 - above - below)

@@ -61,6 +61,8 @@ def _truth(reduce: Callable[..., Value]) -> Callable[..., Value]:
 
 widened(aten.any)(_truth(ir.reduce_any))
 widened(aten.all)(_truth(ir.reduce_all))
+rule(aten._is_any_true)(lambda x: ir.reduce_any(ir.flatten(x), 0))
+rule(aten._is_all_true)(lambda x: ir.reduce_all(ir.flatten(x), 0))
 
 
 def _position(find: Callable[[Value, int], Value]) -> Callable[..., Value]:

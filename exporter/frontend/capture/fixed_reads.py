@@ -1,0 +1,105 @@
+"""Gives Python the values that are the same in every call: those of constants, and those of weights."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import sympy
+import torch
+from torch import Tensor, fx
+
+from exporter.frontend import torch_private
+from exporter.frontend.raising import require
+from exporter.ir import Inexpressible
+
+from .example_values import ExampleValues, Source
+
+if TYPE_CHECKING:
+    from .session import Session
+
+
+@dataclass
+class _Lent:
+    """An array that stands for a tensor's memory, but is a copy of it."""
+
+    tensor: Tensor
+    node: fx.Node
+    array: np.ndarray
+    original: np.ndarray
+    users: int
+
+
+class FixedReads:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.examples = ExampleValues(session)
+        self._lent: list[_Lent] = []
+        self._fixed_weights: set[str] = set()
+
+    def constant(self, node: fx.Node) -> Any:
+        """The number in a tensor that depends on no input, or else None."""
+        if self.examples.source(node) is not Source.NOTHING:
+            return None
+        value = self.examples.value(node)
+        with torch_private.outside_the_trace():
+            return value.item()
+
+    def number(self, expr: sympy.Expr) -> sympy.Expr | None:
+        """The value of a data-dependent expression that only weights decide."""
+        definers = self.examples.definers(expr)
+        if len(definers) < len(expr.free_symbols) or self.examples.source(*definers) > Source.WEIGHTS:
+            return None
+        self._fix_weights(*definers)
+        return self.examples.number(expr)
+
+    def array(self, tensor: Tensor, how: str) -> np.ndarray:
+        node = self._session.node_of(tensor)
+        if self.examples.source(node) > Source.WEIGHTS:
+            raise Inexpressible(f"{how} takes the computation out of PyTorch")
+        self._fix_weights(node)
+        value = self.examples.value(node)
+        with torch_private.outside_the_trace():
+            array = value.clone().requires_grad_(tensor.requires_grad).numpy()
+        self._lent.append(_Lent(tensor, node, array, array.copy(), len(node.users)))
+        return array
+
+    def from_numpy(self, array: Any, original: Callable[[Any], Tensor] = torch.from_numpy) -> Tensor:
+        """Stands for `torch.from_numpy`, which fails under functionalization."""
+        if not torch_private.is_functionalizing():
+            return original(array)
+        if torch_private.is_imitated_array(array):
+            return array.tensor
+        with torch_private.outside_the_trace():
+            constant = original(array).clone()
+        tensor = torch_private.lifted(constant)
+        self._lent.append(_Lent(tensor, self._session.node_of(tensor), array, array.copy(), -1))
+        return tensor
+
+    def _fix_weights(self, *nodes: fx.Node) -> None:
+        """The caller may replace a weight, which the program must then refuse."""
+        for slot in self.examples.weights_under(*nodes):
+            if slot.name not in self._fixed_weights:
+                self._fixed_weights.add(slot.name)
+                now, then = (
+                    torch_private.to_functional(slot.fake),
+                    torch_private.lifted(self.examples.value(slot.node)),
+                )
+                message = f"{slot.name} is not what it was at export, when Python read its values"
+                require((now == then) | ((now != now) & (then != then)), message)
+
+    def refuse_changes(self, updated: set[str]) -> None:
+        if both := self._fixed_weights & updated:
+            raise Inexpressible(f"Python reads the values of {min(both)}, which changes from call to call")
+        for lent in self._lent:
+            is_written = not np.array_equal(
+                lent.array, lent.original, equal_nan=lent.array.dtype.kind in "fc"
+            )
+            is_seen = len(lent.node.users) > lent.users or any(
+                torch_private.share_storage(lent.tensor, traced) for traced in self._session.traced.values()
+            )
+            is_seen |= any(slot.node is lent.node for slot in self._session.outputs.values())
+            if (is_written and is_seen) or self._session.node_of(lent.tensor) is not lent.node:
+                raise Inexpressible("the model writes to memory that a tensor and a NumPy array share")

@@ -1,0 +1,47 @@
+"""`range` with a bound that depends on data."""
+
+from __future__ import annotations
+
+import contextvars
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from exporter.frontend import torch_private
+
+from . import bytecode
+from .continuation import Turns
+
+TURNS: contextvars.ContextVar[Turns] = contextvars.ContextVar("turns")
+
+
+def _is_data(bound: object) -> bool:
+    if isinstance(bound, Tensor):
+        return torch_private.is_functional(bound)
+    return isinstance(bound, torch.SymInt) and bound.node.hint is None
+
+
+def data_range(*bounds: Any) -> Any:
+    """In the head of a `for` loop, counts with a tensor, so that every turn is the same to Python."""
+    frame = sys._getframe(1)
+    bounds = tuple(
+        bound.item() if isinstance(bound, Tensor) and _is_data(bound) else bound for bound in bounds
+    )
+    loop = bytecode.loop_over_result(frame.f_code, frame.f_lasti) if any(map(_is_data, bounds)) else None
+    if loop is None or not all(isinstance(bound, (int, torch.SymInt)) for bound in bounds) or len(bounds) > 3:
+        return range(*bounds)
+    TURNS.get().counted_in_graph.add((frame, loop.first))
+    start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    return _count(
+        *(torch.scalar_tensor(bound, dtype=torch.int64) for bound in (start, stop)), range(0, 0, step).step
+    )
+
+
+def _count(start: Tensor, stop: Tensor, step: int) -> Iterator[Any]:
+    count = start + stop * 0  # A count of constants alone would be worked out at export time.
+    while count < stop if step > 0 else count > stop:
+        yield count.item()
+        count = count + step

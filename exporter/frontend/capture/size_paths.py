@@ -1,0 +1,127 @@
+"""Traces the other paths of a model whose Python branches on a dynamic size."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import sympy
+
+from exporter._support.progress import announce
+from exporter.errors import ExportError
+from exporter.ir import Origin
+
+from .captured import Captured
+from .dynamic_sizes import Sizes, corners
+
+# Each path is a whole copy of the program. The sizes that take any further path are refused.
+MOST_PATHS = 8
+_ATTEMPTS = 3
+_NEARBY = 72
+
+
+def other_paths(captured: Captured) -> list[Captured]:
+    """Those for a size of 1 come first, since a symbolic trace takes every size to be 2 or more."""
+    paths = [captured]
+    pending = [(captured, 0)]
+    while pending:
+        path, decided = pending.pop(0)
+        for count, place in enumerate(path.sizes.branches):
+            if count >= decided and len(paths) < MOST_PATHS and (other := _flipped(path, place, paths)):
+                paths.append(other)
+                pending.append((other, count + 1))
+    axes = captured.sizes.axes.values() if len(paths) > 1 else captured.sizes.free_axes()
+    for corner in corners({axis.name: [1] for axis in axes if axis.low <= 1 and not axis.is_fixed}):
+        if len(paths) < MOST_PATHS and (other := _at_corner(captured, corner, paths)):
+            paths.insert(0, other)
+    return [] if len(paths) == 1 else paths
+
+
+def path_at(paths: Sequence[Captured], sizes: Mapping[str, int]) -> Captured | None:
+    return next((path for path in paths if path.sizes.takes_path(sizes)), None)
+
+
+def pinned_with(captured: Captured, corner: Mapping[str, int], has_paths: bool) -> Sizes:
+    """Axes that tracing found to be tied to those of the corner are pinned with them."""
+    symbolic = () if has_paths else (axis for axis in captured.sizes.axes.values() if axis.is_symbolic)
+    tied = {axis.name: captured.sizes.evaluate(axis.symbol, corner) for axis in symbolic}
+    return Sizes({name: size for name, size in tied.items() if size is not None} | dict(corner))
+
+
+def first_difference(path: Captured, other: Captured, sizes: Mapping[str, int]) -> Origin | None:
+    """Where two traces make different calls into torch, at these sizes."""
+    return path.calls.first_difference(
+        other.calls,
+        lambda each: path.sizes.evaluate(each, sizes),
+        lambda each: other.sizes.evaluate(each, sizes),
+    )
+
+
+def _traced(captured: Captured, sizes: Sizes) -> Captured | None:
+    """None unless the trace could share an entry function with `captured`."""
+    try:
+        other = captured.at_sizes(sizes)
+    except ExportError:
+        return None
+    return other if _signature(other) == _signature(captured) is not None else None
+
+
+def _signature(captured: Captured) -> object:
+    shapes = [size for slot in captured.outputs for size in slot.fake.shape]
+    if captured.storage_lines or any(type(size) is not int and size.node.hint is None for size in shapes):
+        return None
+    return captured.results, [(slot.name, slot.fake.dtype, slot.fake.dim()) for slot in captured.outputs]
+
+
+def _at_corner(captured: Captured, corner: Mapping[str, int], paths: list[Captured]) -> Captured | None:
+    announce(f"tracing again with {spelled(corner)}")
+    pinned = pinned_with(captured, corner, len(paths) > 1)
+    sizes = captured.sizes.example | dict(pinned.pinned)
+    if (other := _traced(captured, pinned)) is None:
+        return None
+    path = path_at(paths, sizes)
+    return other if path is None or first_difference(path, other, sizes) else None
+
+
+def spelled(sizes: Mapping[str, int]) -> str:
+    return " and ".join(f"{name} = {size}" for name, size in sizes.items())
+
+
+def _flipped(path: Captured, place: int, paths: list[Captured]) -> Captured | None:
+    for sizes in itertools.islice(_sizes_against(path, place), _ATTEMPTS):
+        if path_at(paths, sizes):
+            return None
+        announce(f"tracing the model's path for {spelled(sizes)}")
+        if other := _traced(paths[0], Sizes(examples=sizes)):
+            return other
+    return None
+
+
+def _sizes_against(path: Captured, place: int) -> Iterator[dict[str, int]]:
+    """Sizes that pass the guards before this one and fail it. Those that pass more later guards come first."""
+    dynamic, guards = path.sizes, [guard.expr for guard in path.sizes.shape_env.guards]
+    example = dynamic.example
+    moved = sorted(dynamic.symbol_names[symbol] for symbol in guards[place].free_symbols)
+    groups = [[name] for name in moved] + [moved]
+    groups += [[name for name in example if example[name] == example[each]] for each in moved]
+    later = [guard for at, guard in enumerate(guards) if at > place and at not in dynamic.branches]
+    found = []
+    for group, size in itertools.product(
+        groups, _candidates(guards[place], [example[name] for name in moved])
+    ):
+        sizes = example | dict.fromkeys(group, size)
+        if all(dynamic.axes[name].admits(size) for name in group) and not dynamic.holds(guards[place], sizes):
+            if sizes not in found and all(dynamic.holds(guard, sizes) for guard in guards[:place]):
+                found.append(sizes)
+                if all(dynamic.holds(guard, sizes) for guard in later):
+                    yield found.pop()
+    yield from found
+
+
+def _candidates(guard: Any, examples: list[int]) -> list[int]:
+    numbers = [abs(int(number)) for number in guard.atoms(sympy.Number)]
+    centres = {*examples, *numbers, *(one * other for one in numbers for other in numbers)}
+    sizes = {centre + step for centre in centres for step in range(-_NEARBY, _NEARBY + 1)}
+    sizes |= {size << shift for size in (1, *examples) for shift in range(1, 17)}
+    return sorted((size for size in sizes if size >= 2), key=lambda size: (abs(size - examples[0]), -size))
