@@ -87,7 +87,8 @@ def command(
 ) -> int:
     """Export a PyTorch model to MLIR or ONNX, run the result, and compare it with eager PyTorch.
 
-    MODEL is a Python file that defines `model` and `example_inputs`, or FILE.py:NAME, or a .pt2 file.
+    MODEL is a Python file that defines `model` and `example_inputs`, or FILE.py:NAME, or a .pt2 file, or
+    hf:NAME or timm:NAME for a pretrained model.
     A model file is executed as Python.
     """
     if steps is not None and (no_check or not mode.train):

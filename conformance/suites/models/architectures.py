@@ -46,8 +46,7 @@ _WAVE = {
 _encoder = _tiny("text", "input_ids attention_mask", **_TEXT)
 _decoder = _tiny("text", "input_ids attention_mask", **_GROUPED)
 _step = _tiny("cached", "next_token past_key_values", **_TEXT)
-# The default form loops over the experts that the data picks, which no traced graph can do.
-_experts = _tiny("experts", "input_ids attention_mask", **_GROUPED, experts_implementation="batched_mm")
+_experts = _tiny("experts", "input_ids attention_mask", **_GROUPED)
 _seq2seq = _tiny("encoder-decoder", "input_ids attention_mask decoder_input_ids", **_TOKENS)
 _vision = _tiny("vision", "pixel_values")
 _audio = _tiny("audio", "input_values")

@@ -57,9 +57,11 @@ INPUTS: dict[str, Callable[[Any], Any]] = {
 
 
 @torch.no_grad()
-def _randomise(model: torch.nn.Module) -> None:
+def randomise(model: torch.nn.Module) -> None:
     """Fresh models have zero biases, unit scales and weights too small to bend, which would hide faults."""
     for parameter in model.parameters():
+        if not (parameter.is_floating_point() and parameter.numel()):
+            continue
         if parameter.ndim > 1:
             parameter.normal_(std=parameter[0].numel() ** -0.5)
         else:
@@ -85,7 +87,7 @@ def build(name: str, dtype: str = "float32", seed: int = 0) -> tuple[torch.nn.Mo
     with sandbox():
         torch.default_generator.manual_seed(seed)
         model = _construct(package, architecture).eval()
-        _randomise(model)
+        randomise(model)
         model.to(getattr(torch, dtype))
         inputs = {key: INPUTS[key](model) for key in architecture.inputs}
     return model, {"input_ids" if key == "next_token" else key: value for key, value in inputs.items()}

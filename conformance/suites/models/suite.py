@@ -16,6 +16,7 @@ from conformance.results import Reproducer, Result, Verdict
 from exporter.errors import ExportError, UsageError
 from exporter.frontend.modelfile import load_model_file
 
+from . import sweeps
 from .architectures import ARCHITECTURES
 from .build import build
 
@@ -27,6 +28,12 @@ from conformance.suites.models.build import build
 
 model, example_inputs = build({name!r}, {dtype!r}, seed={seed})
 """
+_SWEPT_SOURCE = """\
+from conformance.suites.models.sweeps import build
+
+model, example_inputs, other_inputs = build({name!r}, {dtype!r}, seed={seed})
+"""
+_UNBUILT = "the recipe cannot build it"
 
 
 def plan(job: Job) -> Iterator[Item]:
@@ -38,14 +45,19 @@ def plan(job: Job) -> Iterator[Item]:
     found = dict.fromkeys(each for name in names for each in _resolve(name))
     for kind, name in found:
         folder, files = _files_of(name) if kind == "file" else ("", ())
-        for dtype in dtypes if kind == "architecture" else [""]:
+        for dtype in [""] if kind == "file" else dtypes:
             for mode in modes:
                 data = {"kind": kind, "name": name, "dtype": dtype, "mode": mode}
                 yield Item(" ".join(filter(None, [name, dtype, mode])), data, folder, files)
 
 
 def _resolve(name: str) -> list[tuple[str, str]]:
-    path = Path(name)
+    path, library = Path(name), name.partition("/")[0]
+    if library in sweeps.LIBRARIES and not path.exists():
+        _require(library, name)
+        if not (swept := fnmatch.filter(sweeps.names(library), name if "/" in name else "*")):
+            raise UsageError(f"{library} has no architecture {name.partition('/')[2]!r}")
+        return [("sweep", key) for key in swept]
     built_in = [
         key
         for key, architecture in ARCHITECTURES.items()
@@ -53,8 +65,7 @@ def _resolve(name: str) -> list[tuple[str, str]]:
     ]
     if built_in:
         for package in sorted({ARCHITECTURES[key].package for key in built_in}):
-            if importlib.util.find_spec(package) is None:
-                raise UsageError(f"the built-in models of {name!r} need {package}: pip install {package}")
+            _require(package, name)
         return [("architecture", key) for key in built_in]
     if path.is_dir():
         files = [file for file in sorted(path.rglob("*")) if _is_model_file(file, path)]
@@ -64,6 +75,11 @@ def _resolve(name: str) -> list[tuple[str, str]]:
     if path.is_file() or Path(name.rpartition(":")[0]).is_file():
         return [("file", name)]
     raise UsageError(f"{name} is neither a file, a folder nor a built-in model (see --list)")
+
+
+def _require(package: str, name: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise UsageError(f"the built-in models of {name!r} need {package}: pip install {package}")
 
 
 def _files_of(spec: str) -> tuple[str, tuple[str, ...]]:
@@ -96,11 +112,15 @@ def run(item: Item, context: Context) -> Iterator[Result]:
         )
         source = _SOURCE.format(name=name, dtype=dtype, seed=job.seed)
         reproducer = Reproducer(source, ("export-mlir", "{folder}/model.py", *flags))
+    elif item.data["kind"] == "sweep":
+        outcome = _judge_swept(name, dtype, mode, context)
+        source = _SWEPT_SOURCE.format(name=name, dtype=dtype, seed=job.seed)
+        reproducer = Reproducer(source, ("export-mlir", "{folder}/model.py", *flags))
     else:
         outcome = _judge_file(str(Path(item.folder) / Path(name).name), mode, context)
         reproducer = Reproducer(command=("export-mlir", str(Path(name).absolute()), *flags))
     # The user asked for this model, so a run in which it does not even work in eager must not end well.
-    is_broken = outcome.verdict is Verdict.SKIPPED and mode == "forward"
+    is_broken = outcome.verdict is Verdict.SKIPPED and mode == "forward" and item.data["kind"] != "sweep"
     verdict = Verdict.INTERNAL_ERROR if is_broken else outcome.verdict
     yield context.result(
         name,
@@ -112,6 +132,15 @@ def run(item: Item, context: Context) -> Iterator[Result]:
         reproducer=reproducer if verdict.is_failure else None,
         seconds=time.perf_counter() - started,
     )
+
+
+def _judge_swept(name: str, dtype: str, mode: str, context: Context) -> oracle.Outcome:
+    try:
+        model, inputs, others = sweeps.build(name, dtype, context.job.seed)
+    except sweeps.CannotBuild as error:
+        return oracle.Outcome(Verdict.SKIPPED, f"{_UNBUILT}: {error}", _UNBUILT)
+    case = oracle.Case(model, (), inputs, mode, None, others, context.job.seed, nan_is_evidence=False)
+    return oracle.judge(case, context)
 
 
 def _judge_file(spec: str, mode: str, context: Context) -> oracle.Outcome:

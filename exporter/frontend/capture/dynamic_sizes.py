@@ -29,6 +29,13 @@ class Sizes:
     examples: Mapping[str, int] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class IfPossible:
+    """In `dynamic_shapes`, a named size that the model is allowed to fix."""
+
+    name: str
+
+
 @dataclass
 class Axis:
     """One dynamic size, as the user asked for it."""
@@ -162,6 +169,8 @@ class DynamicSizes:
     def _size(self, dim: Any, given: int, place: str) -> Any:
         if isinstance(dim, torch_private.DerivedDim):
             return self._derived_size(dim, given, place)
+        if isinstance(dim, IfPossible):
+            return self._declare(Axis(dim.name, given, may_be_fixed=True), place)
         if isinstance(dim, str):
             return self._declare(Axis(dim, given), place)
         if isinstance(dim, torch.export.Dim):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -79,7 +80,7 @@ def _random(shape: list[int], dtype: torch.dtype, bounds: list[str] | None) -> t
 
 
 def parse_dynamic(specs: Sequence[str], tensors: Mapping[str, torch.Tensor]) -> dict[str, dict[int, Any]]:
-    """`dynamic_shapes` for `INPUT:AXIS=NAME[:MIN..MAX],...`. INPUT is a name, a position, or * for all."""
+    """`dynamic_shapes` for `INPUT:AXIS=NAME[:MIN..MAX],...`. INPUT is a name, a position or a pattern."""
     names: dict[str, dict[int, str]] = {}
     ranges: dict[str, tuple[str, str]] = {}
     for spec in specs:
@@ -98,8 +99,10 @@ def parse_dynamic(specs: Sequence[str], tensors: Mapping[str, torch.Tensor]) -> 
 
 
 def _inputs_with_axis(spec: str, which: str, axis: int, tensors: Mapping[str, torch.Tensor]) -> list[str]:
-    known = {"*": list(tensors)} | {str(index): [name] for index, name in enumerate(tensors)}
+    known = {str(index): [name] for index, name in enumerate(tensors)}
     known |= {name.removeprefix("input."): [name] for name in tensors} | {name: [name] for name in tensors}
+    if matching := [name for name in tensors if fnmatch.fnmatchcase(name, which)]:
+        known.setdefault(which, matching)
     if which not in known:
         raise UsageError(
             f"--dynamic {spec}: no input is named {which!r}; the inputs are {', '.join(tensors)}"

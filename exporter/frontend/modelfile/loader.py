@@ -22,6 +22,7 @@ from exporter.frontend import structure
 
 from .checkpoints import load_weights
 from .discovery import accepts, find_model, is_function, made
+from .hub import pretrained
 from .inputs import make_inputs, parse_dynamic
 from .scope import FileScope, seeded, users_code
 
@@ -92,22 +93,30 @@ def load_model_file(
     eval_mode: bool = False,
     seed: int = 0,
 ) -> ModelFile:
-    """Load `model.py`, `model.py:Name` or `model.pt2`. This runs the file.
+    """Load `model.py`, `model.py:Name`, `model.pt2`, `hf:NAME` or `timm:NAME`. This runs the file.
 
     `inputs` and `dynamic` are written as for --input and --dynamic, and replace what the file says.
     """
-    path, name = split_spec(spec)
-    announce(f"loading {path.name}")
+    is_named = pretrained.is_named(os.fspath(spec))
+    path, name = (Path(os.fspath(spec).replace("/", "-")), None) if is_named else split_spec(spec)
+    announce(f"loading {spec if is_named else path.name}")
     scope = FileScope(path)
     with seeded(seed):
         given = make_inputs(inputs) if inputs else None
     with scope.active(loading=True), seeded(seed):
-        if _is_exported_program(path):
+        notices: list[str] = []
+        if is_named:
+            module = types.ModuleType("pretrained")
+            model, inputs_by_name, notices = pretrained.load_named(os.fspath(spec))
+            vars(module)["example_inputs"] = inputs_by_name
+            if not (given or dynamic):
+                vars(module)["dynamic_shapes"] = pretrained.dynamic_shapes(model, inputs_by_name)
+        elif _is_exported_program(path):
             module, model = types.ModuleType(path.stem), _load_exported_program(path, name)
         else:
             module = scope.execute()
             model = find_model(module, path.name, name)
-        file = ModelFile(path, model, module, scope, seed)
+        file = ModelFile(path, model, module, scope, seed, notices=notices)
         file.args, file.kwargs = given or _example_call(file)
         file.other_inputs = [] if given else _other_inputs(file)
         file.dynamic_shapes = made(module, "dynamic_shapes")

@@ -1,0 +1,1 @@
+"""Models that are named and not written in a file: `hf:NAME` and `timm:NAME`."""
