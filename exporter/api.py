@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Unpack
 
@@ -9,7 +11,7 @@ import torch
 
 from exporter.compiler.options import ExportKeywords, ExportOptions
 from exporter.compiler.stages import Stages, collector_paused
-from exporter.errors import UsageError
+from exporter.errors import SizeLimit, UsageError
 from exporter.execution.compiled import CompiledGradients, CompiledProgram
 from exporter.execution.program import Program
 from exporter.execution.train_step import TrainStep
@@ -31,8 +33,8 @@ def export(
 
     `dynamic_shapes` has torch.export's form, and a size may also be given as a plain name.
     """
-    return export_captured(
-        ExportOptions(**options), lambda: capture_forward(model, args, kwargs, dynamic_shapes)
+    return _export(
+        ExportOptions(**options), functools.partial(capture_forward, model, args, kwargs, dynamic_shapes)
     )
 
 
@@ -48,8 +50,9 @@ def export_gradients(
 ) -> Program[CompiledGradients]:
     """Export the outputs together with the gradients of the trainable parameters and inputs."""
     require_trust(model, trust_exported_program)
-    return export_captured(
-        ExportOptions(**options), lambda: capture_gradients(model, args, kwargs, dynamic_shapes, loss_scale)
+    return _export(
+        ExportOptions(**options),
+        functools.partial(capture_gradients, model, args, kwargs, dynamic_shapes, loss_scale),
     )
 
 
@@ -67,6 +70,7 @@ def export_train_step(
     clip_grad_value: float | None = None,
     autocast: torch.dtype | None = None,
     loss_scale: float = 1.0,
+    accumulate: int = 1,
     trust_exported_program: bool = False,
     **options: Unpack[ExportKeywords],
 ) -> Program[TrainStep]:
@@ -74,21 +78,27 @@ def export_train_step(
 
     With `loss_fn=None` the model returns its loss, or an object with `.loss`. `gradients` adds the (clipped)
     gradients to the results. `autocast` covers the model and the loss, and defaults to the one in force.
+    With `accumulate=N`, the optimizer steps on every Nth call, with the mean of the N calls' gradients.
     """
     require_trust(model, trust_exported_program)
     mixed = ambient_autocast() if autocast is None else dtype_name(autocast)
-    settings = StepSettings(clip_grad_norm, clip_grad_value, mixed, gradients, loss_scale)
-    return export_captured(
+    settings = StepSettings(clip_grad_norm, clip_grad_value, mixed, gradients, loss_scale, accumulate)
+    return _export(
         ExportOptions(**options),
-        lambda: capture_train_step(model, loss_fn, optimizer, args, labels, kwargs, dynamic_shapes, settings),
+        functools.partial(
+            capture_train_step, model, loss_fn, optimizer, args, labels, kwargs, dynamic_shapes, settings
+        ),
     )
 
 
-def export_captured(options: ExportOptions, capture: Callable[[], Captured]) -> Program:
-    """The steps that the export functions and the command line share."""
+def _export(options: ExportOptions, capture: Callable[..., Captured]) -> Program:
     _ = options.resolved_target  # An unknown target is refused before the model is traced.
     with collector_paused():
-        return Program.of(Stages(capture(), options))
+        stages = Stages(capture(assume_example_path=options.assume_example_path), options)
+        program = Program.of(stages)
+    for limit in stages.size_limits:
+        warnings.warn(limit, SizeLimit, stacklevel=3)
+    return program
 
 
 def require_trust(model: Model, trusted: bool, option: str = "trust_exported_program=True") -> None:

@@ -73,6 +73,10 @@ class RuntimeUnavailable(ExportError):
     exit_code = 4
 
 
+class SizeLimit(UserWarning):
+    """A warning at export, that a dynamic size has a narrower range than was asked for."""
+
+
 class Recompiled(UserWarning):
     """A warning that a call had new sizes, for which the runtime compiled the program again."""
 

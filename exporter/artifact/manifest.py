@@ -272,6 +272,12 @@ class Manifest:
             "For each work-around or exactness rule that was left out: where results may differ from eager."
         ),
     ] = field(default_factory=dict)
+    branches: Annotated[
+        tuple[str, ...], _doc("The model's lines whose conditions on data have become branches or loops.")
+    ] = ()
+    path_sizes: Annotated[
+        tuple[dict[str, int], ...], _doc("Where the model branches on its sizes: sizes that take each path.")
+    ] = ()
     half_arithmetic: Annotated[bool, _doc("Whether operations take or give float16 or bfloat16.")] = False
     text_file: Annotated[
         str | None,

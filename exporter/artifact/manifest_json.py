@@ -29,7 +29,15 @@ def to_json(manifest: Manifest) -> dict[str, Any]:
     data = {field.name: getattr(manifest, field.name) for field in dataclasses.fields(manifest)}
     for key in ("inputs", "outputs", "symbols"):
         data[key] = [_without_defaults(spec) for spec in data[key]]
-    for key in ("text_file", "workarounds", "exactness_rules", "may_differ", "half_arithmetic"):
+    for key in (
+        "text_file",
+        "workarounds",
+        "exactness_rules",
+        "may_differ",
+        "branches",
+        "path_sizes",
+        "half_arithmetic",
+    ):
         if not data[key]:
             del data[key]
     return {"format_version": manifest.format_version, **data}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, NamedTuple, TypedDict
 
+import numpy as np
 from msgspec import Meta
 
 from exporter._support.nesting import is_too_deep
@@ -19,6 +20,10 @@ Tree = TypedDict(
     {
         "tensor": Annotated[str, Meta(description="A tensor: the name of an input or an output.")],
         "number": Annotated[bool, Meta(description="Whether the model has the tensor as a Python number.")],
+        "size": Annotated[
+            bool,
+            Meta(description="Whether the model takes an int n, and the tensor is empty, of shape [n, 0]."),
+        ],
         "value": Annotated[
             Constant, Meta(description="A constant. An object stands for one that JSON lacks.")
         ],
@@ -56,6 +61,8 @@ def child_path(path: str, key: object) -> str:
 
 def unflatten(tree: Tree, tensors: Mapping[str, Any]) -> Any:
     """The Python value that the tree describes, with these tensors in it."""
+    if tree.get("size"):
+        return tensors[tree["tensor"]].shape[0]
     if "tensor" in tree:
         return tensors[tree["tensor"]].item() if tree.get("number") else tensors[tree["tensor"]]
     if "value" in tree:
@@ -69,7 +76,16 @@ def unflatten(tree: Tree, tensors: Mapping[str, Any]) -> Any:
 def leaves(tree: Tree, value: object, path: str, tensor_types: tuple[type, ...]) -> Iterator[Leaf]:
     """The tensors in a value. Raises UsageError unless the value has the tree's containers and constants."""
     is_tensor = isinstance(value, tensor_types)
-    if "tensor" in tree:
+    if tree.get("size"):
+        if type(value) is not int or value < 0:
+            raise UsageError(f"{path} must be an int of 0 or more, not {_shown(value)}")
+        is_numpy = np.ndarray in tensor_types
+        yield Leaf(
+            tree["tensor"],
+            np.empty((value, 0), np.float32) if is_numpy else tensor_types[0](value, 0).float(),
+            None,
+        )
+    elif "tensor" in tree:
         if not is_tensor:
             raise UsageError(f"{path} must be a tensor, not {type(value).__name__}")
         yield Leaf(tree["tensor"], value, None)

@@ -20,9 +20,16 @@ __all__ = ["compile_graph", "compile_report"]
 
 
 def compile_graph(
-    module: fx.GraphModule, example_inputs: Sequence[object], *, options: Mapping[str, object] | None = None
+    module: fx.GraphModule,
+    example_inputs: Sequence[object],
+    *,
+    options: Mapping[str, object] | None = None,
+    mode: str | None = None,
 ) -> Callable[..., Any]:
-    """Sends one of dynamo's graphs, and its backward graph, through the exporter."""
+    """Sends one of dynamo's graphs, and its backward graph, through the exporter.
+
+    Every `mode` gives the same program, since the modes choose among Inductor's kernels.
+    """
     settings = dataclasses.replace(Options.parse(options or {}), has_own_float64=_has_own_float64(module))
     forward, backward = (
         functools.partial(PartitionedGraph, settings, direction) for direction in ("forward", "backward")

@@ -235,12 +235,16 @@ def _accepts(compiled: CompiledProgram, tensors: dict[str, Tensor]) -> bool:
 
 
 def _with_traced_strides(value: Any, node: fx.Node | None) -> Any:
-    """The code after a graph may take views of its results, which works only for the strides it expects."""
+    """The code after a graph may take views of its results, which works only for the strides it expects.
+
+    It also expects each result on its own device, while a runtime gives them on the CPU.
+    """
     traced = node.meta.get("val") if isinstance(node, fx.Node) else None
     if not isinstance(value, Tensor) or not isinstance(traced, Tensor):
         return value
+    value = value.to(traced.device)
     hints = [stride if isinstance(stride, int) else stride.node.hint or 0 for stride in traced.stride()]
     order = sorted(range(value.dim()), key=lambda axis: -hints[axis])
     if 0 in hints or order == sorted(order):
         return value
-    return torch.empty_permuted(value.shape, order, dtype=value.dtype).copy_(value)
+    return torch.empty_permuted(value.shape, order, dtype=value.dtype, device=value.device).copy_(value)

@@ -111,6 +111,10 @@ class Calls:
         self._updated = {spec.of for spec in manifest.outputs if spec.role is Role.UPDATE}
         self._differentiated = {spec.of for spec in manifest.outputs if spec.role is Role.GRADIENT}
 
+    def add_calls(self, inputs: Sequence[Tensors]) -> None:
+        self.inputs += inputs
+        self.cotangents += [{} for _ in inputs]
+
     def _name_inputs(self, args: Any, kwargs: Mapping[str, Any]) -> Tensors:
         tree = self.manifest.arguments
         named = trees.name_arguments(tree, args, kwargs)

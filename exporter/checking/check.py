@@ -13,7 +13,9 @@ from exporter.execution.program import Program
 from exporter.frontend.signatures import Arguments, LossFunction, Model
 from exporter.runtimes import RuntimeSpec
 
-from .baseline import Baseline
+from .baseline import Baseline, calls_of
+from .fast_path import fast_path_note
+from .further_calls import FurtherCalls
 from .report import Report
 from .training import check_training
 from .training_calls import Training
@@ -32,6 +34,7 @@ def check(
     runtime: RuntimeSpec = None,
     options: Mapping[str, str] | None = None,
     other_inputs: Iterable[Arguments | Mapping[str, object]] = (),
+    explore: bool = True,
     seed: int = 0,
     loss_fn: LossFunction | None = None,
     optimizer: torch.optim.Optimizer | None = None,
@@ -53,6 +56,8 @@ def check(
         options: The runtime's own options.
         other_inputs: Further calls, each a tuple of arguments or a dict of keyword arguments. State carries
             over from call to call. For a training step, each may end with its own labels.
+        explore: Adds calls at the least, an odd and a larger value of each dynamic size, and on other data
+            where the model branches. A training step gets none.
         seed: Seeds the random cotangents that gradients are checked with.
         loss_fn: For a training step, the loss function that it was exported with.
         optimizer: For a training step, the optimizer that it was exported with.
@@ -72,7 +77,14 @@ def check(
 
     def check_on(runtime: RuntimeSpec, options: Mapping[str, str] | None) -> Report:
         if program.manifest.kind != "train_step":
-            return Baseline.of(program, model, args, kwargs, others, seed).check(program, runtime, options)
+            calls = calls_of(program, model, args, kwargs, others, seed)
+            notes = [fast_path_note(calls)] if explore else []
+            if explore:
+                further = FurtherCalls(calls)
+                calls.add_calls(further.inputs)
+                notes += further.notes
+            report = Baseline(calls).check(program, runtime, options)
+            return dataclasses.replace(report, notes=(*report.notes, *filter(None, notes)))
         training = Training.of(program, model, loss_fn, optimizer)
         first = training.batch(args, kwargs, labels)
         return check_training(program, training, first, others, steps, runtime, options)

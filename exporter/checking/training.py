@@ -69,11 +69,12 @@ def check_training(
 
 
 def batches_of(manifest: Manifest, first: Batch, others: Iterable[object], steps: int | None) -> list[Batch]:
-    """Steps go through the batches in turn. By default there is one for each, and at least two."""
+    """Steps go through the batches in turn. By default there is one for each, and enough for two updates."""
     distinct = [first, *(_batch(manifest, first, inputs) for inputs in others)]
     if steps is not None and steps < 1:
         raise UsageError(f"steps must be 1 or more, not {steps}")
-    return list(itertools.islice(itertools.cycle(distinct), steps or max(2, len(distinct))))
+    least = 2 * (manifest.training or {}).get("accumulate", 1)
+    return list(itertools.islice(itertools.cycle(distinct), steps or max(least, len(distinct))))
 
 
 def _batch(manifest: Manifest, first: Batch, inputs: object) -> Batch:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -15,6 +15,7 @@ from exporter.errors import UsageError
 from exporter.execution.program import Program
 from exporter.execution.write_back import model_tensors, write_state
 from exporter.frontend import structure
+from exporter.frontend.capture.accumulation import Accumulator, initial_state
 from exporter.frontend.capture.draws import next_seed
 from exporter.frontend.capture.optimizer import STARTED_KEY, parameter_names, rate_name
 from exporter.frontend.capture.training import LOSS_NAME, StepSettings, compute_gradients
@@ -22,7 +23,7 @@ from exporter.frontend.sandbox import Copier
 from exporter.frontend.signatures import LossFunction, Model
 
 from .arithmetic import EagerMode
-from .calls import Arithmetic, Calls, Observed, Tensors, as_array, split_call
+from .calls import Arithmetic, Calls, Key, Observed, Tensors, as_array, split_call
 from .compare import computable
 from .naming import name_results
 from .tolerance import Evidence
@@ -77,6 +78,7 @@ class TrainingCalls(Calls):
                 own: start[name] for own, name in self._state_names.items() if name in start
             } | start
         self._update_is_exact = False
+        self._accumulated: Tensors = {}
         self._gradients_seen: dict[str, Evidence] = {}
         self._perturbed_run: int | None = None
         known = {field.name for field in dataclasses.fields(StepSettings)}
@@ -163,6 +165,28 @@ class TrainingCalls(Calls):
             return gradient + torch.where(gradient != 0, shift, 0).to(gradient.dtype)
         return gradient
 
+    def _accumulator(self, index: int, copier: Copier) -> Accumulator | None:
+        if self.settings.accumulate == 1:
+            return None
+        known = self._accumulated if index else self._start or {}
+        return Accumulator(
+            self.settings.accumulate,
+            parameter_names(self.model, self.training.optimizer),
+            lambda name, parameter: copier(known[name]) if name in known else initial_state(parameter),
+        )
+
+    def run_program(self, compiled: Any, manifest: Manifest) -> Iterator[dict[Key, torch.Tensor]]:
+        """Before its first update, eager's optimizer has no state to compare with. Later steps use it."""
+        for results in super().run_program(compiled, manifest):
+            if self.settings.accumulate > 1 and self._start is None:
+                own = self.by_manifest_name(self.own_state())
+                results = {
+                    key: x
+                    for key, x in results.items()
+                    if key.name in own or not key.name.startswith("optimizer.")
+                }
+            yield results
+
     def step(self, index: int, copier: Copier, arithmetic: Arithmetic, before: Tensors) -> Observed:
         optimizer = self.training.optimizer
         if index == 0 and self._start is not None:
@@ -175,6 +199,7 @@ class TrainingCalls(Calls):
         args, labels = (args, None) if self.training.loss_fn is None else (args[:-1], args[-1])
         names = parameter_names(self.model, optimizer)
         optimizer.zero_grad()
+        accumulator = self._accumulator(index, copier)
         with arithmetic(), self.same_draws(index):
             loss, predictions = compute_gradients(
                 lambda: self.model(*args, **kwargs),
@@ -182,6 +207,7 @@ class TrainingCalls(Calls):
                 labels,
                 list(names),
                 self.settings,
+                accumulator=accumulator,
             )
             outputs, difference = name_results(
                 self.manifest.results, {LOSS_NAME: loss, "output": predictions}
@@ -199,12 +225,17 @@ class TrainingCalls(Calls):
             if parameter.grad is not None:
                 parameter.grad = self._weighed(name, parameter.grad, copier.wide)
         is_exact = self._update_is_exact or (self.manifest.precision and not copier.wide)
-        with contextlib.nullcontext() if is_exact else arithmetic():
-            optimizer.step()
-        after = {**self.by_manifest_name(self.own_state()), **inputs}
-        after |= {
-            str(name): torch.tensor(True) for name in self._updated if str(name).endswith(f".{STARTED_KEY}")
-        }
+        after = dict(self._start or {}) if accumulator else {}
+        if accumulator is None or accumulator.is_last:
+            with contextlib.nullcontext() if is_exact else arithmetic():
+                optimizer.step()
+            after |= {
+                str(name): torch.tensor(True)
+                for name in self._updated
+                if str(name).endswith(f".{STARTED_KEY}")
+            }
+        self._accumulated = accumulator.updates if accumulator else {}
+        after |= self.by_manifest_name(self.own_state()) | inputs | self._accumulated
         for number, group in enumerate(optimizer.param_groups):
             if rate_name(number) in self._updated:  # The step changes its own learning rate.
                 wide = copier.wide or any(parameter.dtype is torch.float64 for parameter in group["params"])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import re
 import shlex
 from pathlib import Path
@@ -125,7 +124,7 @@ def _export(file: ModelFile, mode: Mode, export_options: ExportOptions) -> tuple
     from exporter.execution.program import Program
 
     with collector_paused():
-        stages = Stages(mode.capture(file), export_options)
+        stages = Stages(mode.capture(file, export_options), export_options)
         program, count = Program.of(stages), added_by_workarounds(stages)
     names = ", ".join(program.manifest.workarounds)
     line = f"work-arounds added {count} node{'s' * (count != 1)} ({names}); --plain leaves them out"
@@ -202,9 +201,6 @@ def _check(
         if isinstance(error, UsageError) and file.other_inputs and not program.manifest.symbols:
             terminal.notices(["other_inputs of other sizes need dynamic_shapes, or --dynamic"])
         return {"runtime": getattr(runtime, "name", None), "exit_code": error.exit_code, "error": description}
-    if not file.other_inputs and any(not symbol.data_dependent for symbol in program.manifest.symbols):
-        note = "only the example's sizes were checked; define other_inputs in the model file for more"
-        report = dataclasses.replace(report, notes=(*report.notes, note))
     code, colour, sentence = OUTCOMES[report.verdict]
     show_report(terminal, report)
     name = (

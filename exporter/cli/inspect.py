@@ -76,7 +76,7 @@ def command(
     result: dict[str, Any] = {"model": source.model}
     shows_tables = not (listed or after or lists_passes)
     with collector_paused():
-        stages = Stages(mode.capture(file), export_options)
+        stages = Stages(mode.capture(file, export_options), export_options)
         terminal.notices([*file.notices, *dict.fromkeys(stages.captured.notices)])
         for stage in STAGES if "all" in listed else listed:
             text = result.setdefault("listings", {})[stage] = listing(stages, stage)

@@ -134,10 +134,11 @@ class Mode:
     clip_grad_value: float | None
     autocast: str | None
     loss_scale: float
+    accumulate: int | None
     trust_exported_program: bool
 
     def __post_init__(self) -> None:
-        for name in ("clip_grad_norm", "clip_grad_value", "autocast"):
+        for name in ("clip_grad_norm", "clip_grad_value", "autocast", "accumulate"):
             if getattr(self, name) is not None and not self.train:
                 raise UsageError(f"--{name.replace('_', '-')} needs --train")
         if self.loss_scale != 1 and self.kind == "forward":
@@ -157,27 +158,35 @@ class Mode:
             raise UsageError(f"{file.path.name} has a `loss_fn`, so --train needs `example_labels` too")
         return {"loss_fn": file.loss_fn, "optimizer": file.optimizer, "labels": file.example_labels}
 
-    def capture(self, file: ModelFile) -> Captured:
+    def capture(self, file: ModelFile, options: ExportOptions) -> Captured:
         from exporter.api import require_trust
         from exporter.frontend.capture import capture_forward, capture_gradients
         from exporter.frontend.capture.training import StepSettings, capture_train_step
 
         if self.kind != "forward":
             require_trust(file.model, self.trust_exported_program, "--trust-exported-program")
+        call: dict[str, Any] = {
+            "args": file.args,
+            "kwargs": file.kwargs,
+            "dynamic_shapes": file.dynamic_shapes,
+        }
+        call["assume_example_path"] = options.assume_example_path
         if self.train:
+            limits = self.clip_grad_norm, self.clip_grad_value
             settings = StepSettings(
-                self.clip_grad_norm, self.clip_grad_value, self.autocast, self.gradients, self.loss_scale
+                *limits, self.autocast, self.gradients, self.loss_scale, self.accumulate or 1
             )
-            call = {"args": file.args, "kwargs": file.kwargs, "dynamic_shapes": file.dynamic_shapes}
             return capture_train_step(file.model, **self.training(file), **call, settings=settings)
         if self.gradients:
-            return capture_gradients(file.model, file.args, file.kwargs, file.dynamic_shapes, self.loss_scale)
-        return capture_forward(file.model, file.args, file.kwargs, file.dynamic_shapes)
+            return capture_gradients(file.model, **call, loss_scale=self.loss_scale)
+        return capture_forward(file.model, **call)
 
     def export(self, file: ModelFile, options: ExportOptions) -> Program:
-        from exporter.api import export_captured
+        from exporter.compiler.stages import Stages, collector_paused
+        from exporter.execution.program import Program
 
-        return export_captured(options, lambda: self.capture(file))
+        with collector_paused():
+            return Program.of(Stages(self.capture(file, options), options))
 
 
 mode_options = _group(
@@ -200,6 +209,10 @@ mode_options = _group(
     click.option(
         "--loss-scale", type=float, default=1.0, metavar="X",
         help="Scale the loss by X and the gradients by 1/X, so that small gradients survive --precision.",
+    ),
+    click.option(
+        "--accumulate", type=click.IntRange(1), metavar="N",
+        help="With --train: step the optimizer on every Nth call, with the mean of the calls' gradients.",
     ),
     click.option(
         "--trust-exported-program", is_flag=True,
@@ -257,6 +270,10 @@ export_flags = _group(
     click.option(
         "--keep-f32", multiple=True, metavar="NAME", callback=_names,
         help="With --precision: a module, an operator or module:operator that stays float32. Repeatable.",
+    ),
+    click.option(
+        "--assume-example-path", is_flag=True,
+        help="Where Python reads data, follow the example, and refuse calls that would go another way.",
     ),
     click.option(
         "--plain", is_flag=True,

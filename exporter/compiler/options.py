@@ -30,6 +30,7 @@ class ExportKeywords(TypedDict, total=False):
     expand: Collection[str]
     precision: str | torch.dtype | None
     keep_f32: Collection[str]
+    assume_example_path: bool
     plain: bool
     without: Collection[str]
     target_options: Mapping[str, object]
@@ -52,6 +53,8 @@ class ExportOptions:
             no work-around, exactness rule or run-time check. The manifest says where results may differ.
         without: Work-arounds and exactness rules to switch off, by name.
         target_options: The target's own settings, such as ONNX's `opset`. They override a profile's.
+        assume_example_path: Where Python reads a tensor's data, follow the example inputs alone. A call that
+            would go another way raises InvalidValue.
     """
 
     target: TargetSpec = "stablehlo"
@@ -63,6 +66,7 @@ class ExportOptions:
     plain: bool = False
     without: Collection[str] = ()
     target_options: Mapping[str, object] = dataclasses.field(default_factory=dict)
+    assume_example_path: bool = False
 
     def __post_init__(self) -> None:
         for name in ("keep", "expand", "keep_f32", "without"):

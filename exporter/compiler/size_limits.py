@@ -10,10 +10,6 @@ from exporter.artifact.size_rules import solve
 from exporter.frontend.capture.dynamic_sizes import Axis
 from exporter.ir.sizes import Guard
 
-# How every notice of a limit starts.
-LIMIT = "the program takes only"
-_LONGEST_CONDITION = 160
-
 
 def solved(symbols: Sequence[SymbolSpec], guards: list[Guard]) -> tuple[list[SymbolSpec], list[Guard]]:
     """Each symbol's least and greatest valid size become its range. The guards stay, for the sizes between."""

@@ -20,7 +20,7 @@ from exporter.artifact import sizes as expressions
 from exporter.artifact.manifest import Role, SymbolSpec
 from exporter.artifact.size_rules import evaluate_over
 from exporter.errors import ExportError
-from exporter.frontend import lowering
+from exporter.frontend import lowering, torch_private
 from exporter.frontend.capture import Captured, Slot
 from exporter.frontend.capture.dynamic_sizes import Axis, corners
 from exporter.frontend.capture.size_paths import first_difference, path_at, pinned_with, spelled
@@ -188,7 +188,7 @@ def _compare_results(
 ) -> None:
     values = [slot.value for slot in captured.inputs if slot.value is not None]
     if (
-        any(tensor.is_meta for tensor in values)
+        any(map(torch_private.lacks_data, values))
         or sum(tensor.nbytes for tensor in values) > _LARGEST_MODEL_BYTES
     ):
         raise _Differs("the graph could not be tested, as the weights are absent or over 4 GB")

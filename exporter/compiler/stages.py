@@ -56,6 +56,8 @@ class Stages:
         self.precision = Precision.of(options)
         # The passes that have run so far, in order.
         self.pass_log: list[PassRun] = []
+        # In words, where the dynamic sizes are narrower than the user asked for. The manifest fills this in.
+        self.size_limits: list[str] = []
         # What each value of the check result means. Legalisation fills this in.
         self._failures: list[checks.Failure] = []
         # For each departure that a profile cannot afford, what the profile lacks.
@@ -199,7 +201,7 @@ class Stages:
         ranges = self.size_ranges
         guards = [*(guard for guard in graph.scope.guards if guard not in ranges.needless), *ranges.guards]
         symbols, guards = size_limits.solved(ranges.symbols, guards)
-        limits = size_limits.in_words(symbols, guards, captured.sizes.axes)
+        self.size_limits = size_limits.in_words(symbols, guards, captured.sizes.axes)
         real = self.optimized
         left_to_caller = self._argument_checks(real)
         inputs = tuple(
@@ -213,7 +215,7 @@ class Stages:
             if self._failures:
                 outputs += (describe.check_spec(graph.outputs[-1], self._failures, inputs + outputs),)
             guards = [*guards, *describe.assumptions(graph.scope, self.reported_sizes)]
-        notes = [*limits, *describe.narrowing_notices(self.target, real, inputs + outputs)]
+        notes = [*self.size_limits, *describe.narrowing_notices(self.target, real, inputs + outputs)]
         notes += self.target.notices(graph)
         return Manifest(
             target=self.target.format,
@@ -226,6 +228,10 @@ class Stages:
             symbols=(*symbols, *describe.data_dependent_symbols(graph.scope)),
             guards=tuple(guards),
             training=captured.training,
+            branches=tuple(
+                dict.fromkeys(place for path in captured.paths or [captured] for place in path.branches)
+            ),
+            path_sizes=tuple(path.sizes.example for path in captured.paths),
             precision=self.precision.dtype.value if self.precision else None,
             options=self.options.to_json(),
             versions=describe.versions(),

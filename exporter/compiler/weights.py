@@ -53,7 +53,7 @@ class Weights:
         owned = [
             (slot, slot.value) for slot in slots if slot.role not in CALLER_ROLES and slot.value is not None
         ]
-        real = [(slot, tensor) for slot, tensor in owned if not tensor.is_meta]
+        real = [(slot, tensor) for slot, tensor in owned if not torch_private.lacks_data(tensor)]
         room = _LARGEST_COPY_BYTES
         # Buffers come first, since an eager call may update them, and then the smallest.
         for slot, tensor in sorted(real, key=lambda pair: (pair[0].role != Role.BUFFER, pair[1].nbytes)):

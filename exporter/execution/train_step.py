@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 from exporter._support.interrupts import deferred_interrupts
 from exporter.artifact import folder as folders
 from exporter.artifact import trees
+from exporter.artifact.changes import read_changes, write_changes
 from exporter.artifact.contents import Artifact, Origin
+from exporter.artifact.manifest import Role
 from exporter.runtimes.base import Executable
 
 from .compiled import CompiledProgram
@@ -54,6 +56,24 @@ class TrainStep(CompiledProgram):
             origin = Origin.TRAINING if self._session.advanced else self._origin
             artifact = Artifact(self.manifest, self._files, self.state.arrays(), origin)
             folders.write(artifact, Path(folder), overwrite=overwrite)
+
+    def save_changes(self, file: str | os.PathLike[str]) -> None:
+        """Write one safetensors file with the state that steps update, the learning rates, and what was set.
+
+        Like `save`, this leaves the earlier file or the new one, whenever the process or the machine dies.
+        """
+        with self._session.lock:
+            own = (spec.name for spec in self._signature.with_role(Role.STATE))
+            write_changes(self.state.arrays(), {*own, *self._signature.updates, *self._session.written}, file)
+
+    def load_changes(self, file: str | os.PathLike[str]) -> None:
+        """Resume from a file of `save_changes`.
+
+        Raises:
+            ArtifactError: The file is damaged, or is from another program or other frozen weights.
+        """
+        with self._session.lock:
+            self._session.write_stored(read_changes(self.state.arrays(), file))
 
     def write_back(
         self, model: Callable[..., object], optimizer: torch.optim.Optimizer | None = None

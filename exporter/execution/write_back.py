@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import torch
 
 from exporter.errors import UsageError
+from exporter.frontend.capture.accumulation import COUNT_NAME, total_name
 from exporter.frontend.capture.module_state import ModuleState
 from exporter.frontend.capture.optimizer import STARTED_KEY, parameter_names, rate_name, state_name
 
@@ -45,6 +46,9 @@ def write_state(
             owned[name].copy_(values[name])
     if optimizer is not None:
         _write_optimizer(values, optimizer, names)
+    for parameter, name in names.items() if values.get(COUNT_NAME) else ():
+        if total_name(name) in values:
+            parameter.grad = values[total_name(name)].to(parameter.device)
 
 
 def _write_optimizer(

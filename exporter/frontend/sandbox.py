@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from .snapshot import Snapshot
+from .torch_private import lacks_data
 
 WIDER = {
     torch.float16: torch.float64,
@@ -59,7 +60,7 @@ def sandbox(*roots: object, wide: bool = False) -> Iterator[Copier]:
         undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
         for tensor in snapshot.tensors():
-            if not (tensor.is_meta or tensor.is_quantized or torch.nn.parameter.is_lazy(tensor)):
+            if not (lacks_data(tensor) or tensor.is_quantized or torch.nn.parameter.is_lazy(tensor)):
                 if tensor.is_leaf:
                     undo.callback(setattr, tensor, "grad", tensor.grad)
                     tensor.grad = None

@@ -11,6 +11,8 @@ import torch
 
 from exporter._support.overlap import Region
 
+from .torch_private import lacks_data
+
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -59,7 +61,7 @@ def resized(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
 def region_of(tensor: torch.Tensor) -> Region:
     """Where the tensor's elements lie. A meta tensor has none."""
     width = tensor.element_size()
-    if tensor.is_meta:
+    if lacks_data(tensor):
         return Region(0, (0,), (width,), width)
     strides = [stride * width for stride in tensor.stride()]
     return Region(tensor.data_ptr(), tensor.shape, strides, width, str(tensor.device))

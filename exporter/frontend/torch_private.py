@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import logging
 import math
+import operator
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -238,6 +239,16 @@ def as_if_not_exporting() -> contextlib.AbstractContextManager[None]:
     return replaced(torch.compiler, "_is_exporting_flag", False)
 
 
+def mixing_devices(accelerator: str) -> contextlib.AbstractContextManager[None]:
+    """Inside, a fake operator takes tensors of the CPU beside those of the accelerator."""
+    return torch._functorch.config.patch(fake_tensor_prefer_device_type=accelerator)
+
+
+def lacks_data(tensor: torch.Tensor) -> bool:
+    """On the meta device, or fake."""
+    return tensor.is_meta or isinstance(tensor, FakeTensor)
+
+
 def assume(condition: Any) -> None:
     torch._check(condition)
 
@@ -360,7 +371,7 @@ def autograd_number(node: Any) -> int:
 def is_traced(tensor: torch.Tensor) -> bool:
     return (
         torch._is_functional_tensor(tensor)
-        or isinstance(tensor, FakeTensor)
+        or (isinstance(tensor, FakeTensor) and isinstance(tensor.fake_mode.shape_env, WatchedShapeEnv))
         or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
     )
 
@@ -444,11 +455,23 @@ def through_autograd(forward: Callable[..., Any], backward: Callable[..., Any]) 
     """A torch.compile backend from two compilers, each from a functional aten graph to a function."""
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch._aot_autograd.utils import make_boxed_func
+    from torch._functorch.partitioners import default_partition
+    from torch.utils.checkpoint import CheckpointPolicy
 
     def boxed(compiler: Callable[..., Any]) -> Callable[..., Any]:
         return lambda module, _: make_boxed_func(torch.compiler.disable(compiler(module)))
 
-    return aot_autograd(fw_compiler=boxed(forward), bw_compiler=boxed(backward))
+    def partition(joint: Any, *args: Any, **kwargs: Any) -> Any:
+        """Activation checkpointing keeps what was drawn, since two programs cannot draw the same numbers."""
+        for node in joint.graph.nodes:
+            source = node.args[0] if node.target is operator.getitem else node
+            if "recompute" in node.meta and torch.Tag.nondeterministic_seeded in getattr(
+                source.target, "tags", ()
+            ):
+                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        return default_partition(joint, *args, **kwargs)
+
+    return aot_autograd(fw_compiler=boxed(forward), bw_compiler=boxed(backward), partition_fn=partition)
 
 
 _SPARSE_PARTS = torch.utils.weak.WeakTensorKeyDictionary()

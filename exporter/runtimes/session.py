@@ -58,6 +58,7 @@ class Session:
         lock: While a thread holds it, no other changes the weights.
         call_lock: What a call holds: `lock`, or nothing where calls cannot disturb one another.
         advanced: Whether a weight that calls update has been given a new value.
+        written: The weights that the caller has set.
     """
 
     def __init__(self, artifact: Artifact, executable: Executable) -> None:
@@ -71,6 +72,7 @@ class Session:
         concurrent = executable.thread_safe and not signature.updates
         self.call_lock = contextlib.nullcontext() if concurrent else self.lock
         self.advanced = False
+        self.written: set[str] = set()
 
     def run(
         self, call: Call, *, with_state: bool = False, write_inputs: Callable[[Results], None] | None = None
@@ -114,9 +116,16 @@ class Session:
             raise UsageError(
                 f"{weight.name} has shape {list(weight.shape)}, and cannot be set to {list(array.shape)}"
             )
-        check_values(weight, array, {})
+        self.write_stored({weight.name: array})
+
+    def write_stored(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """Gives all these weights copies of the arrays, which are as an artifact stores them, or none."""
+        for weight in self.signature.weights:
+            if weight.name in arrays:
+                check_values(weight, arrays[weight.name], {})
         with self.lock:
-            self._commit({weight.name: self._executable.put(np.array(array, order="C"))})
+            self._commit({name: self._executable.put(np.array(x, order="C")) for name, x in arrays.items()})
+            self.written.update(arrays)
 
     def stored_weights(self) -> dict[str, np.ndarray]:
         """The weights as an artifact stores them. The arrays are valid until the next call."""

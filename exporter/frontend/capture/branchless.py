@@ -48,6 +48,18 @@ def _linear_cross_entropy(*args: Any, options: Any, **kwargs: Any) -> Tensor:
     return functional.linear_cross_entropy(*args, **kwargs)
 
 
+def _batch_norm(x: Tensor, mean: Any, variance: Any, *args: Any, momentum: Any, **options: Any) -> Tensor:
+    """With `momentum=None`, a layer's momentum comes from its count of batches. The operator needs a constant."""
+    if not isinstance(momentum, torch.SymFloat) or mean is None or not options["training"]:
+        constant = momentum if isinstance(momentum, (int, float)) else 0.0
+        return functional.batch_norm(x, mean, variance, *args, momentum=constant, **options)
+    latest = torch.zeros_like(mean), torch.zeros_like(variance)
+    result = functional.batch_norm(x, *latest, *args, momentum=1.0, **options)
+    for running, value in zip((mean, variance), latest, strict=True):
+        running.lerp_(value.detach(), torch.scalar_tensor(momentum, dtype=running.dtype))
+    return result
+
+
 def _cov(x: Tensor, *, correction: int = 1, fweights: Any = None, aweights: Any = None) -> Tensor:
     if x.dim() > 2 or x.dtype is torch.bool:
         raise RuntimeError("cov needs numbers in at most two axes")
@@ -106,6 +118,7 @@ def _with_checked_levels(quantile: Any) -> Callable[..., Tensor]:
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([torch.equal, Tensor.equal], _equal),
     **dict.fromkeys([torch.allclose, Tensor.allclose], _allclose),
+    functional.batch_norm: _batch_norm,
     functional.gaussian_nll_loss: _gaussian_nll_loss,
     functional.linear_cross_entropy: _linear_cross_entropy,
 }

@@ -60,6 +60,8 @@ class Captured:
     own_float64: OwnFloat64 = field(default_factory=OwnFloat64)
     # The files and lines at which the model itself addresses a tensor's storage, with `as_strided`.
     storage_lines: set[tuple[str, int]] = field(default_factory=set)
+    # The lines whose conditions on data have become branches or loops.
+    branches: list[str] = field(default_factory=list)
     # If the model branches on its sizes, a trace for each path, this one included. A call takes the first
     # whose conditions hold.
     paths: list[Captured] = field(default_factory=list)

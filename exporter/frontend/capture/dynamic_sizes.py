@@ -10,10 +10,13 @@ from typing import Any
 import sympy
 import torch
 
+from exporter.artifact.trees import child_path
 from exporter.errors import UsageError
 from exporter.frontend import torch_private
 from exporter.frontend.structure import Tree, unique_name
 from exporter.ir import Origin, Scope, Size
+
+from .size_arguments import as_size
 
 # With more dynamic sizes than this, they are tried one at a time and all together, not in every combination.
 _MOST_COMBINED = 3
@@ -48,6 +51,9 @@ class Axis:
     symbol: Any = None  # The SymInt, once made.
     fixed_at: Origin | None = None
     other_example: int | None = None
+    # Whether the user's range has 0 in it by name, and whether the model then runs at that size.
+    asks_for_zero: bool = False
+    runs_at_zero: bool = False
 
     @property
     def example(self) -> int:
@@ -67,7 +73,7 @@ class Axis:
         return self.low <= size and (self.high is None or size <= self.high)
 
     def declared_in(self, scope: Scope) -> Size:
-        low = max(self.low, min(self.given, 1))
+        low = max(self.low, 0 if self.runs_at_zero else min(self.given, 1))
         return scope.declare(
             self.name, example=self.example, low=low, high=self.high and max(self.high, self.example)
         )
@@ -141,13 +147,13 @@ class DynamicSizes:
                 self.names[equal] = name
 
     def shapes(
-        self, tensors: Mapping[str, torch.Tensor], tree: Tree, dynamic_shapes: Any
+        self, tensors: dict[str, torch.Tensor], tree: Tree, dynamic_shapes: Any
     ) -> dict[str, list[Any]]:
-        """The shape of each tensor that has a dynamic axis."""
+        """The shape of each tensor that has a dynamic axis. A dynamic int joins the tensors and the tree."""
         labels = dict(tree["items"]).get(tree.get("labels"))
         if labels and isinstance(dynamic_shapes, (list, tuple)) and len(dynamic_shapes) < len(tree["items"]):
             tree = {**tree, "items": [item for item in tree["items"] if item[1] is not labels]}
-        specs = dict(_specs_by_tensor(tree, dynamic_shapes))
+        specs = dict(_specs_by_tensor(tree, dynamic_shapes, tensors))
         requests = [
             (name, *request)
             for name, spec in specs.items()
@@ -174,7 +180,9 @@ class DynamicSizes:
         if isinstance(dim, str):
             return self._declare(Axis(dim, given), place)
         if isinstance(dim, torch.export.Dim):
-            return self._declare(Axis(dim.__name__, given, dim.min, _finite(dim.max)), place)
+            return self._declare(
+                Axis(dim.__name__, given, dim.min, _finite(dim.max), asks_for_zero=dim.min == 0), place
+            )
         if isinstance(dim, torch_private.DimHint):
             if dim.type.name == "STATIC":
                 return given
@@ -182,7 +190,15 @@ class DynamicSizes:
                 "".join(letter if letter.isalnum() else "_" for letter in place).rstrip("_"), self.axes
             )
             return self._declare(
-                Axis(name, given, dim.min or 0, _finite(dim.max), dim.type.name == "AUTO"), place
+                Axis(
+                    name,
+                    given,
+                    dim.min or 0,
+                    _finite(dim.max),
+                    dim.type.name == "AUTO",
+                    asks_for_zero=dim.min == 0,
+                ),
+                place,
             )
         if isinstance(dim, int) and dim == given:
             return given
@@ -277,9 +293,14 @@ def _tensor_names(tree: Tree) -> list[str]:
     return [name for _, child in tree.get("items", ()) for name in _tensor_names(child)]
 
 
-def _specs_by_tensor(tree: Tree, spec: Any, path: str = "the arguments") -> Iterator[tuple[str, Any]]:
+def _specs_by_tensor(
+    tree: Tree, spec: Any, tensors: dict[str, torch.Tensor], path: str = ""
+) -> Iterator[tuple[str, Any]]:
     """Walks the arguments and their spec together. A dict may leave items out, or use manifest names."""
-    if spec is None or "value" in tree:
+    if spec is None:
+        return
+    if "value" in tree:
+        yield from filter(None, [as_size(tree, spec, path, tensors)])
         return
     if "tensor" in tree:
         yield tree["tensor"], spec
@@ -292,15 +313,21 @@ def _specs_by_tensor(tree: Tree, spec: Any, path: str = "the arguments") -> Iter
             nested = isinstance(spec[0], (list, tuple)) and (len(keys) > 1 or _holds_specs(spec[0]))
             spec = spec[0] if nested and "." in keys[0] else spec
         if not isinstance(spec, (list, tuple)) or len(spec) != len(keys):
-            raise UsageError(f"dynamic_shapes for {path} must have one entry for each of {keys}")
+            raise UsageError(
+                f"dynamic_shapes for {path or 'the arguments'} must have one entry for each of {keys}"
+            )
         spec = dict(zip(keys, spec, strict=True))
     for key, child in spec.items():
         starred = [child_key for child_key in children if str(child_key).startswith(f"{key}.")]
         if key in children:
-            yield from _specs_by_tensor(children[key], child, str(key))
+            yield from _specs_by_tensor(children[key], child, tensors, child_path(path, key))
         elif key in _tensor_names(tree):
             yield key, child
         elif starred:
-            yield from _specs_by_tensor({"items": [(name, children[name]) for name in starred]}, child, key)
+            yield from _specs_by_tensor(
+                {"items": [(name, children[name]) for name in starred]}, child, tensors, path
+            )
         else:
-            raise UsageError(f"dynamic_shapes names {key!r}, but {path} are {', '.join(map(str, children))}")
+            raise UsageError(
+                f"dynamic_shapes names {key!r}, but {path or 'the arguments'} are {', '.join(map(str, children))}"
+            )

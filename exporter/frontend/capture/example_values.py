@@ -97,7 +97,11 @@ class ExampleValues:
             with torch_private.outside_the_trace(), torch.no_grad(), torch.autocast("cpu", enabled=False):
                 if each.op != "placeholder":
                     replay.run_node(each, self._values, self._known)
-                elif (slot := self._slot(each)) and slot.value is not None and not slot.value.is_meta:
+                elif (
+                    (slot := self._slot(each))
+                    and slot.value is not None
+                    and not torch_private.lacks_data(slot.value)
+                ):
                     self._values[each] = replay.laid_out(slot.value.detach().cpu(), slot.fake)
                 else:
                     raise Inexpressible("Python reads a tensor that has no data at export time")

@@ -24,7 +24,9 @@ from .session import Call, Session
 from .tracing import capture
 
 
-def make_call(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> Call:
+def make_call(
+    model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any, assume_example_path: bool
+) -> Call:
     """Accepts the forms that the public functions do."""
     if isinstance(args, Mapping) and kwargs is None:
         args, kwargs = (), args
@@ -42,11 +44,16 @@ def make_call(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_s
         dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
     if is_too_deep(dynamic_shapes):
         raise UsageError(f"dynamic_shapes is nested more than {DEEPEST} deep, or contains itself")
-    return Call(model, args, dict(kwargs or {}), dynamic_shapes)
+    return Call(model, args, dict(kwargs or {}), dynamic_shapes, assume_example_path=assume_example_path)
 
 
 def capture_forward(
-    model: Any, args: Any, kwargs: Mapping[str, Any] | None = None, dynamic_shapes: Any = None
+    model: Any,
+    args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    *,
+    assume_example_path: bool = False,
 ) -> Captured:
     announce("tracing the model")
     grad_enabled = torch.is_grad_enabled()
@@ -55,7 +62,7 @@ def capture_forward(
         with torch.set_grad_enabled(grad_enabled), expecting_no_gradients():
             return session.add_results(session.decisions.run(session.run_model))[1]
 
-    return capture("forward", make_call(model, args, kwargs, dynamic_shapes), body)
+    return capture("forward", make_call(model, args, kwargs, dynamic_shapes, assume_example_path), body)
 
 
 def capture_gradients(
@@ -64,9 +71,11 @@ def capture_gradients(
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     loss_scale: float = 1.0,
+    *,
+    assume_example_path: bool = False,
 ) -> Captured:
     announce("tracing the model and its gradients")
-    call = make_call(model, args, kwargs, dynamic_shapes)
+    call = make_call(model, args, kwargs, dynamic_shapes, assume_example_path)
     call.run_in_eager = functools.partial(_eager_gradients, call)
     return capture("gradients", call, functools.partial(_gradients, checked_scale(loss_scale)))
 

@@ -21,6 +21,8 @@ from .session import Session
 
 # The ways of running an update that give the same result. Only the plain one has operators to lower.
 _PLAIN = {"foreach": False, "fused": False, "capturable": False}
+# These branch on their state, except in the form that is meant for CUDA graphs.
+_BRANCHING = (torch.optim.RAdam, torch.optim.ASGD)
 _LONGEST_INITIALISER = 6
 # SGD takes its first gradient undamped, so a step with dampening must know whether it is the first.
 STARTED_KEY = "started"
@@ -152,6 +154,18 @@ class TracedOptimizer:
         for parameter, traced in self.parameters.items():
             self._keep_state(parameter, table.get(traced), None if is_plain else known[traced])
 
+    def keep_only_if(self, flag: Tensor) -> None:
+        """Undoes the step in the calls where the flag is false."""
+        session = self._session
+        stepped = {session.name_of(parameter) for parameter in self.parameters}
+        for name, slot in session.inputs.items():
+            if name in stepped or (slot.role is Role.STATE and name.startswith(state_name("", "")[:-1])):
+                final = session.rebound.get(name, session.traced[name]).detach()
+                if session.node_of(final) is not slot.node and (
+                    name in session.rebound or torch_private.version_of(final)
+                ):
+                    session.rebound[name] = torch.where(flag, final, torch_private.to_functional(slot.fake))
+
     def _keep_group(self, index: int, before: dict[str, Any], after: dict[str, Any]) -> None:
         """The program follows the learning rate. Other changes go to the real group, as Python state."""
         real, name = self._real.param_groups[index], rate_name(index)
@@ -195,8 +209,11 @@ class TracedOptimizer:
 
     def _group(self, index: int, real: dict[str, Any], table: _Table) -> dict[str, Any]:
         group = {**real, **{key: plain for key, plain in _PLAIN.items() if key in real}}
+        if isinstance(self._real, _BRANCHING):
+            group["capturable"] = True
         group["params"] = [self.parameters[parameter] for parameter in real["params"]]
-        if real.get("lr") is not None:
+        # Rprop uses its rate only to fill the step sizes at the start.
+        if real.get("lr") is not None and not isinstance(self._real, torch.optim.Rprop):
             wide = any(parameter.dtype in (torch.float64, torch.complex128) for parameter in group["params"])
             with torch_private.outside_the_trace():
                 rate = torch.tensor(float(real["lr"]), dtype=torch.float64 if wide else torch.float32)

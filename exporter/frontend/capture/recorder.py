@@ -44,6 +44,7 @@ class Recorder(torch_private.TorchDispatchMode):
         # Gives the number in a tensor that is a constant, or else None.
         self.known_number: Callable[[torch.Tensor], Any] = lambda _: None
         self._is_in_kernel = False
+        self.device = "cpu"  # Of the tensors that cross a region's boundary.
 
     @property
     def is_at_top(self) -> bool:

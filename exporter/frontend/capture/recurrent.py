@@ -145,7 +145,7 @@ def _layers(kind: str, op: Any) -> Callable[..., Any]:
         is_differentiated = torch_private.is_transformed() or (has_gradient and _EXPECTS_GRADIENTS.get())
         if (
             projects
-            or torch.is_autocast_enabled("cpu")
+            or torch.is_autocast_enabled(x.device.type)
             or (is_short and (is_differentiated or x.is_complex()))
         ):
             return unrolled(x, start, weights, *options)

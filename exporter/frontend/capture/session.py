@@ -27,6 +27,7 @@ from exporter.ir import Inexpressible
 from .captured import Captured, Slot
 from .caught import CatchWatcher, UnwatchedRecorder
 from .control_flow import ControlFlow
+from .devices import accelerator_of, stand_in_device, tracing_on
 from .draws import SeededDraws, next_seed, numbered_streams, seed_tensor
 from .dynamic_sizes import DynamicSizes, Sizes
 from .example_values import Source
@@ -104,6 +105,8 @@ class Session:
         examples, self.arguments = structure.flatten_arguments(
             call.model, call.args, call.kwargs, call.labels
         )
+        self.accelerator = accelerator_of([*examples.values(), *(place.original for place in places)])
+        self.recorder.device = self.accelerator or "cpu"
         shapes = self.sizes.shapes(examples, self.arguments, call.dynamic_shapes)
         self.sizes.watch(self.origins.current)
         self.calls = TorchCalls(
@@ -138,9 +141,11 @@ class Session:
             layout = (like.shape, like.stride(), like.storage_offset())
             with self.fake_mode, torch.no_grad():
                 if real is None or shape is not None:
-                    fake = torch.empty(like.shape if shape is None else shape, dtype=like.dtype, device="cpu")
+                    fake = torch.empty(
+                        like.shape if shape is None else shape, dtype=like.dtype, device=stand_in_device(like)
+                    )
                 else:
-                    fake = _strided_like(*layout, like.dtype)
+                    fake = _strided_like(*layout, like.dtype, stand_in_device(like))
             traced = torch_private.to_functional(fake).requires_grad_(real is not None and real.requires_grad)
         self.inputs[name] = Slot(name, role, self.recorder.add_input(fake), real, of)
         self.traced[name] = traced
@@ -250,6 +255,7 @@ class Session:
             numbered_streams(),
             self.decisions.answering(self),
             replaced(torch, "from_numpy", self.reads.from_numpy),
+            tracing_on(self.accelerator),
             tracing_jagged(),
             tracing_scripts(),
             self.fake_mode,
@@ -352,6 +358,8 @@ class Session:
         named = trees.name_arguments(self.arguments, self.args, self.kwargs)
         rebound = {}
         for key, tree in self.arguments["items"]:
+            if tree.get("size"):
+                continue
             try:
                 found = list(structure.match(tree, named[key], key))
             except UsageError:
@@ -385,7 +393,7 @@ class Session:
         return Captured(
             kind, graph, inputs, outputs, self.arguments, results, self.sizes, self.fake_mode, self.calls.log,
             notices=self.notices, own_float64=OwnFloat64(wide, self.calls.own_float64.lines),
-            storage_lines=self.calls.storage_lines,
+            storage_lines=self.calls.storage_lines, branches=self.decisions.branches,
         )  # fmt: skip
 
 
@@ -395,10 +403,18 @@ def _have_one_type(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
 
 
 def _strided_like(
-    shape: Sequence[int], strides: Sequence[int], offset: int, dtype: torch.dtype
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int,
+    dtype: torch.dtype,
+    device: torch.device | None = None,
 ) -> torch.Tensor:
     """The example's layout decides whether `reshape` and `contiguous` copy, and what `as_strided` reads."""
     if offset == 0 or 0 in shape:
-        return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device or "cpu")
     extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    return torch.empty(offset + extent, dtype=dtype, device="cpu").as_strided(shape, strides, offset).detach()
+    return (
+        torch.empty(offset + extent, dtype=dtype, device=device or "cpu")
+        .as_strided(shape, strides, offset)
+        .detach()
+    )

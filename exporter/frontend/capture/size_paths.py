@@ -38,6 +38,16 @@ def other_paths(captured: Captured) -> list[Captured]:
     return [] if len(paths) == 1 else paths
 
 
+def try_empty_sizes(captured: Captured) -> None:
+    """A graph for a size that may be 0 is more guarded, so that waits until the model is seen to run there."""
+    for axis in captured.sizes.free_axes():
+        if axis.asks_for_zero:
+            announce(f"tracing again with {axis.name} = 0")
+            axis.runs_at_zero = bool(
+                _traced(captured, pinned_with(captured, {axis.name: 0}, False), is_path=False)
+            )
+
+
 def path_at(paths: Sequence[Captured], sizes: Mapping[str, int]) -> Captured | None:
     return next((path for path in paths if path.sizes.takes_path(sizes)), None)
 
@@ -58,13 +68,13 @@ def first_difference(path: Captured, other: Captured, sizes: Mapping[str, int]) 
     )
 
 
-def _traced(captured: Captured, sizes: Sizes) -> Captured | None:
-    """None unless the trace could share an entry function with `captured`."""
+def _traced(captured: Captured, sizes: Sizes, is_path: bool = True) -> Captured | None:
+    """None if the trace fails, or if it is to be a path and cannot share an entry function with `captured`."""
     try:
         other = captured.at_sizes(sizes)
     except ExportError:
         return None
-    return other if _signature(other) == _signature(captured) is not None else None
+    return other if not is_path or _signature(other) == _signature(captured) is not None else None
 
 
 def _signature(captured: Captured) -> object:

@@ -67,7 +67,7 @@ class StepTracer:
 
     def _empty(self, shape: Sequence[Any], dtype: torch.dtype) -> Tensor:
         with torch_private.outside_the_trace(), self._recorder.fake_mode, torch.no_grad():
-            return torch.empty(shape, dtype=dtype, device="cpu")
+            return torch.empty(shape, dtype=dtype, device=self._recorder.device)
 
     def _placeholders(self, types: Sequence[tuple[Any, torch.dtype]]) -> tuple[list[fx.Node], Tensors]:
         fakes = [self._empty(*tensor_type) for tensor_type in types]

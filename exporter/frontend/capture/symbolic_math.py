@@ -100,18 +100,32 @@ for _function, _rounding, _on_tensors in (
     _stands_for(_function)(functools.partial(_to_whole, _rounding, _on_tensors))
 
 
-def _extreme(of_two: Callable[[Any, Any], Any], *args: Any) -> Any:
+def _extreme(is_largest: bool, *args: Any) -> Any:
     values = args[0] if len(args) == 1 else args
-    # The extreme of an int and a float has the type of the one that is chosen.
-    for kinds in ((int, torch.SymInt), (float, torch.SymFloat)):
-        if isinstance(values, (list, tuple)) and all(type(value) in kinds for value in values):
-            is_ordered = kinds[0] is int or all(type(v) is float or v.node.hint is not None for v in values)
-            return functools.reduce(of_two, values) if is_ordered else NotImplemented
-    return NotImplemented
+    if not isinstance(values, (list, tuple)):
+        return NotImplemented
+    if all(type(value) in (int, torch.SymInt) for value in values):
+        return functools.reduce(torch.sym_max if is_largest else torch.sym_min, values)
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    numbers = [value for value in values if type(value) in (int, float, torch.SymInt, torch.SymFloat)]
+    is_float = all(
+        not each.dim() and each.is_floating_point() and each.dtype is tensors[0].dtype for each in tensors
+    )
+    if len(tensors) + len(numbers) < len(values) or not is_float:
+        return NotImplemented
+    if not tensors and all(type(each) in (int, float) or each.node.hint is not None for each in numbers):
+        return functools.reduce(torch.sym_max if is_largest else torch.sym_min, map(_float, values))
+    dtype = tensors[0].dtype if tensors else torch.float64
+    best, *rest = (
+        each if isinstance(each, Tensor) else torch.scalar_tensor(each, dtype=dtype) for each in values
+    )
+    for other in rest:  # As in Python, a NaN neither wins nor loses.
+        best = torch.where(other > best if is_largest else other < best, other, best)
+    return best if tensors else best.item()
 
 
-_stands_for(max)(functools.partial(_extreme, torch.sym_max))
-_stands_for(min)(functools.partial(_extreme, torch.sym_min))
+_stands_for(max)(functools.partial(_extreme, True))
+_stands_for(min)(functools.partial(_extreme, False))
 _stands_for(divmod)(lambda top, bottom: (top // bottom, top % bottom))
 _stands_for(math.pow)(lambda base, exponent: _float(base) ** _float(exponent))
 _stands_for(math.fabs)(lambda value: abs(_float(value)))

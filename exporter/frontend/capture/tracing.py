@@ -36,7 +36,7 @@ from .paths.planning import plan
 from .python_state import Start, State, state_before
 from .rehearsal import OVERLAP, gist
 from .session import Call, Session
-from .size_paths import other_paths
+from .size_paths import other_paths, try_empty_sizes
 
 # Runs the model in a session, adds the outputs, and returns the tree of the result.
 Body = Callable[[Session], Tree]
@@ -68,6 +68,7 @@ def capture(kind: str, call: Call, body: Body) -> Captured:
 
     captured = _capture_at(kind, call, body, Sizes())
     captured.at_sizes = at_sizes
+    try_empty_sizes(captured)
     captured.paths = other_paths(captured) if captured.sizes.axes else []
     if all(path is captured or path.sizes.pinned for path in captured.paths):
         _refuse_fixed_sizes(captured)

@@ -18,7 +18,9 @@ from exporter.errors import UsageError
 from exporter.frontend import structure, torch_private
 from exporter.frontend.tensors import dtype_name
 
+from .accumulation import Accumulator, initial_state
 from .captured import Captured
+from .devices import accelerator_of, without_autocast
 from .modes import checked_scale, make_call, rescaled
 from .optimizer import TracedOptimizer, parameter_names
 from .origins import in_full_precision
@@ -37,9 +39,12 @@ class StepSettings:
     autocast: str | None = None  # The name of a dtype.
     gradients: bool = False
     loss_scale: float = 1.0
+    accumulate: int = 1  # How many calls' gradients one update takes.
 
     def __post_init__(self) -> None:
         checked_scale(self.loss_scale)
+        if type(self.accumulate) is not int or self.accumulate < 1:
+            raise UsageError(f"accumulate must be a whole number of 1 or more, not {self.accumulate!r}")
         for name in ("clip_grad_norm", "clip_grad_value"):
             limit = getattr(self, name)
             if limit is not None and not (isinstance(limit, (int, float)) and 0 < limit < float("inf")):
@@ -49,7 +54,8 @@ class StepSettings:
 
 
 def ambient_autocast() -> str | None:
-    return dtype_name(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else None
+    kinds = (kind for kind in ("cuda", "xpu", "mps", "cpu") if torch.is_autocast_enabled(kind))
+    return next((dtype_name(torch.get_autocast_dtype(kind)) for kind in kinds), None)
 
 
 def compute_gradients(
@@ -59,6 +65,7 @@ def compute_gradients(
     parameters: Sequence[Tensor],
     settings: StepSettings,
     run: Callable[[Callable[[], Any]], Any] = operator.call,
+    accumulator: Accumulator | None = None,
 ) -> tuple[Tensor, Any]:
     """All of a step but the update, for traced and for real tensors. Gives the loss and the predictions."""
 
@@ -67,9 +74,14 @@ def compute_gradients(
         loss = _own_loss(predictions) if loss_fn is None else loss_fn(predictions, labels)
         return loss, None if predictions is loss else predictions
 
-    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
-        precision = settings.autocast and getattr(torch, settings.autocast)
-        with torch.autocast("cpu", precision, cache_enabled=False) if precision else contextlib.nullcontext():
+    accelerator = accelerator_of(parameters)
+    with torch.enable_grad(), without_autocast(accelerator):
+        dtype = settings.autocast and getattr(torch, settings.autocast)
+        with (
+            torch.autocast(accelerator or "cpu", dtype, cache_enabled=False)
+            if dtype
+            else contextlib.nullcontext()
+        ):
             loss, predictions = run(forward)
         if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.is_floating_point():
             found = f"{dtype_name(loss.dtype)}{list(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
@@ -89,6 +101,8 @@ def compute_gradients(
                 # Autograd's ZeroTensors, as from `sgn`, cannot be clipped in place.
                 (gradient,) = torch_private.with_real_zeros([gradient])
                 parameter.grad = rescaled(gradient, 1 / settings.loss_scale)
+        if accumulator:
+            accumulator.add_gradients()
         if settings.clip_grad_value is not None:
             torch.nn.utils.clip_grad_value_(parameters, settings.clip_grad_value, foreach=False)
         if settings.clip_grad_norm is not None:
@@ -100,6 +114,18 @@ def _own_loss(result: Any) -> Any:
     return result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", result)
 
 
+def _traced_accumulator(
+    session: Session, settings: StepSettings, parameters: Mapping[Tensor, Tensor]
+) -> Accumulator | None:
+    def state(name: str, parameter: Tensor | None) -> Tensor:
+        with torch_private.outside_the_trace():
+            zeros = initial_state(parameter)
+        return session.add_input(name, Role.STATE, zeros)
+
+    names = {traced: str(session.name_of(real)) for real, traced in parameters.items()}
+    return Accumulator(settings.accumulate, names, state) if settings.accumulate > 1 else None
+
+
 def capture_train_step(
     model: Any,
     loss_fn: Callable[..., Any] | None,
@@ -109,6 +135,8 @@ def capture_train_step(
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     settings: StepSettings = StepSettings(),
+    *,
+    assume_example_path: bool = False,
 ) -> Captured:
     announce("tracing the training step")
     names = parameter_names(model, optimizer)
@@ -120,7 +148,7 @@ def capture_train_step(
         raise UsageError(
             f"loss_fn must be a function of the output and the labels, not {type(loss_fn).__name__}"
         )
-    call = make_call(model, args, kwargs, dynamic_shapes)
+    call = make_call(model, args, kwargs, dynamic_shapes, assume_example_path)
     call.labels, call.loss_fn, call.optimizer = () if loss_fn is None else (labels,), loss_fn, optimizer
 
     def eager_step() -> None:
@@ -134,8 +162,15 @@ def capture_train_step(
     def body(session: Session) -> structure.Tree:
         traced = TracedOptimizer(session, optimizer, names)
         parameters = list(traced.parameters.values())
+        accumulator = _traced_accumulator(session, settings, traced.parameters)
         loss, predictions = compute_gradients(
-            session.run_model, loss_fn, session.labels, parameters, settings, session.decisions.run
+            session.run_model,
+            loss_fn,
+            session.labels,
+            parameters,
+            settings,
+            session.decisions.run,
+            accumulator,
         )
         results = {
             LOSS_NAME: session.add_results(loss, LOSS_NAME)[1],
@@ -145,8 +180,11 @@ def capture_train_step(
             if parameter.grad is not None:
                 name = session.name_of(real)
                 session.add_output(f"grad.{name}", Role.GRADIENT, parameter.grad, of=name)
-        with torch.autocast("cpu", enabled=False), in_full_precision():
+        with without_autocast(session.accelerator), in_full_precision():
             traced.step()
+            if accumulator:
+                traced.keep_only_if(accumulator.is_last)
+                session.rebound |= accumulator.updates
         return {"kind": "dict", "items": list(results.items())}
 
     captured = capture("train_step", call, body)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -41,6 +42,7 @@ class Decisions:
     def __init__(self) -> None:
         self.turns = Turns()
         self.has_stopped = False
+        self.branches: list[str] = []
         self._count = 0
         self._entry: FrameType | None = None  # The frame that runs the model, while it does.
 
@@ -127,7 +129,7 @@ class Decisions:
     def _on_unknown(self, node: Any) -> sympy.Basic | None:
         """The value of a data-dependent number, or None to let PyTorch raise its error."""
         asker, method = _asker()
-        if node.pytype is not bool and self._wants_stand_ins(asker):
+        if self._wants_stand_ins(asker):
             return None
         number = torch_private.wrap_node(node)
         is_asked = method == "__bool__" or asker.f_code is call_method.__code__
@@ -194,7 +196,7 @@ def _callers(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def _may_get_stand_ins(file: str) -> bool:
-    return is_model_code(file) or file.startswith(LAYERS_FOLDER)
+    return is_model_code(file) or file.startswith((LAYERS_FOLDER, os.path.dirname(torch.optim.__file__)))
 
 
 def _asker() -> tuple[FrameType, str]:

@@ -14,6 +14,7 @@ from exporter.artifact import trees
 from exporter.artifact.manifest import Role as SlotRole
 from exporter.artifact.seed import SEED_NAME
 from exporter.frontend import torch_private
+from exporter.frontend.capture.devices import without_autocast
 from exporter.frontend.capture.origins import located_at
 from exporter.frontend.capture.regions import Control
 from exporter.frontend.raising import require
@@ -40,13 +41,14 @@ class Replaying(Decisions):
     def __init__(self, joined: Joined, has_gradients: bool) -> None:
         super().__init__()
         self._joined, self._has_gradients = joined, has_gradients
+        self.branches = [str(step.form.origin) for step in joined.block.walk() if step.blocks]
 
     def run(self, forward: Callable[[], Any]) -> Any:
         session, self._inputs = self._session, dict[Step, Tensor]()
         for guard in self._joined.guards:
             session.fake_mode.shape_env.evaluate_expr(guard)
         # The calls have the casts that autocast made.
-        with torch.autocast("cpu", enabled=False), torch.set_grad_enabled(self._has_gradients):
+        with without_autocast(session.accelerator), torch.set_grad_enabled(self._has_gradients):
             results = self._block(self._joined.block, ChainMap(), ())
         for (role, step), value in results.items():  # type: ignore[misc]
             if role is Role.UPDATE and value is not self._input(step):
