@@ -232,7 +232,7 @@ class Calls:
 
     def observe(self, index: int, outputs: Tensors, updates: Tensors, gradients: Tensors) -> Observed:
         observed = Observed()
-        if self._key is not None:
+        if self._key is not None and SEED_NAME in self._updated:
             updates = {**updates, SEED_NAME: next_seed(self._key, index + 1)}
         roles = {Role.OUTPUT: outputs, Role.UPDATE: updates, Role.GRADIENT: gradients}
         for role, tensors in roles.items():

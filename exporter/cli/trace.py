@@ -100,7 +100,9 @@ class _Attempt:
         from exporter.compiler.stages import Stages, collector_paused
 
         with collector_paused():
-            self.stages: Stages = Stages(self.mode.capture(self.file, self.export_options), self.export_options)
+            self.stages: Stages = Stages(
+                self.mode.capture(self.file, self.export_options), self.export_options
+            )
         self.report = self._check(self.runtime, self.file.other_inputs)
 
     def _check(self, runtime: Runtime, other_inputs: Iterable[object]) -> Report:

@@ -235,8 +235,14 @@ def without_asking_sizes() -> contextlib.AbstractContextManager[None]:
     return torch.fx.experimental._config.patch(backed_size_oblivious=True)
 
 
-def as_if_not_exporting() -> contextlib.AbstractContextManager[None]:
-    return replaced(torch.compiler, "_is_exporting_flag", False)
+@contextlib.contextmanager
+def running_a_script() -> Iterator[None]:
+    """While exporting, PyTorch would call the Python behind a scripted method, and pass it `self` twice.
+
+    The interpreter goes past the function modes, which would otherwise see the kernels' own calls.
+    """
+    with replaced(torch.compiler, "_is_exporting_flag", False), torch._C.DisableTorchFunction():
+        yield
 
 
 def mixing_devices(accelerator: str) -> contextlib.AbstractContextManager[None]:

@@ -16,6 +16,11 @@ def stand_in_device(tensor: torch.Tensor) -> torch.device:
     return torch.device("cpu") if tensor.is_meta else tensor.device
 
 
+def has_autograd(device: torch.device) -> bool:
+    """Autograd aborts the process on a fake CUDA tensor, if PyTorch was built without CUDA."""
+    return device.type != "cuda" or torch.backends.cuda.is_built()
+
+
 def accelerator_of(tensors: Iterable[torch.Tensor]) -> str | None:
     return next((kind for tensor in tensors if (kind := stand_in_device(tensor).type) != "cpu"), None)
 

@@ -35,10 +35,10 @@ def _axes_taken(item: Any) -> int:
 
 
 def _select_by_data(x: Tensor, key: Any) -> tuple[Tensor, Any]:
-    """Applies the integers of a key that depend on data, and gives the rest of the key."""
+    """Applies the integers of a key that are symbolic, and gives the rest of the key."""
     rest = [*map(_as_number, key if isinstance(key, tuple) else [key])]
     for place, item in reversed(list(enumerate(rest))):
-        if isinstance(item, torch.SymInt) and item.node.hint is None:
+        if isinstance(item, torch.SymInt):
             if any(entry is Ellipsis for entry in rest[:place]):
                 x = x.select(-sum(map(_axes_taken, rest[place:])), item)
             else:

@@ -10,13 +10,24 @@ import torch
 
 from exporter._support.attributes import replaced
 from exporter.frontend import torch_private
+from exporter.ir import Inexpressible
 
 _CALL = torch.ScriptMethod.__call__
 
 
+def _refuse_own_state(graph: Any) -> None:
+    """TorchScript keeps a module's attributes where no snapshot sees them, apart from parameters and buffers."""
+    changed = [node.s("name") for node in graph.findAllNodes("prim::SetAttr")]
+    for kind in ("aten::append", "aten::_set_item", "aten::pop", "aten::extend", "aten::clear"):
+        holders = (node.inputsAt(0).node() for node in graph.findAllNodes(kind))
+        changed += [holder.s("name") for holder in holders if holder.kind() == "prim::GetAttr"]
+    if changed:
+        raise Inexpressible(f"a scripted module changes its attribute {changed[0]}; update a buffer in place")
+
+
 def call_method(method: Any, *args: Any, **kwargs: Any) -> Any:
-    # During an export, PyTorch would call the Python that the method was compiled from, and pass it `self` twice.
-    with torch_private.as_if_not_exporting():
+    _refuse_own_state(method.inlined_graph)
+    with torch_private.running_a_script():
         return _CALL(method, *args, **kwargs)
 
 

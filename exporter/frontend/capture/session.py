@@ -20,6 +20,7 @@ from exporter.artifact.seed import SEED_NAME
 from exporter.errors import UsageError
 from exporter.frontend import structure, torch_private
 from exporter.frontend.extensions import user_composites
+from exporter.frontend.raising import raising_nodes
 from exporter.frontend.reach import ABSENT
 from exporter.frontend.tensors import region_of
 from exporter.ir import Inexpressible
@@ -27,7 +28,7 @@ from exporter.ir import Inexpressible
 from .captured import Captured, Slot
 from .caught import CatchWatcher, UnwatchedRecorder
 from .control_flow import ControlFlow
-from .devices import accelerator_of, stand_in_device, tracing_on
+from .devices import accelerator_of, has_autograd, stand_in_device, tracing_on
 from .draws import SeededDraws, next_seed, numbered_streams, seed_tensor
 from .dynamic_sizes import DynamicSizes, Sizes
 from .example_values import Source
@@ -39,7 +40,7 @@ from .module_state import ModuleState, Place
 from .origins import OriginTracker
 from .own_float64 import OwnFloat64, holds_float64
 from .paths.decisions import Decisions
-from .regions import Region
+from .regions import Region, live_nodes
 from .scripted import tracing_scripts
 from .sparse import is_fixed_sparse
 from .symbolic_calls import SymbolicCalls
@@ -146,7 +147,9 @@ class Session:
                     )
                 else:
                     fake = _strided_like(*layout, like.dtype, stand_in_device(like))
-            traced = torch_private.to_functional(fake).requires_grad_(real is not None and real.requires_grad)
+            traced = torch_private.to_functional(fake).requires_grad_(
+                real is not None and real.requires_grad and has_autograd(fake.device)
+            )
         self.inputs[name] = Slot(name, role, self.recorder.add_input(fake), real, of)
         self.traced[name] = traced
         return traced
@@ -309,7 +312,7 @@ class Session:
         """Make an output of each input that was written to or replaced."""
         self._finals = self._rebound_state()
         rebound = self.rebound | self._finals | self._rebound_arguments()
-        if SEED_NAME in self.inputs:
+        if SEED_NAME in self.inputs and self._uses_draws(rebound):
             rebound[SEED_NAME] = next_seed(self.traced[SEED_NAME])
         updated = set()
         for name, slot in list(self.inputs.items()):
@@ -330,6 +333,15 @@ class Session:
         self._refuse_shared_memory(updated)
         self.calls.layout_guards.restore_if_needed()
         self.reads.refuse_changes(updated)
+
+    def _uses_draws(self, rebound: Mapping[str, torch.Tensor]) -> bool:
+        """A call may draw only to initialise a layer whose weights it then replaces."""
+        finals = [self.node_of(tensor) for tensor in {**self.traced, **self.written, **rebound}.values()]
+        nodes = list(self.recorder.graph.nodes)
+        live = live_nodes(
+            nodes, [*finals, *(slot.node for slot in self.outputs.values()), *raising_nodes(nodes)]
+        )
+        return not self.inputs[SEED_NAME].node.users.keys().isdisjoint(live)
 
     def _rebound_state(self) -> dict[str, torch.Tensor]:
         """Of several places that hold one tensor, the first decides what the next call gets."""

@@ -11,12 +11,15 @@ import contextlib
 import dis
 import gc
 import math
+import traceback
 import types
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
 import numpy as np
+
+from exporter.frontend.source_files import is_model_code
 
 from .symbolic_math import FUNCTIONS, MATH, NUMPY, tracing_numpy
 
@@ -66,14 +69,23 @@ class SymbolicCalls:
         """Whether a trace has found a module that needs the stand-ins, and should start again."""
         return bool(self._wanted)
 
-    def ask(self, frame: FrameType) -> bool:
+    def ask_where(self, error: Exception) -> None:
+        places = [
+            place
+            for place in traceback.walk_tb(error.__traceback__)
+            if is_model_code(place[0].f_code.co_filename)
+        ]
+        for frame, line in places[-1:]:
+            self.ask(frame, line)
+
+    def ask(self, frame: FrameType, line: int | None = None) -> bool:
         """The frame's line needs a number's value. True if stand-ins may spare it that."""
         if id(frame.f_globals) in self._scopes:
             return False
         lines = {step.positions.lineno for step, _ in _sites(frame.f_code, frame.f_globals) if step.positions}
-        if frame.f_lineno in lines:
+        if is_wanted := (line or frame.f_lineno) in lines:
             self._wanted[id(frame.f_globals)] = frame.f_globals
-        return frame.f_lineno in lines
+        return is_wanted
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:

@@ -24,6 +24,7 @@ from exporter.ir import Inexpressible, Origin
 from . import later_calls
 from .captured import Captured
 from .caught import CatchWatcher, Caught
+from .devices import has_autograd
 from .digests import Digests
 from .dynamic_sizes import Sizes
 from .grown_tables import is_only_a_cache
@@ -159,6 +160,8 @@ class _Tracer:
             with _quiet_loggers(), torch.inference_mode(False):
                 session = Session(self.call, self.sizes, decisions, sys._getframe(), watcher)
                 paths = session.state.paths
+                if self.kind != "forward" and not has_autograd(torch.device(session.recorder.device)):
+                    raise UsageError("the gradients of a model on CUDA need a build of PyTorch with CUDA")
                 try:
                     results, outcome = self._run(session, start, watcher)
                 finally:
@@ -167,6 +170,8 @@ class _Tracer:
                 _refuse_invalid_calls(session, traced=True)
             captured = session.finish(self.kind, results)
         except (Exception, SystemExit) as error:
+            if isinstance(error, TypeError) and "Sym" in str(error):  # A function of C has refused a number.
+                self.call.symbolic_calls.ask_where(error)
             if decisions.has_stopped or self.call.symbolic_calls.are_wanted:
                 raise ReadsData from error
             for caught in watcher.caught():

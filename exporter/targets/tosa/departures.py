@@ -11,6 +11,16 @@ SMALL_TANH = ExactnessRule(
     "`tanh` near zero has few correct digits",
     needs={"tosa": ["tosa.mul", "tosa.add", "tosa.sub", "tosa.greater", "tosa.select"]},
 )
+NESTED_BRANCHES = for_iree(
+    "nested-branches",
+    "IREE cannot compile a `tosa.cond_if` inside another.",
+    "Both arms of the outer branch, and `tosa.select`, unless an arm holds a loop.",
+    "IREE cannot compile a branch inside a branch",
+    needs={"tosa": ["tosa.select"]},
+    reproducer=Reproducer(
+        "tosa", "lambda x: x if x.sum() > 0 else x.exp() if x.max() > 0 else -x", "torch.randn(3)"
+    ),
+)
 INFINITE_EXTREMES = for_iree(
     "infinite-extremes",
     "IREE starts a maximum, a minimum or a max pool from the most extreme finite number.",

@@ -15,7 +15,7 @@ from exporter.passes.folding import splat_of
 from exporter.targets.mlir import RuleTable
 from exporter.targets.rules import Condition
 
-from .departures import INFINITE_EXTREMES, SMALL_TANH
+from .departures import INFINITE_EXTREMES, NESTED_BRANCHES, SMALL_TANH
 from .emitter import Emitter, Tensor
 
 # The limits of level 8K.
@@ -244,7 +244,12 @@ def _region(e: Emitter, region: mlir.Region, graph: ir.Graph, passed_on: int | N
         e.builder.operation("tosa.yield", [], Emitter(e.builder, e.rules).graph(graph, arguments))
 
 
-@RULES("cond", dtypes=DTYPES, when=_fits_a_region)
+def _stays_a_branch(node: Node) -> bool:
+    inner = {other.op.name for region in node.regions for other in region.walk() if other.regions}
+    return _fits_a_region(node) and not (inner == {"cond"} and NESTED_BRANCHES.applies())
+
+
+@RULES("cond", dtypes=DTYPES, when=_stays_a_branch)
 def _cond(e: Emitter, node: Node, *operands: Tensor, then: ir.Graph, otherwise: ir.Graph) -> list[Tensor]:
     types = [e.builder.type_of(value) for value in node.outputs]
     operation = e.builder.operation("tosa.cond_if", types, [*map(e.value, operands)], regions=2)
