@@ -24,6 +24,7 @@ from exporter.frontend import lowering, torch_private
 from exporter.frontend.capture import Captured, Slot
 from exporter.frontend.capture.dynamic_sizes import Axis, corners
 from exporter.frontend.capture.size_paths import first_difference, path_at, pinned_with, spelled
+from exporter.frontend.lowering.symbols import Symbols
 from exporter.frontend.tensors import to_array
 from exporter.ir.sizes import Guard, Symbol, substitute
 from exporter.passes.checks import drop_checks
@@ -102,6 +103,8 @@ def _rules_out_one(guard: Guard) -> bool:
     match guard:
         case ["ne", _, 1] | ["ne", 1, _] | ["not", ["eq", _, 1]] | ["lt", 1, _] | ["le", 2, _]:
             return True
+        case ["lt", int(stride), ["mul", factor, *_]] | ["ne", ["mul", factor, *_], int(stride)]:
+            return bool(stride == factor)
         case ["or", first, *_]:  # A guard of one path.
             return _rules_out_one(first)
     return False
@@ -129,7 +132,7 @@ class _Trial:
                 return
             try:
                 self.compare(point)
-            except _Differs:  # Only the guard that the most sizes fail is known to be to blame.
+            except _Differs:
                 tried += [
                     guard for guard in self._soft if not expressions.holds(guard, self._example | point)
                 ]
@@ -164,11 +167,12 @@ class _Trial:
             raise _Differs(f"the model takes another path{f' at {place}' if place.file else ''}")
         _compare_results(captured, graph, other, other_graph, sizes)
         fixed = [["eq", axis.name, axis.example] for axis in other.sizes.fixed_axes() if axis.name in sizes]
-        extra = [guard for guard in other_graph.scope.guards if guard not in graph.scope.guards]
+        symbols = Symbols(other.sizes)
+        extra = [guard for guard in map(symbols.stated, other.sizes.conditions) if guard is not None]
         if not all(expressions.symbols_in(guard) <= sizes.keys() for guard in extra):
             raise _Differs("tracing finds different constraints between the dynamic sizes")
         self.needless += [guard for guard in self._soft if not expressions.holds(guard, sizes)]
-        return fixed + [guard for guard in extra if not _rules_out_one(guard)]
+        return fixed + [guard for guard in extra if guard not in graph.scope.guards]
 
 
 def _argument(slot: Slot, value: ir.Value, sizes: Mapping[str, int]) -> np.ndarray:

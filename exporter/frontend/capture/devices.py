@@ -17,8 +17,8 @@ def stand_in_device(tensor: torch.Tensor) -> torch.device:
 
 
 def has_autograd(device: torch.device) -> bool:
-    """Autograd aborts the process on a fake CUDA tensor, if PyTorch was built without CUDA."""
-    return device.type != "cuda" or torch.backends.cuda.is_built()
+    """Even on fake CUDA tensors, autograd needs a GPU. Without one, it may abort the process."""
+    return device.type != "cuda" or torch.cuda.is_available()
 
 
 def accelerator_of(tensors: Iterable[torch.Tensor]) -> str | None:

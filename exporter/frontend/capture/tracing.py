@@ -161,7 +161,9 @@ class _Tracer:
                 session = Session(self.call, self.sizes, decisions, sys._getframe(), watcher)
                 paths = session.state.paths
                 if self.kind != "forward" and not has_autograd(torch.device(session.recorder.device)):
-                    raise UsageError("the gradients of a model on CUDA need a build of PyTorch with CUDA")
+                    raise UsageError(
+                        "the gradients of a model on CUDA can be exported only where there is a GPU"
+                    )
                 try:
                     results, outcome = self._run(session, start, watcher)
                 finally:

@@ -178,14 +178,10 @@ def test_a_model_on_cuda_keeps_its_device_and_its_autocast():
     assert list(program.artifact.missing_weights) == ["weight"]
 
 
-@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="a CPU build has no autograd for fake CUDA")
-def test_gradients_on_cuda_are_portable_operators():
-    def rest(y):
-        y = F.dropout(F.batch_norm(y, None, None, training=True))[None, None]
-        return y if y.sum() > 0 else F.scaled_dot_product_attention(y, y, y)
-
-    program = exporter.export_gradients(*on_fake_cuda(rest))
-    assert [spec.dtype for spec in program.manifest.outputs][:2] == ["float16", "float32"]
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
+def test_gradients_on_cuda_need_a_gpu():
+    with pytest.raises(exporter.UsageError, match="only where there is a GPU"):
+        exporter.export_gradients(*on_fake_cuda(torch.tanh))
 
 
 class Counting(nn.Module):
