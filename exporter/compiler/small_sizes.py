@@ -123,22 +123,19 @@ class _Trial:
         self.needless: list[Guard] = []
 
     def try_inner_sizes_of_one(self, axes: Sequence[Axis]) -> None:
-        tried: list[Guard] = []
         for _ in range(_MOST_INNER_POINTS):
-            left = (guard for guard in self._soft if guard not in self.needless and guard not in tried)
-            if (
-                point := next(filter(None, (self._point_against(guard, axes) for guard in left)), None)
-            ) is None:
+            left = [guard for guard in self._soft if guard not in (*self.needless, *self._hard)]
+            points = [(point, guard) for guard in left if (point := self._point_against(guard, axes))]
+            if not points:
                 return
+            point, guard = max(points, key=lambda pair: sum(pair[0].values()))
             try:
                 self.compare(point)
             except _Differs:
-                tried += [
-                    guard for guard in self._soft if not expressions.holds(guard, self._example | point)
-                ]
+                self._hard.append(guard)
 
     def _point_against(self, guard: Guard, axes: Sequence[Axis]) -> dict[str, int] | None:
-        """The least sizes that fail the guard, and pass those that are no matter of a size of 1."""
+        """The largest sizes that fail the guard, and pass those that are no matter of a size of 1."""
         moved = [axis for axis in axes if axis.name in expressions.symbols_in(guard)]
         values = np.arange(max(2, *(axis.low for axis in moved)), max(axis.example for axis in moved))
         for group in (*([axis] for axis in moved), moved):
@@ -147,7 +144,7 @@ class _Trial:
             for other in self._hard:
                 is_found = is_found & evaluate_over(other, sizes).astype(bool)
             if len(found := values[np.broadcast_to(is_found, values.shape)]):
-                return {axis.name: int(found[0]) for axis in group}
+                return {axis.name: int(found[-1]) for axis in group}
         return None
 
     def compare(self, corner: Mapping[str, int]) -> list[Guard]:

@@ -156,6 +156,13 @@ def new_size_symbol(shape_env: Any, name: str, example: int) -> Any:
     return shape_env.create_symintnode(symbol, hint=example, source=source)
 
 
+def new_data_size(shape_env: Any) -> Any:
+    with shape_env.ignore_fresh_unbacked_symbols():
+        size = shape_env.create_unbacked_symint()
+    symbolic_shapes.constrain_range(size, min=0)
+    return size
+
+
 def depends_on_data(symbol: sympy.Symbol) -> bool:
     return symbol_is_type(symbol, (SymT.UNBACKED_INT, SymT.UNBACKED_FLOAT))
 

@@ -6,7 +6,7 @@ from .graph import OPS, Attribute, Graph, Node, Op, Operand, Origin, Value, as_v
 from .interpreter import evaluate, interpret
 from .ops.approximations import approximate, polynomial
 from .ops.checks import axis_of, replaced
-from .ops.control import cond, custom_call, for_loop, inline, while_loop
+from .ops.control import cond, cond_of_any_sizes, custom_call, for_loop, inline, while_loop
 from .ops.counts import nonzero, packed_positions, resize_axis, size_from
 from .ops.edges import pad_edges
 from .ops.elementwise import (
@@ -191,6 +191,7 @@ __all__ = [
     "clamp_slice",
     "concat",
     "cond",
+    "cond_of_any_sizes",
     "constant",
     "conv",
     "conv_transpose",

@@ -82,8 +82,17 @@ def _split(tensors: Sequence[Tensor], *counts: int) -> list[Tensors]:
     return [list(tensors[start:end]) for start, end in itertools.pairwise(ends)]
 
 
+def _is_same(one: Any, other: Any) -> bool:
+    """Sizes that are equal in the example get a guard, and those that depend on data must be known to be."""
+    return bool(torch.fx.experimental.symbolic_shapes.guard_or_false(one == other))
+
+
+def _have_one_type(one: Tensor, other: Tensor) -> bool:
+    return (one.dtype, one.dim()) == (other.dtype, other.dim()) and all(map(_is_same, one.shape, other.shape))
+
+
 def _require_same(ours: Sequence[Tensor], theirs: Sequence[Tensor], what: str) -> None:
-    if types_of(ours) != types_of(theirs):
+    if len(ours) != len(theirs) or not all(map(_have_one_type, ours, theirs)):
         one, other = (
             ", ".join(f"{tensor.dtype}{list(tensor.shape)}" for tensor in side) for side in (ours, theirs)
         )
@@ -100,6 +109,7 @@ class ControlFlow(torch.overrides.TorchFunctionMode):
     def __init__(self, recorder: Recorder, draws_numbers: Callable[[Region], bool]) -> None:
         super().__init__()
         self._tracer = StepTracer(recorder)
+        self._shape_env = recorder.fake_mode.shape_env
         self._draws_numbers = draws_numbers
         self._handlers: dict[str, Callable[..., Any]] = {
             "cond": self._cond,
@@ -143,7 +153,7 @@ class ControlFlow(torch.overrides.TorchFunctionMode):
         )
         if trees[0].form != trees[1].form:
             raise Inexpressible("the branches of torch.cond must return the same structure")
-        _require_same(first.results, second.results, "the results of the branches of torch.cond")
+        like = [self._either(*pair) for pair in zip(first.results, second.results, strict=True)]
         sources = list({id(source): source for source in (*first.sources, *second.sources)}.values())
 
         def pull_branch(step: Step, cotangents: Tensors) -> Tensors:
@@ -156,16 +166,29 @@ class ControlFlow(torch.overrides.TorchFunctionMode):
             ]
 
         def pull(cotangents: Tensors) -> Tensors:
+            what = "for a gradient, the results of two branches"
+            _require_same(differentiable(first.results), differentiable(second.results), what)
             branches = [
                 self._region(lambda *given, step=step: pull_branch(step, list(given)), types_of(cotangents))
                 for step in (first, second)
             ]
             return self._tracer.emit(regions.cond, [flag, *branches, cotangents], types_of(sources))
 
-        results = self._tracer.emit(
-            regions.cond, [flag, first.region, second.region, []], types_of(first.results)
-        )
+        results = self._tracer.emit(regions.cond, [flag, first.region, second.region, []], like)
         return trees[0].unflatten(_with_gradient(results, pull, sources))
+
+    def _either(self, one: Tensor, other: Tensor) -> tuple[Any, torch.dtype]:
+        """The type of a branch's result. Where the arms differ in a size, it depends on data."""
+        if (one.dtype, one.dim()) != (other.dtype, other.dim()):
+            found = " and ".join(f"{tensor.dtype}{list(tensor.shape)}" for tensor in (one, other))
+            raise Inexpressible(
+                f"the results of two branches must have the same dtypes and ranks, not {found}"
+            )
+        pairs = zip(one.shape, other.shape, strict=True)
+        return [
+            size if _is_same(size, own) else torch_private.new_data_size(self._shape_env)
+            for size, own in pairs
+        ], one.dtype
 
     def _repeat(self, test: Callable[..., Tensor], body: Callable[..., Tensors], carried: Tensors) -> Tensors:
         like = types_of(carried)

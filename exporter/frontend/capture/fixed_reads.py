@@ -15,6 +15,7 @@ from exporter.frontend import torch_private
 from exporter.frontend.raising import require
 from exporter.ir import Inexpressible
 
+from .captured import Slot
 from .example_values import ExampleValues, Source
 
 if TYPE_CHECKING:
@@ -37,12 +38,15 @@ class FixedReads:
         self._session = session
         self.examples = ExampleValues(session)
         self._lent: list[_Lent] = []
-        self._fixed_weights: set[str] = set()
+        self.weights: list[Slot] = []  # Those whose values Python has got.
 
     def constant(self, node: fx.Node) -> Any:
-        """The number in a tensor that depends on no input, or else None."""
-        if self.examples.source(node) is not Source.NOTHING:
+        """The number in a tensor that is the same in every call, or else None."""
+        if (source := self.examples.source(node)) is Source.WEIGHTS:
+            self._session.call.reads_weights = True
+        if source > (Source.WEIGHTS if self._session.call.fixes_weights else Source.NOTHING):
             return None
+        self.weights += self.examples.weights_under(node) if source else []
         value = self.examples.value(node)
         with torch_private.outside_the_trace():
             return value.item()
@@ -52,14 +56,14 @@ class FixedReads:
         definers = self.examples.definers(expr)
         if len(definers) < len(expr.free_symbols) or self.examples.source(*definers) > Source.WEIGHTS:
             return None
-        self._fix_weights(*definers)
+        self.weights += self.examples.weights_under(*definers)
         return self.examples.number(expr)
 
     def array(self, tensor: Tensor, how: str) -> np.ndarray:
         node = self._session.node_of(tensor)
         if self.examples.source(node) > Source.WEIGHTS:
             raise Inexpressible(f"{how} takes the computation out of PyTorch")
-        self._fix_weights(node)
+        self.weights += self.examples.weights_under(node)
         value = self.examples.value(node)
         with torch_private.outside_the_trace():
             array = value.clone().requires_grad_(tensor.requires_grad).numpy()
@@ -78,20 +82,16 @@ class FixedReads:
         self._lent.append(_Lent(tensor, self._session.node_of(tensor), array, array.copy(), -1))
         return tensor
 
-    def _fix_weights(self, *nodes: fx.Node) -> None:
+    def require_same_weights(self) -> None:
         """The caller may replace a weight, which the program must then refuse."""
-        for slot in self.examples.weights_under(*nodes):
-            if slot.name not in self._fixed_weights:
-                self._fixed_weights.add(slot.name)
-                now, then = (
-                    torch_private.to_functional(slot.fake),
-                    torch_private.lifted(self.examples.value(slot.node)),
-                )
-                message = f"{slot.name} is not what it was at export, when Python read its values"
-                require((now == then) | ((now != now) & (then != then)), message)
+        for slot in {slot.name: slot for slot in self.weights}.values():
+            now = torch_private.to_functional(slot.fake)
+            then = torch_private.lifted(self.examples.value(slot.node))
+            message = f"{slot.name} is not what it was at export, when Python read its values"
+            require((now == then) | (now.isnan() & then.isnan()), message)
 
     def refuse_changes(self, updated: set[str]) -> None:
-        if both := self._fixed_weights & updated:
+        if both := updated.intersection(slot.name for slot in self.weights):
             raise Inexpressible(f"Python reads the values of {min(both)}, which changes from call to call")
         for lent in self._lent:
             is_written = not np.array_equal(

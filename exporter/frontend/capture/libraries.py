@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
+from exporter._support.attributes import replaced
 from exporter.frontend import torch_private
 from exporter.frontend.extensions import USER_RULES
 
@@ -25,3 +31,23 @@ def library_stand_in(function: Any) -> Callable[..., Any] | None:
         return None
     stand_in = _STAND_INS.get(str(function).removesuffix(".default"))
     return None if stand_in and getattr(function, "default", function) in USER_RULES else stand_in
+
+
+@contextlib.contextmanager
+def tracing_libraries() -> Iterator[None]:
+    """Replaces the functions that no mode of torch gets to see in time."""
+    attention = torch.nn.functional.scaled_dot_product_attention
+
+    def with_plain_flags(*args: Any, **kwargs: Any) -> Any:
+        """`length > 1 and ...` may leave a symbolic bool, which the argument parser refuses."""
+        flags = {key: bool(value) for key, value in kwargs.items() if isinstance(value, torch.SymBool)}
+        return attention(*args, **kwargs | flags)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(
+            replaced(torch.nn.functional, attention.__name__, functools.wraps(attention)(with_plain_flags))
+        )
+        # This chooses among three ways by the number of boxes, which depends on data.
+        for module in filter(None, map(sys.modules.get, ("torchvision.ops", "torchvision.ops.boxes"))):
+            stack.enter_context(replaced(module, "batched_nms", vision.batched_nms))
+        yield

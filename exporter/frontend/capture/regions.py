@@ -24,12 +24,14 @@ def mutates(node: fx.Node) -> bool:
 
 def defines_symbols(node: fx.Node) -> bool:
     result = node.meta.get("val")
-    if torch.Tag.dynamic_output_shape not in getattr(node.target, "tags", ()):
+    is_foreign = getattr(node.target, "namespace", "aten") != "aten" or isinstance(node.target, Control)
+    if not is_foreign and torch.Tag.dynamic_output_shape not in getattr(node.target, "tags", ()):
         return isinstance(result, SYMBOLIC)
     results = result if isinstance(result, (list, tuple)) else [result]
     return any(
         isinstance(size, torch.SymInt) and size.node.hint is None
         for result in results
+        if isinstance(result, torch.Tensor)
         for size in result.shape
     )
 

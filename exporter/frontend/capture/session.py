@@ -36,6 +36,7 @@ from .fixed_reads import FixedReads
 from .jagged import tracing_jagged
 from .kernels import COMPOSITES
 from .layout_guards import LayoutGuards
+from .libraries import tracing_libraries
 from .module_state import ModuleState, Place
 from .origins import OriginTracker
 from .own_float64 import OwnFloat64, holds_float64
@@ -66,6 +67,9 @@ class Call:
     # Does on real tensors all that is traced, where that is more than the model's call.
     run_in_eager: Callable[[], object] | None = None
     assume_example_path: bool = False
+    # Gives Python every number that only weights decide, which then must not change.
+    fixes_weights: bool = False
+    reads_weights: bool = False  # Whether a trace has met such a number.
     symbolic_calls: SymbolicCalls = field(default_factory=SymbolicCalls)
 
 
@@ -260,6 +264,7 @@ class Session:
             replaced(torch, "from_numpy", self.reads.from_numpy),
             tracing_on(self.accelerator),
             tracing_jagged(),
+            tracing_libraries(),
             tracing_scripts(),
             self.fake_mode,
             torch_private.tracing_context(),
@@ -310,6 +315,7 @@ class Session:
 
     def add_updates(self) -> None:
         """Make an output of each input that was written to or replaced."""
+        self.reads.require_same_weights()
         self._finals = self._rebound_state()
         rebound = self.rebound | self._finals | self._rebound_arguments()
         if SEED_NAME in self.inputs and self._uses_draws(rebound):

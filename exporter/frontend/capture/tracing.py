@@ -87,9 +87,14 @@ def _capture_at(kind: str, call: Call, body: Body, sizes: Sizes) -> Captured:
         try:
             with call.symbolic_calls.installed(), state_before(call) as state:
                 captured = _Tracer(kind, call, body, sizes, state).capture()
-        except (ExportError, ReadsData):
-            if not call.symbolic_calls.are_wanted:
+        except (ExportError, ReadsData) as error:
+            if call.symbolic_calls.are_wanted:
+                continue
+            if not (isinstance(error, UnsupportedError) and call.reads_weights) or call.fixes_weights:
                 raise
+            with contextlib.suppress(ExportError):  # Some models keep their strides and paddings in buffers.
+                return _capture_at(kind, dataclasses.replace(call, fixes_weights=True), body, sizes)
+            raise
         if not call.symbolic_calls.are_wanted:
             return captured
 

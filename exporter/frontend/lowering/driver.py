@@ -36,7 +36,7 @@ from .registry import COMPLEX_RULES, FALLBACK_RULES, PARTWISE, RULES, Rule
 from .size_paths import SizePaths
 from .stated_checks import require_stated_checks
 from .symbols import Symbols
-from .unknown_sizes import cotangent_type, fitted_cotangent, refuse_hidden_assumptions
+from .unknown_sizes import checking_own_assumptions, cotangent_type, fitted_cotangent
 
 _ADVICE = "Replace these operators in the model, or give each a rule with exporter.register_decomposition."
 _DEEPEST_DECOMPOSITION = 64
@@ -91,7 +91,6 @@ def _lower_one(captured: Captured) -> Lowered:
     if lowering.refusals:
         raise UnsupportedError.listing(lowering.refusals, _ADVICE)
     lowering.symbols.adopt_guards()
-    refuse_hidden_assumptions(graph)
     return Lowered(graph, values, addressed_layouts(captured, lowering.symbols))
 
 
@@ -102,7 +101,6 @@ def _lower_paths(captured: Captured) -> Lowered:
         graph.outputs = list(paths.results(_add_inputs(graph, captured.inputs, paths.input_type)))
     if refusals := [refusal for lowering in paths.lowerings for refusal in lowering.refusals]:
         raise UnsupportedError.listing(list(dict.fromkeys(refusals)), _ADVICE)
-    refuse_hidden_assumptions(graph)
     return Lowered(graph, {}, {})
 
 
@@ -194,7 +192,7 @@ class Lowering:
         values = ChainMap(dict(zip(region.inputs, arguments, strict=True)), outer)
         origin = ir.cursor().origin
         outer_symbols = self.symbols.known()
-        with self.symbols.local():
+        with self.symbols.local(), checking_own_assumptions(self.symbols.scope):
             self._run_nodes(region.nodes, values)
             self.require_stated_checks(outer_symbols)
         ir.cursor().origin = origin

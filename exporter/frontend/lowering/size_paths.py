@@ -21,6 +21,7 @@ from exporter.ir.sizes import Guard, abbreviated, bounds
 from .pairs import packed, unpacked
 from .promotion import dtype_of
 from .symbols import Symbols
+from .unknown_sizes import checking_own_assumptions
 
 
 class SizePaths:
@@ -110,10 +111,11 @@ class SizePaths:
             if slot.node.graph is path.graph
         }
         traced = len(path.sizes.shape_env.guards)
-        results = lowering.results(values)
+        with checking_own_assumptions(self.scope):
+            results = lowering.results(values)
+            lowering.symbols.adopt_assumptions()
         for guard in path.sizes.shape_env.guards[traced:]:  # A decomposition has added these.
             lowering.symbols.adopt(guard.expr)
-        lowering.symbols.adopt_assumptions()
         self._adopt(number, [guard.expr for guard in path.sizes.shape_env.guards[:traced]])
         if lowering.refusals:
             return [

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from exporter import ir
-from exporter.errors import Refusal, UnsupportedError
 
 from .pairs import Complex
 from .promotion import dtype_of
@@ -35,13 +36,14 @@ def fitted_cotangent(given: Any, shape: ir.Shape, scope: ir.Scope) -> Any:
     return Complex(*parts) if isinstance(given, Complex) else parts[0]
 
 
-def refuse_hidden_assumptions(graph: ir.Graph) -> None:
-    """A caller checks the assumptions, and cannot be told a size from inside a branch or a loop."""
-    assumed = graph.scope.assumed_symbols()
-    inner = (node for outer in graph.nodes for region in outer.regions for node in region.walk())
-    reason = "a data-dependent size inside a branch or a loop cannot be checked at run time"
-    if found := [node.origin for node in inner if str(node.attrs.get("defines")) in assumed]:
-        refusals = [Refusal(origin.aten, reason, str(origin)) for origin in found]
-        raise UnsupportedError.listing(
-            refusals, "Move these operators out of the branch or loop, or use torch.where."
-        )
+@contextlib.contextmanager
+def checking_own_assumptions(scope: ir.Scope) -> Iterator[None]:
+    """Around the body of a region. A caller cannot be told a size from inside it, so the region checks that."""
+    outer, known = set(scope.symbols), len(scope.assumptions)
+    yield
+    for assumption in scope.assumptions[known:]:
+        comparison, *sides = assumption
+        if any(ir.sizes.symbols_of(side) - outer for side in sides):
+            scope.assumptions.remove(assumption)
+            holds = getattr(ir, comparison)(*(ir.constant(side, ir.DType.I64) for side in sides))
+            ir.require(holds, "a size that depends on data does not fit its use")

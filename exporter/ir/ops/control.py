@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ..errors import Inexpressible
-from ..graph import Graph, Op, Value, as_values, build
+from ..graph import Graph, Op, Value, as_values, build, building, cursor
 from ..interpreter import interpret
-from ..sizes import Size, SymSize
+from ..sizes import Size, SymSize, bounds, example, smax, substitute, symbols_of
 from ..traits import Trait
 from ..types import DType, TensorType
 from .checks import require, same_type
+from .counts import resize_axis, size_from
 from .elementwise import select
 from .shape import constant
 
@@ -168,6 +169,46 @@ def cond(
     types = [value.type for value in operands]
     first, second = build(then, types), build(otherwise, types)
     return COND(flag, *operands, *_close(first, second), then=first, otherwise=second)
+
+
+def cond_of_any_sizes(
+    flag: Value,
+    then: Callable[..., Sequence[Value]],
+    otherwise: Callable[..., Sequence[Value]],
+    operands: Sequence[Value] = (),
+) -> list[Value]:
+    """`cond`, where a result's size may differ between the arms. Each pads to the most that either gives."""
+    scope, types = cursor().graph.scope, [value.type for value in operands]
+    outer = set(scope.symbols)
+    arms = build(then, types), build(otherwise, types)
+
+    def most(size: Size) -> Size:
+        while inner := symbols_of(size) - outer:
+            highs = {name: scope.symbols[name].high for name in inner}
+            if None in highs.values() or bounds(substitute(size, dict.fromkeys(inner, 0)) - size)[1] > 0:
+                raise Inexpressible("a branch gives a result whose size depends on data, and has no bound")
+            size = substitute(size, highs)  # type: ignore[arg-type]
+        return size
+
+    uneven = {
+        (place, axis): smax(most(one), most(other))
+        for place, values in enumerate(zip(*(arm.outputs for arm in arms), strict=True))
+        for axis, (one, other) in enumerate(zip(*(value.shape for value in values), strict=True))
+        if one != other and (example(one - other) != 0 or symbols_of(one - other) - outer)
+    }
+    for arm in arms:
+        with building(arm):
+            arm.outputs = [
+                *arm.outputs,
+                *(constant(arm.outputs[place].shape[axis], DType.I64) for place, axis in uneven),
+            ]
+            for (place, axis), size in uneven.items():
+                arm.outputs[place] = resize_axis(arm.outputs[place], axis, size)
+    results = list(COND(flag, *operands, *_close(*arms), then=arms[0], otherwise=arms[1]))
+    counts = results[len(results) - len(uneven) :]
+    for ((place, axis), size), count in zip(uneven.items(), counts, strict=True):
+        results[place] = resize_axis(results[place], axis, size_from(count, size))
+    return results[: len(results) - len(uneven)]
 
 
 def while_loop(

@@ -107,9 +107,16 @@ def is_bound_to_raise(code: CodeType, offset: int) -> bool:
     return False
 
 
+def loop_after(code: CodeType, offset: int) -> Span | None:
+    """The `for` loop that starts with the iterator which the instruction at this offset makes."""
+    iterator, start = _instructions(code)[_index(code, offset) :][:2]
+    loops = (loop for loop in for_loops(code) if loop.first == start.offset)
+    return next(loops, None) if iterator.opname == "GET_ITER" else None
+
+
 def loop_over_result(code: CodeType, offset: int) -> Span | None:
     """The `for` loop that iterates over the result of the call at this offset."""
-    following = (step for step in _instructions(code)[_index(code, offset) + 1 :] if step.opname != "CALL")
-    iterator, start = next(following), next(following, None)
-    loops = (loop for loop in for_loops(code) if start and loop.first == start.offset)
-    return next(loops, None) if iterator.opname == "GET_ITER" else None
+    following = next(
+        step for step in _instructions(code)[_index(code, offset) + 1 :] if step.opname != "CALL"
+    )
+    return loop_after(code, following.offset) if following.opname == "GET_ITER" else None

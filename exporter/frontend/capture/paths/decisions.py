@@ -24,7 +24,7 @@ from exporter.frontend.source_files import is_model_code
 from exporter.ir import Inexpressible
 
 from .continuation import Turns, is_followed
-from .ranges import TURNS
+from .ranges import TURNS, data_rows
 
 if TYPE_CHECKING:
     from exporter.frontend.capture.session import Session
@@ -53,7 +53,7 @@ class Decisions:
         shape_env.on_unknown, shape_env.on_guard = self._on_unknown, self._on_guard
         session.recorder.known_number = self._known_number
         token = TURNS.set(self.turns)
-        as_bool, as_index = Tensor.__bool__, Tensor.__index__
+        as_bool, as_index, as_rows = Tensor.__bool__, Tensor.__index__, Tensor.__iter__
 
         def __bool__(tensor: Tensor) -> bool:
             is_ours = (
@@ -67,8 +67,16 @@ class Decisions:
             )
             return tensor.long().item().__index__() if is_whole else as_index(tensor)
 
+        def __iter__(tensor: Tensor) -> Iterator[Tensor]:
+            rows = data_rows(tensor, sys._getframe(1)) if torch_private.is_functional(tensor) else None
+            return rows or as_rows(tensor)
+
         try:
-            with replaced(Tensor, "__bool__", __bool__), replaced(Tensor, "__index__", __index__):
+            with (
+                replaced(Tensor, "__iter__", __iter__),
+                replaced(Tensor, "__bool__", __bool__),
+                replaced(Tensor, "__index__", __index__),
+            ):
                 yield
         finally:
             TURNS.reset(token)

@@ -19,10 +19,9 @@ def join(flag: Step, origin: Origin, otherwise: Block, then: Block) -> Block:
     shared = _alike_at_the_end(*(arm.steps for arm in arms))
     while True:
         tails = [Block(arm.steps[len(arm.steps) - shared :], arm.results) for arm in arms]
-        if (excess := _unshareable(*tails)) == 0:
+        # With nothing shared, only the results remain. Those may differ in their sizes.
+        if not shared or (excess := _unshareable(*tails)) == 0:
             break
-        if not shared:
-            raise Inexpressible("the paths of this branch give results of different shapes or dtypes")
         shared -= min(excess, shared)
     pairs = _differences(*tails)
     heads = [arm.steps[: len(arm.steps) - shared] for arm in arms]
@@ -55,7 +54,7 @@ def _with_results(block: Block, other: Block, keys: Sequence[Hashable]) -> Block
         if key[0] is Role.GOES_ON:
             return FALSE
         fillers.append(other.results[key].of_its_type(Kind.FILLER))
-        if set(fillers[-1].sizes).intersection(other.walk()):
+        if fillers[-1].form.type is None or set(fillers[-1].sizes).intersection(other.walk()):
             raise Inexpressible("a loop with several exits gives a result whose size depends on data")
         return fillers[-1]
 
@@ -129,7 +128,10 @@ def loop_with_exits(origin: Origin, carried: list[Step], turn: Block, name: Hash
     """A loop that holds all that follows its exits, and carries the results out of its last turn."""
     own = [(Role.GOES_ON, name), *((Role.NEXT, name, place) for place in range(len(carried)))]
     others = [key for key in turn.results if key not in own]
-    if any(set(turn.results[key].sizes).intersection(turn.walk()) for key in others):
+    if any(
+        turn.results[key].form.type is None or set(turn.results[key].sizes).intersection(turn.walk())
+        for key in others
+    ):
         raise Inexpressible("a loop with several exits gives a result whose size depends on data")
     is_invariant = {key: turn.results[key] not in {*turn.walk(), *carried} for key in others}
     leaving = [key for key in others if not is_invariant[key]]

@@ -158,4 +158,10 @@ def branch(flag: Step, origin: Origin, arms: list[list[Step]], pairs: list[tuple
     """The branch, followed by a result for each pair of values. The arm for false comes first."""
     blocks = (Block(arms[side], dict(enumerate(pair[side] for pair in pairs))) for side in (0, 1))
     step = Step(Form.of(Kind.BRANCH, None, origin=origin), (flag,), tuple(blocks))
-    return [step, *(pair[0].of_its_type(Kind.RESULT, place, step) for place, pair in enumerate(pairs))]
+    results = (
+        one.of_its_type(Kind.RESULT, place, step)
+        if one.has_type_of(other)
+        else Step(Form.of(Kind.RESULT, place), (step,))
+        for place, (one, other) in enumerate(pairs)
+    )
+    return [step, *results]

@@ -1,10 +1,11 @@
-"""`range` with a bound that depends on data."""
+"""`for` loops whose number of turns depends on data: over a `range`, or over a tensor's rows."""
 
 from __future__ import annotations
 
 import contextvars
 import sys
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -35,13 +36,26 @@ def data_range(*bounds: Any) -> Any:
         return range(*bounds)
     TURNS.get().counted_in_graph.add((frame, loop.first))
     start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-    return _count(
-        *(torch.scalar_tensor(bound, dtype=torch.int64) for bound in (start, stop)), range(0, 0, step).step
-    )
+    first, last = (torch.scalar_tensor(bound, dtype=torch.int64) for bound in (start, stop))
+    return (count.item() for count in _count(first, last, range(0, 0, step).step))
 
 
-def _count(start: Tensor, stop: Tensor, step: int) -> Iterator[Any]:
+def _count(start: Tensor, stop: Tensor, step: int) -> Iterator[Tensor]:
     count = start + stop * 0  # A count of constants alone would be worked out at export time.
     while count < stop if step > 0 else count > stop:
-        yield count.item()
+        yield count
         count = count + step
+
+
+def data_rows(tensor: Tensor, frame: FrameType) -> Iterator[Tensor] | None:
+    """The rows of a tensor whose length depends on data, if the frame's `for` loop is about to take them."""
+    loop = (
+        bytecode.loop_after(frame.f_code, frame.f_lasti)
+        if tensor.dim() and _is_data(tensor.shape[0])
+        else None
+    )
+    if loop is None:
+        return None
+    TURNS.get().counted_in_graph.add((frame, loop.first))
+    start, stop = (torch.scalar_tensor(bound, dtype=torch.int64) for bound in (0, tensor.shape[0]))
+    return (tensor.index_select(0, row[None]).squeeze(0) for row in _count(start, stop, 1))

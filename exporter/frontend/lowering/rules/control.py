@@ -48,7 +48,9 @@ def call(region: Region, operands: Sequence[Any], *, site: Site) -> Any:
 
 @rule(regions.cond)
 def cond(flag: Any, then: Region, otherwise: Region, operands: Sequence[Any], *, site: Site) -> Any:
-    stored = ir.cond(_flag(flag), _function(then, site), _function(otherwise, site), _stored(operands))
+    stored = ir.cond_of_any_sizes(
+        _flag(flag), _function(then, site), _function(otherwise, site), _stored(operands)
+    )
     return _results(stored, site)
 
 

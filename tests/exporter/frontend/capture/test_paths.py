@@ -178,7 +178,15 @@ def range_of_data(m, x):
     return x
 
 
+def rows_of_a_selection(m, x):
+    total = torch.zeros(3)
+    for (column,) in (x[0] > 0).nonzero():
+        total = total.tanh() + m.layers[0](x)[0] * x[1, column]
+    return total
+
+
 STYLES = [
+    rows_of_a_selection,
     flag_for_later, counted_branches, alias_of_a_residual, on_the_value_stack, early_exit, writes_in_one_arm,
     own_gradients, root_in_one_arm, python_numbers, chosen_layer, halving, counting_in_python,
     counting_in_a_tensor, bounded_by_a_for, branch_and_break, nested_loops, range_of_data, caught_error,
@@ -189,6 +197,16 @@ STYLES = [
 @pytest.mark.parametrize("style", STYLES)
 def test_every_path_agrees_with_eager(style, export):
     agrees(Wrapped(style).eval(), export)
+
+
+@pytest.mark.parametrize("target", ["onnx", "stablehlo"])
+def test_paths_may_give_results_of_different_sizes(target):
+    def kept(m, x):
+        if x.max() < 0.1:
+            return x[0, :0]
+        return m.layers[0](x).flatten() if x.max() > 5 else x[x > 0]
+
+    agrees(Wrapped(kept).eval(), target=target)
 
 
 def clamped_layers(m, x):
