@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4
 
-.PHONY: demo test toolchains test-toolchains test-old-cpu lint docs nightly nightly-matrix nightly-torch nightly-merge constraints
+.PHONY: demo test toolchains test-toolchains test-old-cpu lint docs nightly nightly-matrix nightly-sweeps nightly-torch nightly-merge constraints
 
 demo: $(VENV)/.installed
 	$(BIN)/export-mlir docs/examples/mlp.py -o -
@@ -49,6 +49,14 @@ nightly-torch: $(VENV)/.installed-dev
 nightly-matrix: nightly-torch
 	$(BIN)/mlir-conformance matrix nightly.toml $(REPORT_FLAGS) $(addprefix --targets ,$(TARGETS)) \
 		$(addprefix --shard ,$(SHARD)) $(addprefix --seed ,$(SEED)) $(NIGHTLY_ARGS)
+
+# timm's torchvision chooses its own release of torch, so the sweeps have an environment of their own.
+nightly-sweeps:
+	$(PYTHON) -m venv $(VENV)-sweeps
+	$(VENV)-sweeps/bin/python -m pip install -q -e '.[transformers,timm]' pytest
+	$(VENV)-sweeps/bin/python -m pytest -q tests/exporter/frontend/capture/test_vision_operators.py
+	$(VENV)-sweeps/bin/mlir-conformance models transformers timm --modes forward --out $(OUT)-sweeps \
+		$(addprefix --target ,$(TARGET)) $(addprefix --shard ,$(SHARD))
 
 nightly-merge: $(VENV)/.installed
 	$(BIN)/mlir-conformance merge $(SHARDS) $(REPORT_FLAGS)

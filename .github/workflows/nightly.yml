@@ -42,6 +42,29 @@ jobs:
           cache-dependency-path: constraints.txt
       - run: make test-old-cpu
 
+  sweeps:
+    runs-on: ubuntu-latest
+    timeout-minutes: 120
+    strategy:
+      fail-fast: false
+      matrix:
+        target: [stablehlo, onnx]
+        shard: [1, 2]
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: make nightly-sweeps TARGET=${{ matrix.target }} SHARD=${{ matrix.shard }}/2
+      - if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: sweeps-${{ matrix.target }}-${{ matrix.shard }}
+          path: out/nightly-sweeps
+          overwrite: true
+
   shard:
     needs: seed
     runs-on: ubuntu-latest

@@ -21,7 +21,8 @@ _REST = "export_mlir.other_weights"
 def _checksum_of_rest(weights: Mapping[str, np.ndarray], changed: Collection[str]) -> str:
     checksum = 0
     for name in sorted(weights.keys() - changed):
-        for chunk in (name.encode(), *row_major_chunks(weights[name])):
+        checksum = zlib.crc32(name.encode(), checksum)
+        for chunk in row_major_chunks(weights[name]):
             checksum = zlib.crc32(chunk, checksum)
     return f"{checksum:08x}"
 

@@ -27,8 +27,8 @@ def fast_path_note(calls: Calls) -> str | None:
             for name, one in plain.items():
                 if one.shape != fused[name].shape or not one.allclose(fused[name], _VISIBLE, _VISIBLE, True):
                     return (
-                        f"under torch.no_grad(), eager gives another {name}, since nn.TransformerEncoder's fast path "
-                        "skips padded positions; the program gives what eager gives without that path"
+                        f"under torch.no_grad(), eager gives another {name}, since the fast path of "
+                        "nn.TransformerEncoder skips padded positions; the program does not take that path"
                     )
     return None
 

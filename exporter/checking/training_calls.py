@@ -17,7 +17,7 @@ from exporter.execution.write_back import model_tensors, write_state
 from exporter.frontend import structure
 from exporter.frontend.capture.accumulation import Accumulator, initial_state
 from exporter.frontend.capture.draws import next_seed
-from exporter.frontend.capture.optimizer import STARTED_KEY, parameter_names, rate_name
+from exporter.frontend.capture.optimizer import STARTED_KEY, parameter_names, rate_name, state_name
 from exporter.frontend.capture.training import LOSS_NAME, StepSettings, compute_gradients
 from exporter.frontend.sandbox import Copier
 from exporter.frontend.signatures import LossFunction, Model
@@ -79,6 +79,7 @@ class TrainingCalls(Calls):
             } | start
         self._update_is_exact = False
         self._accumulated: Tensors = {}
+        self._unborn: set[str | None] = set()
         self._gradients_seen: dict[str, Evidence] = {}
         self._perturbed_run: int | None = None
         known = {field.name for field in dataclasses.fields(StepSettings)}
@@ -178,12 +179,11 @@ class TrainingCalls(Calls):
     def run_program(self, compiled: Any, manifest: Manifest) -> Iterator[dict[Key, torch.Tensor]]:
         """Before its first update, eager's optimizer has no state to compare with. Later steps use it."""
         for results in super().run_program(compiled, manifest):
-            if self.settings.accumulate > 1 and self._start is None:
-                own = self.by_manifest_name(self.own_state())
+            if self.settings.accumulate > 1 or manifest.branches:
                 results = {
                     key: x
                     for key, x in results.items()
-                    if key.name in own or not key.name.startswith("optimizer.")
+                    if not (key.name in self._unborn and key.role is Role.UPDATE)
                 }
             yield results
 
@@ -217,25 +217,26 @@ class TrainingCalls(Calls):
             outputs = {name: tensor.detach().clone() for name, tensor in outputs.items()}
             wanted = names if self.settings.gradients else {}
             gradients = {
-                name: parameter.grad.clone()
+                name: torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.clone()
                 for parameter, name in wanted.items()
-                if parameter.grad is not None
+                if parameter.grad is not None or (self.manifest.branches and name in self._differentiated)
             }
         for parameter, name in names.items() if len(self.inputs) == 1 else ():
             if parameter.grad is not None:
                 parameter.grad = self._weighed(name, parameter.grad, copier.wide)
         is_exact = self._update_is_exact or (self.manifest.precision and not copier.wide)
-        after = dict(self._start or {}) if accumulator else {}
+        after = {name: flag for name, flag in (self._start or {}).items() if name.startswith("optimizer.")}
+        after = after if accumulator or self.manifest.branches else {}
         if accumulator is None or accumulator.is_last:
             with contextlib.nullcontext() if is_exact else arithmetic():
                 optimizer.step()
-            after |= {
-                str(name): torch.tensor(True)
-                for name in self._updated
-                if str(name).endswith(f".{STARTED_KEY}")
-            }
+            started = (state_name(name, STARTED_KEY) for each, name in names.items() if each.grad is not None)
+            after |= {name: torch.tensor(True) for name in started if name in self._updated}
         self._accumulated = accumulator.updates if accumulator else {}
         after |= self.by_manifest_name(self.own_state()) | inputs | self._accumulated
+        self._unborn = {
+            name for name in self._updated if str(name).startswith("optimizer.") and name not in after
+        }
         for number, group in enumerate(optimizer.param_groups):
             if rate_name(number) in self._updated:  # The step changes its own learning rate.
                 wide = copier.wide or any(parameter.dtype is torch.float64 for parameter in group["params"])

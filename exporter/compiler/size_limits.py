@@ -12,7 +12,7 @@ from exporter.ir.sizes import Guard
 
 
 def solved(symbols: Sequence[SymbolSpec], guards: list[Guard]) -> tuple[list[SymbolSpec], list[Guard]]:
-    """Each symbol's least and greatest valid size become its range. The guards stay, for the sizes between."""
+    """A symbol's least and greatest valid size become its range. The guards stay, for those between."""
     found = []
     for symbol in symbols:
         if rule := solve(symbol.name, symbol.min, symbol.max, guards):

@@ -172,7 +172,7 @@ Size: TypeAlias = int | SymSize
 Shape: TypeAlias = tuple[Size, ...]
 
 
-class _Abbreviation(sympy.Dummy):  # type: ignore[misc]
+class _Abbreviation(sympy.Dummy):
     """Stands for a long expression, which arithmetic and bounds then need not look into."""
 
     meaning: sympy.Expr

@@ -1,4 +1,4 @@
-"""One recipe that makes any transformers config small. It goes by the settings' names, never by the model's."""
+"""One recipe that makes any transformers config small. It goes by settings' names, never by the model's."""
 
 from __future__ import annotations
 

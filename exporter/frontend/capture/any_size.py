@@ -116,9 +116,9 @@ def _overlap_add(frames: Tensor, hop: int) -> Tensor:
 
 
 def _istft(
-    input: Tensor, n_fft: int, hop_length: int | None = None, win_length: int | None = None, window: Tensor | None = None,
-    center: bool = True, normalized: bool = False, onesided: bool | None = None, length: Any = None,
-    return_complex: bool = False,
+    input: Tensor, n_fft: int, hop_length: int | None = None, win_length: int | None = None,
+    window: Tensor | None = None, center: bool = True, normalized: bool = False, onesided: bool | None = None,
+    length: Any = None, return_complex: bool = False,
 ) -> Tensor:  # fmt: skip
     x, hop, width = input, hop_length or n_fft >> 2, win_length or n_fft
     if not any(isinstance(size, torch.SymInt) for size in (*x.shape, length)):

@@ -49,7 +49,7 @@ def _linear_cross_entropy(*args: Any, options: Any, **kwargs: Any) -> Tensor:
 
 
 def _batch_norm(x: Tensor, mean: Any, variance: Any, *args: Any, momentum: Any, **options: Any) -> Tensor:
-    """With `momentum=None`, a layer's momentum comes from its count of batches. The operator needs a constant."""
+    """With `momentum=None`, the momentum comes from a count of batches. The operator needs a constant."""
     if not isinstance(momentum, torch.SymFloat) or mean is None or not options["training"]:
         constant = momentum if isinstance(momentum, (int, float)) else 0.0
         return functional.batch_norm(x, mean, variance, *args, momentum=constant, **options)

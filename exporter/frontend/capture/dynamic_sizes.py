@@ -305,7 +305,7 @@ def _specs_by_tensor(
     if "tensor" in tree:
         yield tree["tensor"], spec
         return
-    children = dict(tree["items"])
+    children, place = dict(tree["items"]), path or "the arguments"
     if not isinstance(spec, Mapping):
         keys = list(children)
         if "positional" in tree and isinstance(spec, (list, tuple)) and len(spec) == 1:
@@ -313,9 +313,7 @@ def _specs_by_tensor(
             nested = isinstance(spec[0], (list, tuple)) and (len(keys) > 1 or _holds_specs(spec[0]))
             spec = spec[0] if nested and "." in keys[0] else spec
         if not isinstance(spec, (list, tuple)) or len(spec) != len(keys):
-            raise UsageError(
-                f"dynamic_shapes for {path or 'the arguments'} must have one entry for each of {keys}"
-            )
+            raise UsageError(f"dynamic_shapes for {place} must have one entry for each of {keys}")
         spec = dict(zip(keys, spec, strict=True))
     for key, child in spec.items():
         starred = [child_key for child_key in children if str(child_key).startswith(f"{key}.")]
@@ -328,6 +326,4 @@ def _specs_by_tensor(
                 {"items": [(name, children[name]) for name in starred]}, child, tensors, path
             )
         else:
-            raise UsageError(
-                f"dynamic_shapes names {key!r}, but {path or 'the arguments'} are {', '.join(map(str, children))}"
-            )
+            raise UsageError(f"dynamic_shapes names {key!r}, but {place} are {', '.join(map(str, children))}")

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 
 class _Tiles(NamedTuple):
-    """The rows in tiles of one height, each within one expert's run. At most half of the tiles' rows are idle.
+    """The rows in tiles of one height, each within one expert's run. About half of the places are idle.
 
     All shapes follow from the number of rows, so every target can compute only the chosen experts.
     """

@@ -20,8 +20,8 @@ pytree = torch_private.pytree
 
 # These treat each row by itself, like the operators that PyTorch tags as pointwise.
 _ROW_WISE = frozenset((
-    "linear", "layer_norm", "rms_norm", "dropout", "embedding", "gelu", "silu", "leaky_relu", "elu", "softplus",
-    "to", "float", "double", "half", "bfloat16", "contiguous", "detach", "clone", "truediv", "matmul",
+    "linear", "layer_norm", "rms_norm", "dropout", "embedding", "gelu", "silu", "leaky_relu", "elu",
+    "softplus", "to", "float", "double", "half", "bfloat16", "contiguous", "detach", "clone", "matmul",
 ))  # fmt: skip
 _REDUCTIONS = {"sum": "sum", "mean": "sum", "amax": "amax", "amin": "amin"}
 _OPERATORS = ("add", "sub", "mul", "truediv", "pow", "matmul", "gt", "ge", "lt", "le", "neg")

@@ -154,12 +154,13 @@ class TracedOptimizer:
         for parameter, traced in self.parameters.items():
             self._keep_state(parameter, table.get(traced), None if is_plain else known[traced])
 
-    def keep_only_if(self, flag: Tensor) -> None:
-        """Undoes the step in the calls where the flag is false."""
+    def keep_only_if(self, flag: Tensor, parameter: str | None = None) -> None:
+        """Undoes the step, or that of one parameter, in the calls where the flag is false."""
         session = self._session
-        stepped = {session.name_of(parameter) for parameter in self.parameters}
+        stepped = {session.name_of(real) for real in self.parameters} if parameter is None else {parameter}
+        prefix = "optimizer." if parameter is None else state_name(parameter, "")
         for name, slot in session.inputs.items():
-            if name in stepped or (slot.role is Role.STATE and name.startswith(state_name("", "")[:-1])):
+            if name in stepped or (slot.role is Role.STATE and name.startswith(prefix)):
                 final = session.rebound.get(name, session.traced[name]).detach()
                 if session.node_of(final) is not slot.node and (
                     name in session.rebound or torch_private.version_of(final)

@@ -16,7 +16,7 @@ _CALL = torch.ScriptMethod.__call__
 
 
 def _refuse_own_state(graph: Any) -> None:
-    """TorchScript keeps a module's attributes where no snapshot sees them, apart from parameters and buffers."""
+    """TorchScript keeps attributes other than parameters and buffers where no snapshot sees them."""
     changed = [node.s("name") for node in graph.findAllNodes("prim::SetAttr")]
     for kind in ("aten::append", "aten::_set_item", "aten::pop", "aten::extend", "aten::clear"):
         holders = (node.inputsAt(0).node() for node in graph.findAllNodes(kind))

@@ -370,7 +370,7 @@ class Session:
         if _have_one_type(final, self.traced[name]):
             return final is self.traced[name]
         is_table = self.inputs[name].role is not Role.PARAMETER
-        return is_table and self.reads.examples.source(self.node_of(final)) is Source.SIZES
+        return is_table and self.reads.examples.source(self.node_of(final)) <= Source.SIZES
 
     def _rebound_arguments(self) -> dict[str, torch.Tensor]:
         named = trees.name_arguments(self.arguments, self.args, self.kwargs)

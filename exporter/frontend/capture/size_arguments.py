@@ -14,7 +14,7 @@ from exporter.frontend.structure import Tree, unique_name
 def as_size(
     tree: Tree, spec: Any, path: str, tensors: dict[str, torch.Tensor]
 ) -> tuple[str, dict[int, Any]] | None:
-    """Changes the tree of a constant for which `dynamic_shapes` has a size, and gives the new tensor's spec."""
+    """Changes the tree of a constant that `dynamic_shapes` has a size for. Gives the new tensor's spec."""
     number = tree["value"]
     if (
         isinstance(spec, (Mapping, list, tuple))
@@ -23,9 +23,7 @@ def as_size(
     ):
         return None
     if type(number) is not int or number < 0:
-        raise UsageError(
-            f"{path} is {number!r}; of the arguments that are no tensors, only an int of 0 or more can be dynamic"
-        )
+        raise UsageError(f"{path} is {number!r}; only a tensor, or an int of 0 or more, can be dynamic")
     name = unique_name(path, tensors)
     tensors[name] = torch.empty(number, 0, dtype=torch.float32)
     del tree["value"]

@@ -39,7 +39,7 @@ def other_paths(captured: Captured) -> list[Captured]:
 
 
 def try_empty_sizes(captured: Captured) -> None:
-    """A graph for a size that may be 0 is more guarded, so that waits until the model is seen to run there."""
+    """A size that may be 0 costs extra nodes, so the model must first be seen to run at that size."""
     for axis in captured.sizes.free_axes():
         if axis.asks_for_zero:
             announce(f"tracing again with {axis.name} = 0")
@@ -69,7 +69,7 @@ def first_difference(path: Captured, other: Captured, sizes: Mapping[str, int]) 
 
 
 def _traced(captured: Captured, sizes: Sizes, is_path: bool = True) -> Captured | None:
-    """None if the trace fails, or if it is to be a path and cannot share an entry function with `captured`."""
+    """None if the trace fails, or is to be a path and cannot share an entry function with `captured`."""
     try:
         other = captured.at_sizes(sizes)
     except ExportError:
@@ -109,7 +109,7 @@ def _flipped(path: Captured, place: int, paths: list[Captured]) -> Captured | No
 
 
 def _sizes_against(path: Captured, place: int) -> Iterator[dict[str, int]]:
-    """Sizes that pass the guards before this one and fail it. Those that pass more later guards come first."""
+    """Sizes that fail this guard and pass the earlier ones. Those that pass the later ones come first."""
     dynamic, guards = path.sizes, [guard.expr for guard in path.sizes.shape_env.guards]
     example = dynamic.example
     moved = sorted(dynamic.symbol_names[symbol] for symbol in guards[place].free_symbols)
@@ -121,12 +121,14 @@ def _sizes_against(path: Captured, place: int) -> Iterator[dict[str, int]]:
         groups, _candidates(guards[place], [example[name] for name in moved])
     ):
         sizes = example | dict.fromkeys(group, size)
-        if all(dynamic.axes[name].admits(size) for name in group) and not dynamic.holds(guards[place], sizes):
-            if sizes not in found and all(dynamic.holds(guard, sizes) for guard in guards[:place]):
-                found.append(sizes)
-                if all(dynamic.holds(guard, sizes) for guard in later):
-                    yield found.pop()
-    yield from found
+        is_against = all(dynamic.axes[name].admits(size) for name in group) and not dynamic.holds(
+            guards[place], sizes
+        )
+        if is_against and sizes not in found and all(dynamic.holds(guard, sizes) for guard in guards[:place]):
+            found.append(sizes)
+            if all(dynamic.holds(guard, sizes) for guard in later):
+                yield sizes
+    yield from (sizes for sizes in found if not all(dynamic.holds(guard, sizes) for guard in later))
 
 
 def _candidates(guard: Any, examples: list[int]) -> list[int]:

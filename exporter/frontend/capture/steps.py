@@ -125,7 +125,7 @@ class StepTracer:
         own, results = differentiable(inputs), differentiable(results)
         outer = [
             leaf
-            for leaf in _leaves_under(results)
+            for leaf in leaves_under(results)
             if self._recorder.graph_of(torch_private.last_value(leaf)) is not boundary.graph
         ]
         originals = {id(leaf): original for original, leaf in boundary.leaves.values()}
@@ -178,7 +178,7 @@ def types_of(tensors: Any) -> list[tuple[Any, torch.dtype]]:
     return [(tensor.shape, tensor.dtype) for tensor in tensors]
 
 
-def _leaves_under(results: Tensors) -> Tensors:
+def leaves_under(results: Tensors) -> Tensors:
     pending = [result.grad_fn for result in results if result.grad_fn is not None]
     seen, leaves = set(pending), []
     while pending:

@@ -1,4 +1,4 @@
-"""Runs a trace, and turns its failures into errors that name the user's line."""
+"""Runs the traces of one export: the first, and those of other paths, sizes and later calls."""
 
 from __future__ import annotations
 
@@ -10,32 +10,39 @@ import sys
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NoReturn
 
 import torch
 
-from exporter.artifact.manifest import INPUT_ROLES, Role
-from exporter.errors import ExportError, ModelError, Refusal, UnsupportedError, UsageError
-from exporter.frontend import torch_private
-from exporter.frontend.sandbox import sandbox
+from exporter.artifact.manifest import INPUT_ROLES
+from exporter.errors import ExportError, ModelError, UnsupportedError, UsageError
 from exporter.frontend.structure import Tree, unique_name
 from exporter.ir import Inexpressible, Origin
 
 from . import later_calls
 from .captured import Captured
-from .caught import CatchWatcher, Caught
+from .caught import CatchWatcher
 from .devices import has_autograd
 from .digests import Digests
 from .dynamic_sizes import Sizes
 from .grown_tables import is_only_a_cache
 from .later_calls import Outcome
-from .origins import locate, quoted
+from .origins import locate
 from .paths.decisions import Decisions, FollowingExample, ReadsData
 from .paths.exploring import Unjoinable
 from .paths.one_path import OnePath
 from .paths.planning import plan
 from .python_state import Start, State, state_before
-from .rehearsal import OVERLAP, gist
+from .refusals import (
+    ASSUME_ADVICE,
+    eager_error,
+    refuse,
+    refuse_caught,
+    refuse_fixed_sizes,
+    refuse_invalid_calls,
+    refuse_known,
+    refuse_untraceable,
+    summary,
+)
 from .session import Call, Session
 from .size_paths import other_paths, try_empty_sizes
 
@@ -47,10 +54,6 @@ _NOISY_LOGGERS = (
     "torch._subclasses.fake_tensor",
     "torch.fx.experimental.symbolic_shapes",
     "torch.fx.experimental.recording",
-)
-_ASSUME_ADVICE = (
-    "With assume_example_path=True (--assume-example-path), the export follows the example inputs, "
-    "and refuses each call that would go another way."
 )
 
 
@@ -72,7 +75,7 @@ def capture(kind: str, call: Call, body: Body) -> Captured:
     try_empty_sizes(captured)
     captured.paths = other_paths(captured) if captured.sizes.axes else []
     if all(path is captured or path.sizes.pinned for path in captured.paths):
-        _refuse_fixed_sizes(captured)
+        refuse_fixed_sizes(captured)
     for path in captured.paths:
         _share_inputs(captured, path)
     if isinstance(call.model, torch.nn.Module) and call.model.training and kind != "train_step":
@@ -125,14 +128,14 @@ class _Tracer:
             if self.call.symbolic_calls.are_wanted:
                 raise
         try:
-            decisions, notices = plan(self.trace, self.state, has_gradients=self.kind != "forward")
+            decisions, notices = plan(self.trace, self.state, self.kind)
         except Unjoinable as error:
-            _refuse("Python control flow", str(error), error.origin, _ASSUME_ADVICE, error)
+            refuse("Python control flow", str(error), error.origin, ASSUME_ADVICE, error)
         except Inexpressible as error:
-            _refuse_known(error, Origin())
+            refuse_known(error, Origin())
             raise
         if decisions is None:
-            raise ModelError(f"the model fails on the example inputs: {_summary(_eager_error(self.call))}")
+            raise ModelError(f"the model fails on the example inputs: {summary(eager_error(self.call))}")
         captured = self._capture_with(decisions)
         captured.notices += notices
         return captured
@@ -174,7 +177,7 @@ class _Tracer:
                 finally:
                     start.state.first.snapshot.restore()
             if is_example:
-                _refuse_invalid_calls(session, traced=True)
+                refuse_invalid_calls(session, traced=True)
             captured = session.finish(self.kind, results)
         except (Exception, SystemExit) as error:
             if isinstance(error, TypeError) and "Sym" in str(error):  # A function of C has refused a number.
@@ -183,24 +186,24 @@ class _Tracer:
                 raise ReadsData from error
             for caught in watcher.caught():
                 if caught.is_refusal:  # The model has put an error of its own in the refusal's place.
-                    _refuse_caught(caught, paths)
+                    refuse_caught(caught, paths)
             if isinstance(error, (ExportError, SystemExit)):
                 raise
             if session and is_example:
-                _refuse_invalid_calls(session, traced=False)
+                refuse_invalid_calls(session, traced=False)
             origin = locate(reversed(list(traceback.walk_tb(error.__traceback__))), paths)
-            _refuse_known(error, origin)
-            if is_first and not self.sizes.examples and _eager_error(self.call):
-                raise ModelError(f"the model fails on the example inputs: {_summary(error)}") from error
+            refuse_known(error, origin)
+            if is_first and not self.sizes.examples and eager_error(self.call):
+                raise ModelError(f"the model fails on the example inputs: {summary(error)}") from error
             if isinstance(decisions, OnePath) and decisions.trace.decisions:
-                reason = f"a path that depends on data cannot be traced ({_summary(error).splitlines()[0]})"
-                _refuse("Python control flow", reason, origin, _ASSUME_ADVICE, error)
-            _refuse_untraceable(error, origin)
+                reason = f"a path that depends on data cannot be traced ({summary(error).splitlines()[0]})"
+                refuse("Python control flow", reason, origin, ASSUME_ADVICE, error)
+            refuse_untraceable(error, origin)
         for caught in watcher.caught():
             if caught.is_refusal or (
                 caught.may_come_from_tracing() and caught.course not in self._caught_in_eager
             ):
-                _refuse_caught(caught, paths)
+                refuse_caught(caught, paths)
         return captured, outcome
 
     def _run(self, session: Session, start: Start, watcher: CatchWatcher) -> tuple[Tree, Outcome | None]:
@@ -229,7 +232,7 @@ class _Tracer:
     def _caught_in_eager(self) -> set[Hashable]:
         watcher = CatchWatcher()
         with watcher.watching():
-            _eager_error(self.call, whole=True)
+            eager_error(self.call, whole=True)
         return {caught.course for caught in watcher.caught()}
 
 
@@ -240,87 +243,3 @@ def _quiet_loggers() -> Iterator[None]:
             undo.callback(setattr, logger, "disabled", logger.disabled)
             logger.disabled = True
         yield
-
-
-def _refuse(what: str, reason: str, origin: Origin, advice: str, cause: Exception) -> NoReturn:
-    place = f", at {quoted(origin)}" if origin.file else ""
-    message = f"{reason}{place}\n{advice}".rstrip()
-    raise UnsupportedError(message, [Refusal(what, reason, str(origin))]) from cause
-
-
-def _refuse_caught(caught: Caught, paths: Mapping[int, str]) -> NoReturn:
-    origin, handler = locate(reversed(caught.frames), paths), locate(caught.frames[:1], {})
-    note = (
-        f"\nThe model catches this error{f' around {handler}' * bool(handler.file)}, "
-        "and would be exported along a path that it does not take in eager PyTorch."
-    )
-    if isinstance(caught.error, ExportError):
-        raise caught.error
-    _refuse_known(caught.error, origin, note)
-    _refuse_untraceable(caught.error, origin, note)
-
-
-def _refuse_known(error: Exception, origin: Origin, note: str = "") -> None:
-    if isinstance(error, torch_private.DATA_DEPENDENT_ERRORS):
-        what = str(getattr(error, "func", "Python control flow, or a Python number,"))
-        advice = f"A tensor's values are not known at export time. {_ASSUME_ADVICE}"
-        _refuse(what.split(",")[0], f"{what} depends on the data in a tensor", origin, advice + note, error)
-    if isinstance(error, Inexpressible):
-        _refuse("capture", f"the model cannot be exported: {error}", origin, note.strip(), error)
-
-
-def _summary(error: Exception | None) -> str:
-    return f"{type(error).__name__}: {str(error).strip() or 'no message'}"
-
-
-def _refuse_untraceable(error: Exception, origin: Origin, note: str = "") -> NoReturn:
-    advice = (
-        "The model runs in eager PyTorch, but not on fake tensors. "
-        "A custom operator needs torch.library.register_fake."
-    )
-    reason = f"PyTorch cannot trace the model ({_summary(error).splitlines()[0]})"
-    _refuse(str(getattr(error, "func", "capture")), reason, origin, advice + note, error)
-
-
-def _refuse_invalid_calls(session: Session, traced: bool) -> None:
-    """The model itself is run only to confirm that a kernel objects to one of its calls."""
-    objections = session.calls.rehearsal.objections()
-    if not traced and _inputs_share_storage(session):  # Their stand-ins do not, so no rehearsal shows that.
-        objections.add(OVERLAP)
-    if objections and (error := _eager_error(session.call)) and gist(error).startswith(tuple(objections)):
-        raise ModelError(f"the model fails on the example inputs: {type(error).__name__}: {error}") from error
-
-
-def _inputs_share_storage(session: Session) -> bool:
-    tensors = [slot.value for slot in session.inputs.values() if slot.role is Role.INPUT]
-    storages = [tensor.untyped_storage() for tensor in tensors if tensor is not None]
-    return len(set(map(id, storages))) < len(storages)
-
-
-def _eager_error(call: Call, whole: bool = False) -> Exception | None:
-    """Tells the user's own mistake from a limit of tracing. The run works on copies.
-
-    With `whole`, the run includes the backward pass and the optimizer's step, if the export has them.
-    """
-    try:
-        with sandbox(call.model, call.args, call.kwargs, call.loss_fn, call.labels, call.optimizer):
-            if whole and call.run_in_eager is not None:
-                call.run_in_eager()
-            else:
-                result = call.model(*call.args, **call.kwargs)
-                if call.loss_fn is not None:
-                    call.loss_fn(result, *call.labels)
-    except Exception as error:
-        return error
-    return None
-
-
-def _refuse_fixed_sizes(captured: Captured) -> None:
-    for axis in captured.sizes.fixed_axes():
-        if not axis.may_be_fixed:
-            enlarged = f" (tracing enlarges the example's {axis.given})" if axis.given != axis.example else ""
-            raise UsageError(
-                f"{axis.name} should be dynamic, but the model fixes it to {axis.symbol}{enlarged} at "
-                f"{quoted(axis.fixed_at or Origin())}\n"
-                "Make that line take any size (`range` and a list's index fix one), or leave it static."
-            )

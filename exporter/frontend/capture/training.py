@@ -17,6 +17,7 @@ from exporter.artifact.manifest import Role
 from exporter.errors import UsageError
 from exporter.frontend import structure, torch_private
 from exporter.frontend.tensors import dtype_name
+from exporter.ir import Inexpressible
 
 from .accumulation import Accumulator, initial_state
 from .captured import Captured
@@ -182,6 +183,10 @@ def capture_train_step(
                 session.add_output(f"grad.{name}", Role.GRADIENT, parameter.grad, of=name)
         with without_autocast(session.accelerator), in_full_precision():
             traced.step()
+            for name, is_used in session.decisions.is_used.items():
+                if accumulator:
+                    raise Inexpressible(f"gradients cannot accumulate, since only some paths use {name}")
+                traced.keep_only_if(is_used, name)
             if accumulator:
                 traced.keep_only_if(accumulator.is_last)
                 session.rebound |= accumulator.updates

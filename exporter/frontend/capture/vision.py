@@ -24,7 +24,7 @@ def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: floa
 
 
 def _neighbours(places: Tensor, size: Any) -> tuple[Tensor, Tensor]:
-    """roi_align's two pixels and their weights, on a new last axis. Places within a pixel of the edge count."""
+    """roi_align's two pixels and their weights, on a new last axis. A place just off the edge counts."""
     is_inside = (places >= -1) & (places <= size)
     places = torch.where(is_inside, places, 0).clamp(0, size - 1)
     low = places.floor()

@@ -69,7 +69,7 @@ DECOMPOSITIONS = OperatorTable[Callable[..., Any]]("decomposition")
 
 
 def overloads(*ops: Any) -> Iterator[Any]:
-    """An operator without an overload name stands for all its overloads. Another library's goes by its name."""
+    """An operator without an overload name stands for all its overloads. A string names a custom one."""
     for op in ops:
         if isinstance(op, torch_private.OpOverloadPacket):
             yield from (getattr(op, name) for name in op.overloads())

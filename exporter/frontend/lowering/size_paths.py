@@ -16,7 +16,7 @@ from exporter import ir
 from exporter.artifact.manifest import Role
 from exporter.frontend import torch_private
 from exporter.frontend.capture import Captured, Slot
-from exporter.ir.sizes import Guard, abbreviated, bounds
+from exporter.ir.sizes import Guard, Term, abbreviated, bounds
 
 from .pairs import packed, unpacked
 from .promotion import dtype_of
@@ -32,13 +32,13 @@ class SizePaths:
         self.scope = ir.Scope()
         self._sizes = {name: axis.declared_in(self.scope) for name, axis in captured.sizes.axes.items()}
         self._plain = [Symbols(path.sizes, self.scope, self._sizes) for path in captured.paths]
-        self._conditions: list[Guard] = []
+        self._conditions: list[Term] = []
         self._taken: list[ir.Size] = []  # 1 for the path that a call takes, and 0 for the others.
         self.lowerings: list[Any] = []
         for path, symbols in zip(captured.paths, self._plain, strict=True):
             own = [symbols.indicator(guard) for guard in path.sizes.conditions]
             own += [_is_zero(self._sizes[name] - size) for name, size in path.sizes.pinned.items()]
-            taken = functools.reduce(ir.smin, [*own, *(1 - earlier for earlier in self._taken)], 1)
+            taken = functools.reduce(ir.smin, [1, *own, *(1 - earlier for earlier in self._taken)])
             self._taken.append(abbreviated(taken, f"takes_path_{len(self._taken)}", 0, 1))
             stated = [symbols.json(guard) for guard in path.sizes.conditions]
             stated += [["eq", name, size] for name, size in path.sizes.pinned.items()]

@@ -38,7 +38,7 @@ def fitted_cotangent(given: Any, shape: ir.Shape, scope: ir.Scope) -> Any:
 
 @contextlib.contextmanager
 def checking_own_assumptions(scope: ir.Scope) -> Iterator[None]:
-    """Around the body of a region. A caller cannot be told a size from inside it, so the region checks that."""
+    """Around a region's body. A caller cannot be told the sizes inside, so the region checks them."""
     outer, known = set(scope.symbols), len(scope.assumptions)
     yield
     for assumption in scope.assumptions[known:]:

@@ -1,12 +1,17 @@
+import subprocess
+import sys
+
 import pytest
 
 from conformance.harness import oracle
 from conformance.jobs import Job
+from conformance.reports.report import read_report
 from conformance.results import Verdict
 from conformance.suites.models.build import build
 from exporter.errors import UsageError
 from exporter.runtimes import get_runtime
 from tests.conformance.in_process import run_here
+from tests.paths import ROOT
 
 MODEL = "import torch\nmodel = torch.nn.Linear(3, 2)\nexample_inputs = (torch.randn(2, {}),)\n"
 
@@ -41,3 +46,12 @@ def test_names_that_hold_no_model_are_refused(tmp_path):
         run(tmp_path)
     with pytest.raises(UsageError, match="neither a file"):
         run("no-such-model")
+
+
+def test_a_sweep_counts_what_the_recipe_cannot_build(tmp_path):
+    names = ["transformers/mixtral", "transformers/big_bird", "transformers/informer"]
+    arguments = ["models", *names, "--target", "onnx", "--modes", "forward", "-j1", "--out", str(tmp_path)]
+    subprocess.run([sys.executable, "-m", "conformance", *arguments], check=True, cwd=ROOT)
+    results = {row.result.case: row.result for row in read_report(tmp_path / "report.json").rows}
+    assert [results[name].verdict for name in names] == ["pass", "pass", "skipped"]
+    assert "the recipe cannot build it" in results["transformers/informer"].detail

@@ -239,7 +239,7 @@ def test_results_of_every_kind():
         return {"pair": Pair(x > 0, None), "rows": x.shape[0], "empty": x[:0]}
 
     program = exporter.export(model, (torch.randn(3),), target="onnx", dynamic_shapes={"x": {0: "n"}})
-    report = exporter.check(program, model, torch.randn(3), other_inputs=[torch.randn(5)])
+    report = exporter.check(program, model, torch.randn(3), other_inputs=[torch.randn(5)], explore=False)
     assert report.passed
     assert len(report.rows) == 6
 

@@ -21,7 +21,7 @@ SCALE, SHIFT = torch.full([4], 2.0), torch.ones(4)
 
 def gate(x):
     if x.shape[0] == 1:  # Gives a notice and a symbol's note, which both name a line.
-        return x * SCALE
+        raise ValueError("one row is too few")
     return x.sigmoid() * SCALE + SHIFT
 """,
     "model.py": """
@@ -117,7 +117,7 @@ def test_a_layer_of_torch_is_named_from_its_package():
 
 def test_an_error_still_quotes_the_line():
     def model(x):
-        return x if x.sum() > 0 else -x
+        return x if x.sum() > 0 else (x, x)
 
     with pytest.raises(exporter.UnsupportedError, match=r"test_source_files.py:\d+\n +return x if x.sum"):
         exporter.export(model, (torch.ones(2),))

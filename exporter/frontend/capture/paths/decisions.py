@@ -43,6 +43,8 @@ class Decisions:
         self.turns = Turns()
         self.has_stopped = False
         self.branches: list[str] = []
+        # For each parameter that only some paths use, whether this call's path does.
+        self.is_used: dict[str, Tensor] = {}
         self._count = 0
         self._entry: FrameType | None = None  # The frame that runs the model, while it does.
 

@@ -157,9 +157,9 @@ class Explorer:
             and not any(each.answer for each in alike[-_MOST_CASES:])
         ):
             raise Unjoinable(f"Python needs this number itself, and it has over {_MOST_CASES} values", origin)
-        if decision.may_repeat and not decision.is_case:
-            if len({_turn_counts(earlier) for earlier in alike}) + _MOST_CHANGED_TURNS < len(alike):
-                raise KeepsCounting("this loop's Python variables are different on every turn", origin)
+        changed_turns = len(alike) - len(set(map(_turn_counts, alike)))
+        if decision.may_repeat and not decision.is_case and changed_turns > _MOST_CHANGED_TURNS:
+            raise KeepsCounting("this loop's Python variables are different on every turn", origin)
         if len(script) >= MOST_DECISIONS:
             raise Unjoinable(f"one path has more than {MOST_DECISIONS} decisions on data", origin)
 
@@ -249,9 +249,10 @@ class Explorer:
     ) -> Block:
         for answer, turn in arms.items():
             after = arms[not answer]
-            if isinstance(turn, Block) and isinstance(after, Block):
-                if turn.results.get((Role.GOES_ON, key)) is TRUE and key not in _turns_of(after):
-                    return joining.loop_while(answer, origin, carried, turn, key, after)
+            if not (isinstance(turn, Block) and isinstance(after, Block)):
+                continue
+            if turn.results.get((Role.GOES_ON, key)) is TRUE and key not in _turns_of(after):
+                return joining.loop_while(answer, origin, carried, turn, key, after)
         whole = self._joined(carried[0], origin, arms)
         assert isinstance(whole, Block)
         if whole.results[Role.GOES_ON, key] is TRUE:

@@ -1,4 +1,4 @@
-"""Records what autograd knows of a path beyond its aten calls, since a joined program is differentiated anew."""
+"""Records what autograd knows of a path beyond its aten calls. A joined program is differentiated anew."""
 
 from __future__ import annotations
 

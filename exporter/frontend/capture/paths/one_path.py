@@ -84,6 +84,7 @@ class OnePath(Decisions):
             body()
         except _Returned as returned:
             if not self.has_stopped:
+                self._tracker.note_reached(returned.args[0])
                 return self._session.add_results(returned.args[0])[1]
         except ReadsData:
             pass

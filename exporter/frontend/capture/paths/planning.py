@@ -15,18 +15,17 @@ from exporter.frontend.capture.python_state import Start, State
 from .decisions import Decisions, ReadsData, Scripted
 from .exploring import Explorer, KeepsCounting, Script, Unjoinable
 from .one_path import OnePath
-from .program import Kind
+from .program import Kind, Step
 from .running import Replaying
 from .trace import Inputs, Trace
 
 TraceWith = Callable[[Start, Decisions], tuple[object, Outcome | None]]
 
 
-def plan(
-    trace_with: TraceWith, state: State, has_gradients: bool
-) -> tuple[Callable[[], Decisions] | None, list[str]]:
+def plan(trace_with: TraceWith, state: State, kind: str) -> tuple[Callable[[], Decisions] | None, list[str]]:
     """Gives None if every path raises. The list has notices for the user."""
     announce("tracing the model's other paths")
+    has_gradients = kind != "forward"
     paths = _Paths(trace_with, state, has_gradients, Inputs())
     try:
         joined = Explorer(paths.trace).explore()
@@ -43,7 +42,25 @@ def plan(
         if trace.hides_gradient:
             reason, origin = trace.hides_gradient
             raise Unjoinable(f"the gradient of a model that branches on data cannot follow {reason}", origin)
-    return functools.partial(Replaying, joined, has_gradients), paths.follow_later_calls(joined.complete)
+    optional = _optional_parameters(joined.complete) if kind == "train_step" else []
+    return functools.partial(Replaying, joined, has_gradients, optional), paths.follow_later_calls(
+        joined.complete
+    )
+
+
+def _optional_parameters(complete: list[Trace]) -> list[Step]:
+    """Those with a gradient on some paths only. An optimizer leaves them alone on the others."""
+    reached = [trace.reached for trace in complete]
+    optional = set.union(*reached) - set.intersection(*reached)
+    for trace in complete:
+        used = {operand for entry in trace.entries for operand in entry.operands if operand in optional}
+        if idle := used - trace.reached:
+            name, origin = (
+                min(step.form.text for step in idle),
+                trace.entries[trace.decisions[0].position].form.origin,
+            )
+            raise Unjoinable(f"on some paths, {name} is used but gets no gradient", origin)
+    return sorted(optional, key=lambda step: step.form.text)
 
 
 @dataclasses.dataclass

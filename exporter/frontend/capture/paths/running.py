@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections import ChainMap
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,12 +23,13 @@ from exporter.ir import Inexpressible
 
 from .decisions import Decisions
 from .exploring import Joined
-from .program import FLAG, Block, Call, Kind, Number, Operand, Role, Step
+from .program import FLAG, Block, Call, Key, Kind, Number, Operand, Role, Step
 from .trace import STRIDES, leaf_of, placeholder
 
 aten: Any = torch.ops.aten
 Values = ChainMap[Step, Any]
 
+_USES = "which of the optional parameters were used"
 # A branch's results have another layout than they were traced with, and `copy` has no derivative.
 _SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((aten.view.default, aten._unsafe_view.default), torch.reshape),
@@ -38,22 +40,27 @@ _SUBSTITUTES: dict[Any, Callable[..., Any]] = {
 
 
 class Replaying(Decisions):
-    def __init__(self, joined: Joined, has_gradients: bool) -> None:
+    def __init__(self, joined: Joined, has_gradients: bool, optional: list[Step]) -> None:
         super().__init__()
-        self._joined, self._has_gradients = joined, has_gradients
+        self._joined, self._has_gradients, self._optional = joined, has_gradients, optional
         self.branches = [str(step.form.origin) for step in joined.block.walk() if step.blocks]
 
     def run(self, forward: Callable[[], Any]) -> Any:
-        session, self._inputs = self._session, dict[Step, Tensor]()
+        session = self._session
         for guard in self._joined.guards:
             session.fake_mode.shape_env.evaluate_expr(guard)
         # The calls have the casts that autocast made.
         with without_autocast(session.accelerator), torch.set_grad_enabled(self._has_gradients):
             results = self._block(self._joined.block, ChainMap(), ())
-        for (role, step), value in results.items():  # type: ignore[misc]
+            if self._optional:
+                flags = results.pop(_USES).unbind()
+                self.is_used = {
+                    step.form.text: flag for step, flag in zip(self._optional, flags, strict=True)
+                }
+        for (role, step), value in results.items():
             if role is Role.UPDATE and value is not self._input(step):
                 self._update(self._input(step), value)
-        outputs = {path: value for (role, path), value in results.items() if role is Role.OUTPUT}  # type: ignore[misc]
+        outputs = {path: value for (role, path), value in results.items() if role is Role.OUTPUT}
         return trees.unflatten(self._joined.tree, outputs)
 
     def _update(self, traced: Tensor, value: Tensor) -> None:
@@ -76,14 +83,21 @@ class Replaying(Decisions):
             return self._input(step)
         return values[step] if step in values else torch.full((), step.form.detail)  # TRUE or FALSE.
 
-    def _block(self, block: Block, outer: Values, carried: Sequence[Any]) -> dict[Hashable, Any]:
+    def _block(self, block: Block, outer: Values, carried: Sequence[Any]) -> dict[Key, Any]:
         values = outer.new_child()
         for step in block.steps:
             operands = [self._value(operand, values) for operand in step.operands]
             with located_at(step.form.origin):
                 is_carried = step.form.kind is Kind.CARRIED
                 values[step] = carried[step.form.detail] if is_carried else self._step(step, operands, values)
-        return {key: self._value(value, values) for key, value in block.results.items()}
+        results = {key: self._value(value, values) for key, value in block.results.items()}
+        if self._optional:  # The flags leave each branch and loop as its last result.
+            own = {*block.results.values(), *(operand for step in block.steps for operand in step.operands)}
+            inner = [*(values[step][-1] for step in block.steps if step.blocks), *carried[-1:]]
+            results[_USES] = functools.reduce(
+                operator.or_, inner, torch.tensor([each in own for each in self._optional])
+            )
+        return results
 
     def _step(self, step: Step, operands: list[Any], values: Values) -> Any:
         detail, control = step.form.detail, torch.ops.higher_order
@@ -112,13 +126,11 @@ class Replaying(Decisions):
                     operands[0], lambda: results(step.blocks[1]), lambda: results(step.blocks[0]), ()
                 )
             case Kind.LOOP:
+                unused = [torch.zeros(len(self._optional), dtype=torch.bool)] * bool(self._optional)
                 return control.while_loop(
                     lambda flag, *_: flag if detail[0] else ~flag,
                     lambda *carried: results(step.blocks[0], *carried),
-                    tuple(
-                        torch.scalar_tensor(each, dtype=torch.float64).item() if type(each) is float else each
-                        for each in operands
-                    ),
+                    (*operands, *unused),
                     (),
                 )
             case Kind.RESULT:

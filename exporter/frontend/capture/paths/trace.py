@@ -17,10 +17,11 @@ from exporter.artifact.trees import Tree
 from exporter.frontend import torch_private
 from exporter.frontend.capture.digests import bytes_of
 from exporter.frontend.capture.session import STRAY_PREFIX
+from exporter.frontend.capture.steps import leaves_under
 from exporter.frontend.tensors import SYMBOLIC
 from exporter.ir import Inexpressible, Origin
 
-from .program import Call, Form, Kind, Number, Operand, Role, Step, Type
+from .program import Call, Form, Key, Kind, Number, Operand, Role, Step, Type
 
 if TYPE_CHECKING:
     from exporter.frontend.capture.session import Session
@@ -48,12 +49,14 @@ class Trace:
     entries: list[Entry] = field(default_factory=list)
     decisions: list[Decision] = field(default_factory=list)
     # A path ends with results, with the model's own error, or at its last decision.
-    results: dict[Hashable, Reference] | None = None
+    results: dict[Key, Reference] | None = None
     tree: Tree | None = None
     error: str | None = None
     is_index_error: bool = False
     # Whether the path leaves something in the model's Python objects.
     leaves_state: bool = False
+    # The parameters that the first result, which is the loss in a training step, has a gradient for.
+    reached: set[Step] = field(default_factory=set)
     # What the path assumes of the inputs' sizes.
     guards: list[Any] = field(default_factory=list)
     # Why the path's gradient cannot be had from its aten calls, if there is a reason.
@@ -186,6 +189,13 @@ class Tracker:
             if is_bare and len(symbols) == 1 and symbols[0] not in self._symbols:
                 kind = Type(float if number.node.pytype is float else int)
                 self._symbols[symbols[0]] = self.add(Form.of(Kind.SYMBOL, axis, kind), position)
+
+    def note_reached(self, result: object) -> None:
+        session, first = self._session, next(iter(torch_private.pytree.tree_leaves(result)), None)
+        leaves = set(map(id, leaves_under([first]))) if isinstance(first, torch.Tensor) else ()
+        names = (name for name, traced in session.traced.items() if id(traced) in leaves)
+        parameters = (name for name in names if session.inputs[name].role is SlotRole.PARAMETER)
+        self.trace.reached = {self._inputs.of(session, name) for name in parameters}
 
     def finish(self, tree: Tree) -> None:
         """Takes the session's outputs and updates as the path's results."""

@@ -83,6 +83,10 @@ def clipped(x):
     return x / x.norm() if x.norm() > 1 else x
 
 
+def clipped_by_numpy(x):
+    return torch.from_numpy(x.detach().numpy().clip(0, 1))
+
+
 @pytest.mark.parametrize(
     "handler",
     [
@@ -96,17 +100,18 @@ def clipped(x):
     ],
 )
 def test_no_handler_hides_a_branch_on_data(handler):
-    with pytest.raises(exporter.UnsupportedError, match=r"(?s)depends on the data.*x.norm\(\) > 1.*catches"):
-        exporter.export(lambda x: handler(clipped, x), (X,), target="onnx")
+    run = exporter.export(lambda x: handler(clipped, x), (X,), target="onnx").compile()
+    for x in (X, X * 30):
+        torch.testing.assert_close(run(x), handler(clipped, x))
+    with pytest.raises(exporter.UnsupportedError, match=r"(?s)out of PyTorch.*clip\(0, 1\).*catches"):
+        exporter.export(lambda x: handler(clipped_by_numpy, x), (X,), target="onnx")
 
 
 @pytest.mark.parametrize(
     "attempt",
     [
-        lambda x: x * 2 if x[0].item() > 1 else x,
         lambda x: x * len(range(int(x[0]))),
         lambda x: torch.from_numpy(x.numpy() * 2),
-        lambda x: x * sorted(x.tolist())[0],
         lambda x: x * len(f"{x[0].item():.1f}"),
         lambda x: x * {1: 2}.get(x.long()[0].item(), 3),
         lambda x: x * x.long()[0].item().bit_length(),
@@ -116,6 +121,15 @@ def test_no_handler_hides_a_branch_on_data(handler):
 def test_each_kind_of_failure_survives(attempt):
     with pytest.raises(exporter.UnsupportedError, match="catches"):
         exporter.export(lambda x: except_exception(attempt, x), (X,), target="onnx")
+
+
+@pytest.mark.parametrize(
+    "attempt", [lambda x: x * 2 if x[0].item() > 1 else x, lambda x: x * sorted(x.tolist())[0]]
+)
+def test_python_numbers_choose_a_path_inside_a_handler(attempt):
+    run = exporter.export(lambda x: except_exception(attempt, x), (X,), target="onnx").compile()
+    for x in (X, X.flip(0) * 30):
+        torch.testing.assert_close(run(x), attempt(x))
 
 
 class ClippedGradient(torch.autograd.Function):
@@ -139,8 +153,10 @@ class ClippingSGD(torch.optim.SGD):
 def test_each_part_of_a_training_step_is_watched(part):
     model = nn.Linear(2, 2)
     if part == "hook":
-        model.register_forward_hook(lambda module, args, result: except_exception(clipped, result))
-    last = {"loss": lambda y: except_exception(clipped, y), "backward": ClippedGradient.apply}.get(part, abs)
+        model.register_forward_hook(lambda module, args, result: except_exception(clipped_by_numpy, result))
+    last = {"loss": lambda y: except_exception(clipped_by_numpy, y), "backward": ClippedGradient.apply}.get(
+        part, abs
+    )
     optimizer = (ClippingSGD if part == "optimizer" else torch.optim.SGD)(model.parameters(), 0.1)
     with pytest.raises(exporter.UnsupportedError, match="catches"):
         exporter.export_train_step(model, lambda y, _: last(y).sum(), optimizer, (X,), X, target="onnx")

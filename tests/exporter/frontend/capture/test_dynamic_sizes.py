@@ -44,9 +44,7 @@ def test_image_sizes(target):
 @pytest.mark.parametrize(
     "model",
     [
-        lambda x: x.clamp(max=100) if x.shape[0] == 1 else x + 0,
         lambda x: x.squeeze().sum(0),
-        lambda x: x[:2].mean(0) * x[:2].shape[0],
         nn.BatchNorm1d(3),
     ],
 )
@@ -58,14 +56,24 @@ def test_size_one_is_refused_where_the_graph_would_be_wrong(model):
         run(x[:1])
 
 
-def test_a_branch_on_two_sizes_together_is_not_admitted():
+@pytest.mark.parametrize(
+    "model",
+    [lambda x: x.clamp(max=100) if x.shape[0] == 1 else x + 0, lambda x: x[:2].mean(0) * x[:2].shape[0]],
+)
+def test_size_one_gets_a_path_of_its_own(model):
+    x = torch.randn(4, 3) * 1000
+    run = compiled(model, x)
+    for count in (1, 2, 3):
+        torch.testing.assert_close(run(x[:count]), model(x[:count]))
+
+
+def test_a_branch_on_two_sizes_together():
     run = compiled(lambda x: x * (2 if x.numel() == 1 else 3), torch.ones(2, 3), shapes=({0: "a", 1: "b"},))
     assert run(torch.ones(1, 2)).tolist() == [[3, 3]]
-    with pytest.raises(exporter.UsageError, match="valid only when"):
-        run(torch.ones(1, 1))
+    assert run(torch.ones(1, 1)).tolist() == [[2]]
 
 
-def test_size_zero_is_admitted_only_when_the_example_has_it():
+def test_a_named_size_is_zero_only_if_the_example_has_it():
     assert compiled(lambda x: x.sum(0), torch.ones(0, 2))(torch.ones(0, 2)).tolist() == [0, 0]
     with pytest.raises(exporter.UsageError, match="batch is 0"):
         compiled(lambda x: x.sum(0), torch.ones(3, 2))(torch.ones(0, 2))
@@ -73,7 +81,7 @@ def test_size_zero_is_admitted_only_when_the_example_has_it():
 
 def test_a_fixed_size_names_its_line():
     def model(x):
-        return x.reshape(len(x), -1)
+        return torch.stack([x[row] for row in range(len(x))])
 
     with pytest.raises(exporter.UsageError, match=r"(?s)batch should be dynamic.*sizes.py:\d+.*len\(x\)"):
         compiled(model, torch.ones(3, 2))
@@ -84,16 +92,16 @@ def test_a_fixed_size_names_its_line():
     ("model", "shapes", "good", "bad", "words"),
     [
         (
-            lambda x, y: x * 2 if x.shape[0] > 5 else x + y[0],
+            lambda x, y: x * 2 if x.shape[0] > 5 else x[None],
             (*BATCH, None),
             (9, 4),
             (5, 4),
-            "valid only when",
+            "valid for 6 or more",
         ),
-        (lambda x, y: x.view(-1, 2), (*BATCH, None), (6, 4), (7, 4), "valid only when"),
+        (lambda x, y: x.view(-1, 2), (*BATCH, None), (6, 4), (7, 4), "only for a multiple of 2"),
         (lambda x, y: x + 1, ({0: Dim("n", min=4, max=9)}, None), (9, 4), (10, 4), "4 to 9"),
         (lambda x, y: x + y.repeat(2), ({0: 2 * Dim("n")}, {0: Dim("n")}), (6, 3), (6, 4), "x has shape"),
-        (lambda x, y: x + 1, ({0: 2 * Dim("n")}, None), (6, 4), (7, 4), "valid only when"),
+        (lambda x, y: x + 1, ({0: 2 * Dim("n")}, None), (6, 4), (7, 4), "only for a multiple of 2"),
         (lambda x, y: x[::2] + y, ({0: "a"}, {0: "b"}), (5, 3), (6, 1), "has shape|valid"),
         (lambda x, y: F.pad(x, (0, 1)) / x.shape[0] ** 0.5, (*BATCH, None), (3, 4), (3, 5), "y has shape"),
     ],

@@ -260,6 +260,19 @@ def test_a_training_step_follows_the_branches_of_the_model_and_of_the_loss():
     assert report.passed, report
 
 
+@pytest.mark.parametrize("style", [alias_of_a_residual, halving])
+def test_a_parameter_that_a_path_does_not_use_is_not_updated(style):
+    model = Wrapped(lambda m, x: m.layers[2](style(m, x)))
+    optimizer = torch.optim.AdamW(model.parameters(), 0.1)
+    call = {"loss_fn": F.mse_loss, "optimizer": optimizer, "labels": X.sin()}
+    program = exporter.export_train_step(model, args=(X,), target="onnx", gradients=True, **call)
+    step, weight = program.compile(), model.layers[0].weight.detach().clone()
+    step(X * -0.01, X.sin())
+    assert step.state["layers.0.weight"].equal(weight) and step.state["optimizer.layers.0.weight.step"] == 0
+    report = exporter.check(program, model, (X * -0.01,), other_inputs=[(X,), *OTHERS], **call)
+    assert report.passed, report
+
+
 def test_a_path_that_raises_becomes_a_check():
     def guarded(x):
         if (x > 100).any():

@@ -187,7 +187,10 @@ def remembering(self, x):
         (module(growing, total=torch.ones(1)), "cannot carry over"),
         (module(counting, calls=0), r"state in Python \(calls\)"),
         (module(remembering, last=None), r"state in Python \(last\)"),
-        (lambda x: x if x.sum() > 0 else -x, r"(?s)depends on the data.*test_traps.py:\d+.*x.sum\(\) > 0"),
+        (
+            lambda x: x if x.sum() > 0 else (x, x),
+            r"(?s)different structures.*test_traps.py:\d+.*x.sum\(\) > 0",
+        ),
         (lambda x: torch.from_numpy(x.numpy() * 2), r"numpy\(\) takes the computation out"),
     ],
 )

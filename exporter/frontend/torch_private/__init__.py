@@ -5,57 +5,59 @@ from __future__ import annotations
 import contextlib
 import importlib
 import logging
-import math
 import operator
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import sympy
 import torch
 import torch._decomp
 import torch._higher_order_ops.utils
 import torch._refs
 import torch._weights_only_unpickler
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.source import ConstantSource
 from torch._export.utils import _compiling_state_context
 from torch._higher_order_ops.effects import with_effects, with_effects_dense
 from torch._higher_order_ops.flex_attention import math_attention
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import (
-    DataDependentOutputException,
-    DynamicOutputShapeException,
     FakeTensor,
-    FakeTensorMode,
     UnsupportedOperatorException,
     unset_fake_temporarily,
 )
 from torch.autograd.function import _SingleLevelFunction as FunctionBase
 from torch.export.dynamic_shapes import _DerivedDim as DerivedDim
 from torch.export.dynamic_shapes import _DimHint as DimHint
-from torch.fx.experimental import sym_node, symbolic_shapes
-from torch.fx.experimental.sym_node import SymNode, wrap_node
-from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
+from torch.fx.experimental.sym_node import wrap_node
 from torch.nn.attention import flex_attention
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._sympy import functions
-from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from exporter._support.attributes import replaced
 
-DATA_DEPENDENT_ERRORS = (
-    GuardOnDataDependentSymNode,
-    DataDependentOutputException,
-    DynamicOutputShapeException,
+from .symbols import (
+    DATA_DEPENDENT_ERRORS,
+    MOST_CACHED_CALLS,
+    SYMBOLIC_NUMBER_FILES,
+    WatchedShapeEnv,
+    assume,
+    depends_on_data,
+    equals,
+    expression_as_made,
+    expression_of,
+    has_real_functions,
+    new_data_size,
+    new_fake_mode,
+    new_size_symbol,
+    number_of,
+    real_function,
+    symbol_behind,
+    without_asking_sizes,
 )
+
 NEWEST_TESTED = (2, 14)
-MOST_CACHED_CALLS = 10_000  # About 25 MB.
 # A recurrent layer lists its weights here, and lists them anew whenever a call finds other weights.
 RECURRENT_WEIGHT_LISTS = ("_flat_weights", "_flat_weight_refs")
-SYMBOLIC_NUMBER_FILES = (torch.__file__, sym_node.__file__, __file__)
 MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
 
 
@@ -84,126 +86,6 @@ def version_notice(version: str = torch.__version__) -> str | None:
 
 if _notice := version_notice():
     logging.getLogger("exporter").warning("warning: %s", _notice)
-
-
-class WatchedShapeEnv(ShapeEnv):
-    """Tells its listeners what tracing finds out about symbols, and asks them what it cannot find out."""
-
-    # A symbol equals something else.
-    on_replacement: Callable[[Any, Any], None] | None = None
-    # A number's value was asked for, and has become a guard.
-    on_guard: Callable[[Any], None] | None = None
-    # A number's value was asked for, and depends on data. The listener may give a value.
-    on_unknown: Callable[[Any], Any] | None = None
-    # A condition is taken to hold, as by `torch._check`.
-    on_assumption: Callable[[Any], None] | None = None
-    # If set, collects the conditions that PyTorch has a general way for, in place of guarding on them.
-    omitted_guards: dict[Any, None] | None = None
-
-    def evaluate_sym_node(self, sym_node: Any, *args: Any, **kwargs: Any) -> Any:
-        general = kwargs.get("fallback_value")
-        if self.omitted_guards is not None and general is not None and sym_node.hint == general:
-            self.omitted_guards[sym_node.expr] = None
-            return sympy.sympify(general)
-        guards = len(self.guards)
-        try:
-            result = super().evaluate_sym_node(sym_node, *args, **kwargs)
-        except GuardOnDataDependentSymNode as error:
-            failure = error
-        else:
-            if self.on_guard and len(self.guards) > guards:
-                self.on_guard(sym_node)
-            return result
-        if self.on_unknown is None or (result := self.on_unknown(sym_node)) is None:
-            raise failure
-        return result
-
-    def guard_or_defer_runtime_assert(self, orig_expr: Any, *args: Any, **kwargs: Any) -> bool:
-        if self.on_assumption and self._maybe_evaluate_static(orig_expr) is None:
-            self.on_assumption(orig_expr)
-        return super().guard_or_defer_runtime_assert(orig_expr, *args, **kwargs)
-
-    def _set_replacement(self, symbol: Any, value: Any, reason: str) -> None:
-        if self.on_replacement:
-            self.on_replacement(symbol, value)
-        super()._set_replacement(symbol, value, reason)
-
-
-_SHAPE_ENVS: weakref.WeakSet[ShapeEnv] = weakref.WeakSet()
-
-
-def _limit_global_caches() -> None:
-    """PyTorch keeps a part of every trace for good, which adds up in a process that exports all night."""
-    if len(FakeTensorMode.cache) > MOST_CACHED_CALLS:
-        FakeTensorMode.cache_clear()
-        for shape_env in _SHAPE_ENVS:  # Some gradients leave theirs in a cycle through C++.
-            shape_env.fake_tensor_cache.clear()
-        for cached in (*vars(ShapeEnv).values(), *vars(symbolic_shapes).values()):
-            if hasattr(cached, "cache_clear") and not isinstance(cached, type):
-                cached.cache_clear()
-
-
-def new_fake_mode() -> Any:
-    _limit_global_caches()
-    shape_env = WatchedShapeEnv()
-    _SHAPE_ENVS.add(shape_env)
-    return FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True)
-
-
-def new_size_symbol(shape_env: Any, name: str, example: int) -> Any:
-    source = ConstantSource(name)
-    symbol = shape_env.create_symbol(example, source, DimDynamic.DYNAMIC)
-    return shape_env.create_symintnode(symbol, hint=example, source=source)
-
-
-def new_data_size(shape_env: Any) -> Any:
-    with shape_env.ignore_fresh_unbacked_symbols():
-        size = shape_env.create_unbacked_symint()
-    symbolic_shapes.constrain_range(size, min=0)
-    return size
-
-
-def depends_on_data(symbol: sympy.Symbol) -> bool:
-    return symbol_is_type(symbol, (SymT.UNBACKED_INT, SymT.UNBACKED_FLOAT))
-
-
-def number_of(shape_env: Any, expr: Any, pytype: type) -> Any:
-    """The symbolic number for an expression, or a plain one if the expression has no symbols."""
-    if not expr.free_symbols:
-        return pytype(expr)
-    example = expr.xreplace(shape_env.backed_var_to_val)
-    return wrap_node(SymNode(expr, shape_env, pytype, None if example.free_symbols else pytype(example)))
-
-
-def expression_of(number: Any) -> Any:
-    return sympy.sympify(number) if isinstance(number, (int, float)) else number.node.expr
-
-
-def symbol_behind(number: Any) -> Any:
-    """The result of `.item()` as an int or a float. PyTorch gives a bool as `symbol == 1`."""
-    if not isinstance(number, torch.SymBool):
-        return int(number) if isinstance(number, bool) else number
-    return number_of(number.node.shape_env, *expression_as_made(number).free_symbols, int)
-
-
-def equals(number: Any, value: sympy.Basic) -> Any:
-    if isinstance(number, torch.SymBool):
-        return number if value else torch.sym_not(number)
-    return number == number.node.pytype(value)
-
-
-def real_function(name: str, number: torch.SymFloat) -> Any:
-    """A function of `math`, of a symbolic float."""
-    expr, hint = getattr(functions, f"OpaqueUnaryFn_{name}")(number.node.expr), number.node.hint
-    return wrap_node(
-        SymNode(expr, number.node.shape_env, float, None if hint is None else getattr(math, name)(hint))
-    )
-
-
-def has_real_functions(number: Any) -> bool:
-    """Whether the number's expression holds more than sums, products and quotients."""
-    names = (type(part).__name__ for part in sympy.preorder_traversal(number.node.expr))
-    return any(name.startswith(("OpaqueUnaryFn", "FloatPow")) for name in names)
 
 
 def numpy_imitation() -> Any:
@@ -237,11 +119,6 @@ def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def without_asking_sizes() -> contextlib.AbstractContextManager[None]:
-    """Inside, PyTorch takes its general way for a dynamic size as it does for one that depends on data."""
-    return torch.fx.experimental._config.patch(backed_size_oblivious=True)
-
-
 @contextlib.contextmanager
 def running_a_script() -> Iterator[None]:
     """While exporting, PyTorch would call the Python behind a scripted method, and pass it `self` twice.
@@ -260,10 +137,6 @@ def mixing_devices(accelerator: str) -> contextlib.AbstractContextManager[None]:
 def lacks_data(tensor: torch.Tensor) -> bool:
     """On the meta device, or fake."""
     return tensor.is_meta or isinstance(tensor, FakeTensor)
-
-
-def assume(condition: Any) -> None:
-    torch._check(condition)
 
 
 @contextlib.contextmanager
@@ -427,11 +300,6 @@ def schema_of(op: Any) -> Any:
 def operator_of(op: Any) -> Any:
     """The operator behind the result of `torch.library.custom_op`. Anything else stays as it is."""
     return op._opoverload if isinstance(op, torch.library.CustomOpDef) else op
-
-
-def expression_as_made(number: Any) -> Any:
-    """Without what tracing has since found its symbols to equal."""
-    return number.node._expr
 
 
 def library_decomposition(op: Any) -> Callable[..., Any] | None:

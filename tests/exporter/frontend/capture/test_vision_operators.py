@@ -1,0 +1,41 @@
+"""torchvision's operators. That package needs its own release of torch, so these run with the sweeps."""
+
+import pytest
+import torch
+
+import exporter
+
+ops = pytest.importorskip("torchvision.ops")
+CORNERS = torch.rand(12, 2, 2, generator=torch.Generator().manual_seed(0)).cumsum(1).flatten(1) * 8
+CLASSES = torch.arange(12) % 2
+
+
+def leaves(*shapes):
+    torch.manual_seed(0)
+    return tuple(torch.randn(shape, requires_grad=True) for shape in shapes)
+
+
+REGIONS = (*leaves((2, 3, 9, 10)), torch.cat([CLASSES[:, None], CORNERS - 2], 1))
+CASES = {
+    "nms": (lambda boxes, scores: ops.nms(boxes, scores, 0.2), (CORNERS, CORNERS.sum(1).sin())),
+    "batched_nms": (
+        lambda boxes, x: ops.batched_nms(boxes, x, CLASSES, 0.1),
+        (CORNERS, CORNERS.sum(1).sin()),
+    ),
+    "roi_align": (lambda x, regions: ops.roi_align(x, regions, (2, 3), 0.8, 2), REGIONS),
+    "adaptive roi_align": (lambda x, regions: ops.roi_align(x, regions, (2, 3), 0.8, -1, True), REGIONS),
+    "deform_conv2d": (
+        lambda x, offset, weight, bias, mask: ops.deform_conv2d(
+            x, offset, weight, bias, (2, 1), (1, 0), (1, 2), mask
+        ),
+        leaves((2, 4, 7, 8), (2, 24, 4, 6), (6, 2, 3, 2), (6,), (2, 12, 4, 6)),
+    ),
+}
+
+
+@pytest.mark.parametrize("target", ["stablehlo", "onnx"])
+@pytest.mark.parametrize("name", CASES)
+def test_an_operator_and_its_gradients(name, target):
+    model, args = CASES[name]
+    report = exporter.check(exporter.export_gradients(model, args, target=target), model, args)
+    assert report.passed, report
