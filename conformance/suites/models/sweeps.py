@@ -22,7 +22,8 @@ from . import shrinking
 from .build import randomise
 
 LIBRARIES = ("transformers", "timm")
-_MOST_PARAMETERS = 40_000_000
+# Some of timm's families have one model, with no setting that makes it smaller.
+_MOST_PARAMETERS = {"transformers": 40_000_000, "timm": 140_000_000}
 _SIZE_WORDS = ("zepto", "atto", "femto", "pico", "nano", "micro", "xxs", "mini", "tiny", "xs", "small")
 _CANDIDATES = 4
 # Each of timm's families takes some of these.
@@ -60,8 +61,8 @@ def build(name: str, dtype: str = "float32", seed: int = 0) -> Built:
             for construct, make_inputs in recipe(importlib.import_module(library), key):
                 torch.default_generator.manual_seed(seed)
                 try:
-                    if built := _attempt(construct, make_inputs, getattr(torch, dtype)):
-                        return built
+                    if _parameters(construct) <= _MOST_PARAMETERS[library]:
+                        return _attempt(construct, make_inputs, getattr(torch, dtype))
                 except Exception as error:
                     reason = _summary(error)
         except Exception as error:
@@ -95,9 +96,7 @@ def _parameters(construct: Callable[[], torch.nn.Module]) -> int:
 
 def _attempt(
     construct: Callable[[], torch.nn.Module], make_inputs: Callable[[Any], dict[str, Any]], dtype: torch.dtype
-) -> Built | None:
-    if _parameters(construct) > _MOST_PARAMETERS:
-        return None
+) -> Built:
     model = construct().eval()
     randomise(model)
     model.to(dtype)

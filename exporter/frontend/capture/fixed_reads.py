@@ -11,6 +11,7 @@ import sympy
 import torch
 from torch import Tensor, fx
 
+from exporter.artifact.manifest import Role
 from exporter.frontend import torch_private
 from exporter.frontend.raising import require
 from exporter.ir import Inexpressible
@@ -42,14 +43,28 @@ class FixedReads:
 
     def constant(self, node: fx.Node) -> Any:
         """The number in a tensor that is the same in every call, or else None."""
-        if (source := self.examples.source(node)) is Source.WEIGHTS:
-            self._session.call.reads_weights = True
-        if source > (Source.WEIGHTS if self._session.call.fixes_weights else Source.NOTHING):
+        call = self._session.call
+        if (source := self.examples.source(node)) > Source.WEIGHTS:
             return None
-        self.weights += self.examples.weights_under(node) if source else []
+        weights = self.examples.weights_under(node) if source else []
+        if not (call.fixes_weights or all(map(self._is_setting, weights))):
+            call.reads_weights = True
+            return None
+        self.weights += weights
         value = self.examples.value(node)
         with torch_private.outside_the_trace():
             return value.item()
+
+    def _is_setting(self, slot: Slot) -> bool:
+        """An integer that is in no state dict, as the stride that some layers keep in a buffer."""
+        path, _, key = slot.name.rpartition(".")
+        is_unsaved = slot.role is Role.CONSTANT or torch_private.is_unsaved_buffer(
+            self._session.state.modules.get(path), key
+        )
+        is_whole = not (slot.fake.is_floating_point() or slot.fake.is_complex())
+        with torch_private.outside_the_trace():
+            has_data = slot.value is not None and not torch_private.lacks_data(slot.value)
+        return is_unsaved and is_whole and has_data and slot.name not in self._session.call.changing_weights
 
     def number(self, expr: sympy.Expr) -> sympy.Expr | None:
         """The value of a data-dependent expression that only weights decide."""
@@ -92,6 +107,7 @@ class FixedReads:
 
     def refuse_changes(self, updated: set[str]) -> None:
         if both := updated.intersection(slot.name for slot in self.weights):
+            self._session.call.changing_weights |= both
             raise Inexpressible(f"Python reads the values of {min(both)}, which changes from call to call")
         for lent in self._lent:
             is_written = not np.array_equal(

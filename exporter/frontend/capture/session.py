@@ -70,6 +70,7 @@ class Call:
     # Gives Python every number that only weights decide, which then must not change.
     fixes_weights: bool = False
     reads_weights: bool = False  # Whether a trace has met such a number.
+    changing_weights: set[str] = field(default_factory=set)  # Those that Python reads, and the call updates.
     symbolic_calls: SymbolicCalls = field(default_factory=SymbolicCalls)
 
 

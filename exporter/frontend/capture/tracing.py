@@ -87,11 +87,12 @@ def capture(kind: str, call: Call, body: Body) -> Captured:
 
 def _capture_at(kind: str, call: Call, body: Body, sizes: Sizes) -> Captured:
     while True:
+        changing = len(call.changing_weights)
         try:
             with call.symbolic_calls.installed(), state_before(call) as state:
                 captured = _Tracer(kind, call, body, sizes, state).capture()
         except (ExportError, ReadsData) as error:
-            if call.symbolic_calls.are_wanted:
+            if call.symbolic_calls.are_wanted or len(call.changing_weights) > changing:
                 continue
             if not (isinstance(error, UnsupportedError) and call.reads_weights) or call.fixes_weights:
                 raise

@@ -16,6 +16,9 @@ from exporter import ir
 from exporter.frontend import torch_private
 from exporter.frontend.capture.dynamic_sizes import DynamicSizes
 from exporter.ir import sizes as ir_sizes
+from exporter.passes.ranges import Ranges
+
+_LARGEST_BOUND = 1 << 24
 
 _SIZE_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "Add": operator.add,
@@ -90,6 +93,12 @@ def _kind(expr: Any) -> str:
     return type(expr).__name__
 
 
+def _as_bound(end: ir.Size) -> ir.Size | None:
+    """The end of a value's range, as for a count of true elements. A dtype's own limit is of no use."""
+    example = ir_sizes.example(end)
+    return ir.smax(end, 0) if example is not None and example < _LARGEST_BOUND else None
+
+
 class Symbols:
     def __init__(
         self, dynamic: DynamicSizes, scope: ir.Scope | None = None, given: Mapping[str, ir.Size] | None = None
@@ -152,11 +161,16 @@ class Symbols:
         symbols = self._names_of(number)
         if symbols and number.node.pytype is int:
             size: ir.Size
+            least, most = Ranges()[value]
             if (low := self.dynamic.shape_env.var_to_range[symbols[0]].lower) < 0:
-                size = ir.size_from(ir.maximum(value, 0)) - ir.size_from(ir.maximum(-value, 0))
+                size = ir.size_from(ir.maximum(value, 0), _as_bound(most))
+                if not ir_sizes.at_most(0, least):
+                    size -= ir.size_from(ir.maximum(-value, 0), _as_bound(-least))
             else:  # The size stays in its range even when the call fails, so every later shape is valid.
                 message = "this number is out of range for the size that it is used as"
-                size = ir.size_from(ir.in_range(value, int(low), self._upper_bound(symbols[0]), message))
+                size = ir.size_from(
+                    ir.in_range(value, int(low), self._upper_bound(symbols[0]), message), _as_bound(most)
+                )
             self.define_size(number, size)
         self.scalars.update(dict.fromkeys(symbols, value))
 

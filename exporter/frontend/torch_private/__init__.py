@@ -134,6 +134,10 @@ def mixing_devices(accelerator: str) -> contextlib.AbstractContextManager[None]:
     return torch._functorch.config.patch(fake_tensor_prefer_device_type=accelerator)
 
 
+def is_unsaved_buffer(module: torch.nn.Module | None, name: str) -> bool:
+    return name in getattr(module, "_non_persistent_buffers_set", ())
+
+
 def lacks_data(tensor: torch.Tensor) -> bool:
     """On the meta device, or fake."""
     return tensor.is_meta or isinstance(tensor, FakeTensor)

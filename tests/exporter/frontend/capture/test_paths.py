@@ -341,3 +341,18 @@ def test_the_check_finds_other_paths_and_names_those_that_never_ran():
     program, model.function = exporter.export(model, (X,), target="onnx"), lambda m, x: rare(m, x) + (x > 20)
     assert exporter.check(program, model, (X,)).verdict == "wrong"
     assert exporter.check(program, model, (X,), explore=False).passed
+
+
+class Strided(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("stride", torch.tensor(2), persistent=False)
+        self.register_buffer("calls", torch.tensor(0), persistent=False)
+
+    def forward(self, x):
+        self.calls += 1
+        return F.pad(x, (0, int(self.stride))) * int(self.calls) + torch.arange(int((x > 0).sum())).sum()
+
+
+def test_sizes_from_settings_and_from_counts_need_no_stated_bound():
+    assert agrees(Strided().eval(), target="stablehlo").manifest.outputs[0].shape == (2, 5)
