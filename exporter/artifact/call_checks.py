@@ -23,6 +23,16 @@ def check_call(signature: Signature, arrays: Mapping[str, np.ndarray], values: b
     sizes = signature.sizes_from({name: array.shape for name, array in arrays.items()})
     for spec in specs:
         _check_dtype_and_rank(spec, arrays[spec.name])
+    check_symbols(signature, sizes)
+    for spec in specs:
+        _check_sizes(spec, arrays[spec.name], sizes)
+        if values:
+            check_values(spec, arrays[spec.name], sizes)
+    return sizes
+
+
+def check_symbols(signature: Signature, sizes: Mapping[str, int]) -> None:
+    """Raises unless the sizes are within their ranges and satisfy the guards."""
     for symbol in signature.symbols:
         value = sizes.get(symbol.name)
         if value is not None and (value < symbol.min or (symbol.max is not None and value > symbol.max)):
@@ -33,11 +43,6 @@ def check_call(signature: Signature, arrays: Mapping[str, np.ndarray], values: b
         if not holds(guard, sizes):
             _refuse_in_words(signature, guard, sizes)
             check_guard(guard, sizes)
-    for spec in specs:
-        _check_sizes(spec, arrays[spec.name], sizes)
-        if values:
-            check_values(spec, arrays[spec.name], sizes)
-    return sizes
 
 
 def _refuse_in_words(signature: Signature, guard: Expression, sizes: Mapping[str, int]) -> None:

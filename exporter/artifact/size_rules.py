@@ -44,6 +44,8 @@ class SizeRule:
         span = f"{self.low} or more" if self.high is None else f"{self.low} to {self.high}"
         if self.step in (1, None):
             return span
+        if self.step == 2 and self.low % 2:
+            return f"an odd number, {span}"
         rest = f" plus {self.low % self.step}" if self.low % self.step else ""
         return f"a multiple of {self.step}{rest}, {span}"
 

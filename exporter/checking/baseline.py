@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from exporter._support.progress import announce
+from exporter.artifact.call_checks import check_symbols
 from exporter.artifact.manifest import Role
 from exporter.errors import ExportError, ModelError
 from exporter.execution.program import Program
@@ -153,6 +154,9 @@ class Baseline:
             for call, difference in enumerate(self._differences)
             if difference
         ]
+        for row in rows:  # A call that the program refuses gives no wrong result.
+            shapes = {name: tuple(tensor.shape) for name, tensor in self.calls.inputs[row.call].items()}
+            check_symbols(program.manifest.signature, program.manifest.signature.sizes_from(shapes))
         if rows:
             return Report(tuple(rows))
         if not lazy:

@@ -229,4 +229,4 @@ def test_the_nightly_matrix_and_the_documented_one_are_valid(tmp_path):
     assert len(read_matrix(tmp_path / "matrix.toml").jobs) == 7
     workflow = (DOCS.parent / ".github/workflows/nightly.yml").read_text()
     targets = {job.target for job in read_matrix(DOCS.parent / "nightly.toml").jobs}
-    assert set(re.search(r"target: \[(.*)\]", workflow)[1].split(", ")) == targets
+    assert set(re.search(r"target: \[(.*)\]", workflow.partition("\n  shard:")[2])[1].split(", ")) == targets

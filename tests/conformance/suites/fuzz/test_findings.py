@@ -171,7 +171,7 @@ def test_only_a_size_that_the_program_rules_out_is_a_refusal():
     def verdict(size, error=None):
         others, axes = [(torch.ones(size),)], {"x": {0: "n"}}
         case = oracle.Case(
-            lambda x: x + 1 if x.shape[0] % 2 else x,
+            lambda x: x + 1 if x.shape[0] % 2 else (x, x),
             [torch.ones(7)],
             dynamic_shapes=axes,
             other_inputs=others,
