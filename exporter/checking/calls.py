@@ -29,6 +29,7 @@ from exporter.frontend.torch_private import with_real_zeros
 
 from .arithmetic import EagerMode, Perturbed, Rough, Rounded
 from .compare import distances, join_pairs
+from .jagged_gradients import reducing_by_sequence
 from .naming import name_results, state_names
 from .tolerance import MULTIPLE, NARROWED, PRECISIONS
 
@@ -220,7 +221,8 @@ class Calls:
                 for name, leaf in leaves.items()
             }
             args, kwargs = structure.unflatten_arguments(self.manifest.arguments, inputs)
-            with arithmetic(), self.same_draws(index):
+            jagged = reducing_by_sequence() if with_gradients else contextlib.nullcontext()
+            with arithmetic(), self.same_draws(index), jagged:
                 outputs, difference = name_results(self.manifest.results, self.model(*args, **kwargs))
                 if difference:
                     return Observed(difference=difference)

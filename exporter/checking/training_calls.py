@@ -25,6 +25,7 @@ from exporter.frontend.signatures import LossFunction, Model
 from .arithmetic import EagerMode
 from .calls import Arithmetic, Calls, Key, Observed, Tensors, as_array, split_call
 from .compare import computable
+from .jagged_gradients import reducing_by_sequence
 from .naming import name_results
 from .tolerance import Evidence
 
@@ -200,7 +201,7 @@ class TrainingCalls(Calls):
         names = parameter_names(self.model, optimizer)
         optimizer.zero_grad()
         accumulator = self._accumulator(index, copier)
-        with arithmetic(), self.same_draws(index):
+        with arithmetic(), self.same_draws(index), reducing_by_sequence():
             loss, predictions = compute_gradients(
                 lambda: self.model(*args, **kwargs),
                 self.training.loss_fn,

@@ -29,6 +29,7 @@ from torch.autograd.function import _SingleLevelFunction as FunctionBase
 from torch.export.dynamic_shapes import _DerivedDim as DerivedDim
 from torch.export.dynamic_shapes import _DimHint as DimHint
 from torch.fx.experimental.sym_node import wrap_node
+from torch.nested._internal.nested_tensor import NestedTensor
 from torch.nn.attention import flex_attention
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -37,7 +38,6 @@ from exporter._support.attributes import replaced
 
 from .symbols import (
     DATA_DEPENDENT_ERRORS,
-    MOST_CACHED_CALLS,
     SYMBOLIC_NUMBER_FILES,
     WatchedShapeEnv,
     assume,

@@ -36,8 +36,8 @@ def test_dynamic_gradients_as_json(cli, model_file):
     assert checked >= {(call, name) for call in (0, 1) for name in ("output", "weight", "bias")}
 
 
-def test_a_check_says_what_it_did_not_cover(cli, model_file):
-    assert "only the example's sizes" in cli(model_file(LINEAR), "-t", "onnx", "--dynamic", "0:0=n").out
+def test_a_check_says_what_it_covered(cli, model_file):
+    assert "also ran with n = 1;" in cli(model_file(LINEAR), "-t", "onnx", "--dynamic", "0:0=n").out
     run = cli(model_file("def model(x): x + 1\nexample_inputs = torch.ones(2)"))
     assert run.code == 4 and "returns no tensor" in run.err
 
@@ -113,7 +113,7 @@ def test_a_syntax_error_shows_its_line(cli, model_file):
 def test_a_refused_model_leaves_the_earlier_export(cli, model_file, tmp_path):
     assert cli(model_file(LINEAR), "-o", "saved", "--no-check").code == 0
     before = {path.name: path.read_bytes() for path in (tmp_path / "saved").iterdir()}
-    file = model_file("def model(x):\n    return x if x.sum() > 0 else -x\nexample_inputs = torch.ones(2)")
+    file = model_file("def model(x):\n    return x * x.numpy().sum()\nexample_inputs = torch.ones(2)")
     run = cli(file, "-o", "saved", "--json")
     assert run.code == 3 and "model.py:3" in run.json["error"]["refusals"][0]["place"]
     assert {path.name: path.read_bytes() for path in (tmp_path / "saved").iterdir()} == before

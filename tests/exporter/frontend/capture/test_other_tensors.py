@@ -91,6 +91,17 @@ def test_jagged_tensors(use):
     agrees(model, rows, torch.tensor([0, 2, 6]), others=[(rows, torch.tensor([0, 5, 6]))])
 
 
+@pytest.mark.parametrize(("reduce", "shares"), [(torch.sum, [1] * 6), (torch.mean, [0.5] * 2 + [0.25] * 4)])
+def test_the_gradient_of_a_reduction_over_the_ragged_axis(reduce, shares):
+    def model(rows, offsets):
+        return reduce(torch.nested.nested_tensor_from_jagged(rows, offsets), dim=1, keepdim=True)
+
+    inputs = torch.randn(6, 3, requires_grad=True), torch.tensor([0, 2, 6])
+    program = agrees(model, *inputs, export=exporter.export_gradients)
+    _, gradients = program.compile()(*inputs, cotangents=torch.ones(2, 1, 3))
+    assert gradients["rows"][:, 0].tolist() == shares
+
+
 class Gated(nn.Module):
     def __init__(self):
         super().__init__()

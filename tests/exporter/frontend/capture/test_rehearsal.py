@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import exporter
-from exporter.frontend.capture import capture_forward, capture_gradients, tracing
+from exporter.frontend.capture import capture_forward, capture_gradients, refusals
 
 
 def shifted_in_place(x):
@@ -54,7 +54,7 @@ def test_a_valid_model_is_not_run_and_draws_nothing(monkeypatch):
         return F.cross_entropy(z, labels // (labels + 1)), torch.linalg.cholesky(y[0, :3, :3]), y[y > 0].sum()
 
     runs = []
-    monkeypatch.setattr(tracing, "_eager_error", runs.append)
+    monkeypatch.setattr(refusals, "eager_error", runs.append)
     inputs, state = (torch.ones(8, 48, 40), torch.zeros(8, dtype=torch.int64)), torch.get_rng_state()
     capture_forward(model, inputs)
     assert runs == [] and torch.equal(state, torch.get_rng_state())

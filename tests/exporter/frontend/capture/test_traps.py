@@ -333,11 +333,11 @@ def test_only_a_torch_newer_than_those_tested_gets_a_notice():
 
 
 def test_old_traces_are_not_kept_for_good(monkeypatch):
-    monkeypatch.setattr(torch_private, "MOST_CACHED_CALLS", 20)
+    monkeypatch.setattr(torch_private.symbols, "MOST_CACHED_CALLS", 20)
     cached = []
     for size in range(2, 40):
         exporter.export(lambda x: x.sin() + 1, (torch.ones(size),), target="onnx")
-        cached.append(len(torch_private.FakeTensorMode.cache))
+        cached.append(len(torch_private.symbols.FakeTensorMode.cache))
     assert 20 < max(cached) < 30
 
 

@@ -127,7 +127,7 @@ def test_map_and_associative_scan():
 @pytest.mark.parametrize(
     ("model", "reason"),
     [
-        (lambda x: torch.cond(x.sum() > 0, lambda: x[:1], lambda: x[:2]), "same shapes"),
+        (lambda x: torch.cond(x.sum() > 0, lambda: x[0], lambda: x[:2]), "same shapes"),
         (lambda x: torch.cond(x.sum() > 0, lambda: x.add_(1), lambda: x + 1), "writes to a tensor"),
         (lambda x: scan(lambda c, y: (c + torch.rand(3), y), x[0], x), "random numbers"),
     ],
@@ -135,6 +135,15 @@ def test_map_and_associative_scan():
 def test_refusals(model, reason):
     with pytest.raises(exporter.UnsupportedError, match=reason):
         exporter.export(model, (X.detach(),))
+
+
+def test_the_arms_of_cond_may_differ_in_size():
+    def model(x):
+        return torch.cond(x.sum() > 0, lambda: x[:1].clone(), lambda: x[:2].clone())
+
+    x = torch.arange(3.0)
+    run = exporter.export(model, (x,), target="onnx").compile()
+    assert run(x + 1).tolist() == [1] and run(-1 - x).tolist() == [-1, -2]
 
 
 def test_counted_loops_unroll_and_others_are_refused():
