@@ -195,10 +195,11 @@ def judge_on(
 ) -> Outcome:
     """`runtime` is whatever `Program.compile` takes. Every error but a full disk becomes a verdict."""
     stages = program = None
-    with warnings.catch_warnings(action="ignore"), collector_paused():
+    with warnings.catch_warnings(action="ignore"):
         try:
-            stages = case.stages_for(target)
-            program = Program.of(stages)
+            with collector_paused():  # The check leaves large tensors in cycles, so it needs the collector.
+                stages = case.stages_for(target)
+                program = Program.of(stages)
             is_unchecked = RUN_TIME_CHECKS.name in program.manifest.may_differ
             calls = () if valid_only or is_unchecked else case.invalid_calls
             report = case.check(WithInvalidCalls(program, calls) if calls else program, runtime, options)

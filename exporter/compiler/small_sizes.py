@@ -8,6 +8,8 @@ removes the guards against an inner size of 1.
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -54,7 +56,8 @@ def admit_small_sizes(captured: Captured, graph: ir.Graph) -> SizeRanges:
     for corner in corners({name: values for name, values in small.items() if values}):
         if len(corner) == 1 or not notes.keys() & corner.keys():
             try:
-                admitted.append((corner, trial.compare(corner)))
+                guards = trial.compare(corner)
+                admitted += [(corner, each) for each in (guards, *trial.on_other_paths(corner, guards))]
             except _Differs as reason:
                 if len(corner) == 1:
                     notes.setdefault(next(iter(corner)), f"with {spelled(corner)}, {reason}")
@@ -147,15 +150,27 @@ class _Trial:
                 return {axis.name: int(found[-1]) for axis in group}
         return None
 
-    def compare(self, corner: Mapping[str, int]) -> list[Guard]:
-        """The guards under which the graph is right at this corner."""
-        captured, graph, sizes = self._captured, self._graph, self._example | dict(corner)
+    def on_other_paths(self, corner: Mapping[str, int], guards: list[Guard]) -> list[list[Guard]]:
+        """The guards at the corner for each path that `guards`, which follow the example's, leave out."""
+        found = [guards]
+        for examples in (path.sizes.examples for path in self._captured.paths):
+            sizes = self._example | dict(examples) | dict(corner)
+            if not any(all(expressions.holds(guard, sizes) for guard in known) for known in found):
+                with contextlib.suppress(_Differs):
+                    found.append(self.compare(corner, examples))
+        return found[1:]
+
+    def compare(self, corner: Mapping[str, int], examples: Mapping[str, int] | None = None) -> list[Guard]:
+        """The guards under which the graph is right at this corner, with the other sizes as in `examples`."""
+        captured, graph = self._captured, self._graph
+        sizes = self._example | dict(examples or {}) | dict(corner)
         for guard in self._hard:
             if not expressions.holds(guard, sizes):
                 raise _Differs(f"the trace's assumption that {expressions.describe(guard)} fails")
         announce(f"tracing again with {spelled(corner)}")
         try:
-            other = captured.at_sizes(pinned_with(captured, corner, bool(captured.paths)))
+            pinned = pinned_with(captured, corner, bool(captured.paths))
+            other = captured.at_sizes(dataclasses.replace(pinned, examples=examples or {}))
             other_graph = passes.optimize(lowering.lower(other).graph)
         except (ExportError, ir.IRError) as error:
             raise _Differs(str(error).splitlines()[0]) from error

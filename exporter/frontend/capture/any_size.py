@@ -18,6 +18,7 @@ from .exact_zeros import exact_zeros_like
 aten: Any = torch.ops.aten
 
 ANY_SIZE_OPERATORS = OperatorTable[Callable[..., Any]]("kernel for dynamic sizes")
+_ATTENTION = torch.nn.functional.scaled_dot_product_attention
 _LEAST_ENVELOPE = 1e-11  # As in eager.
 
 
@@ -168,4 +169,20 @@ def _linspace(start: Any, end: Any, steps: Any, **options: Any) -> Tensor:
     return values.to(dtype).requires_grad_(options.get("requires_grad", False))
 
 
-ANY_SIZE_FUNCTIONS: dict[Any, Callable[..., Any]] = {torch.linspace: _linspace, torch.istft: _istft}
+def attention_at_any_size(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *args: Any, **kwargs: Any
+) -> Tensor:
+    """PyTorch's choice of a kernel asks about sizes, which has no answer if they depend on data."""
+    sizes = (size for tensor in (query, key, value) for size in tensor.shape)
+    if not any(isinstance(size, torch.SymInt) and size.node.hint is None for size in sizes):
+        return _ATTENTION(query, key, value, attn_mask, *args, **kwargs)
+    if attn_mask is not None and attn_mask.dtype is torch.bool:
+        attn_mask = torch.where(attn_mask, 0.0, -torch.inf).to(query.dtype)
+    return aten._scaled_dot_product_attention_math(query, key, value, attn_mask, *args, **kwargs)[0]
+
+
+ANY_SIZE_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    torch.linspace: _linspace,
+    torch.istft: _istft,
+    _ATTENTION: attention_at_any_size,
+}

@@ -15,6 +15,7 @@ from exporter.frontend import torch_private
 from exporter.frontend.extensions import USER_RULES
 
 from . import vision
+from .any_size import attention_at_any_size
 from .experts import grouped_product, grouped_product_gradients
 
 _STAND_INS: dict[str, Callable[..., Any]] = {
@@ -41,7 +42,7 @@ def tracing_libraries() -> Iterator[None]:
     def with_plain_flags(*args: Any, **kwargs: Any) -> Any:
         """`length > 1 and ...` may leave a symbolic bool, which the argument parser refuses."""
         flags = {key: bool(value) for key, value in kwargs.items() if isinstance(value, torch.SymBool)}
-        return attention(*args, **kwargs | flags)
+        return attention_at_any_size(*args, **kwargs | flags)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -71,6 +71,7 @@ class Call:
     fixes_weights: bool = False
     reads_weights: bool = False  # Whether a trace has met such a number.
     changing_weights: set[str] = field(default_factory=set)  # Those that Python reads, and the call updates.
+    unrolled_loops: set[Hashable] = field(default_factory=set)  # Those that `chosen_places` runs.
     symbolic_calls: SymbolicCalls = field(default_factory=SymbolicCalls)
 
 

@@ -109,13 +109,14 @@ def _flipped(path: Captured, place: int, paths: list[Captured]) -> Captured | No
 
 
 def _sizes_against(path: Captured, place: int) -> Iterator[dict[str, int]]:
-    """Sizes that fail this guard and pass the earlier ones. Those that pass the later ones come first."""
+    """Sizes that fail this branch's guard and pass the earlier ones. Those that pass the rest come first."""
     dynamic, guards = path.sizes, [guard.expr for guard in path.sizes.shape_env.guards]
     example = dynamic.example
     moved = sorted(dynamic.symbol_names[symbol] for symbol in guards[place].free_symbols)
     groups = [[name] for name in moved] + [moved]
     groups += [[name for name in example if example[name] == example[each]] for each in moved]
-    later = [guard for at, guard in enumerate(guards) if at > place and at not in dynamic.branches]
+    earlier = [guards[at] for at in dynamic.branches if at < place]
+    others = [guard for at, guard in enumerate(guards) if at not in dynamic.branches]
     found = []
     for group, size in itertools.product(
         groups, _candidates(guards[place], [example[name] for name in moved])
@@ -124,11 +125,11 @@ def _sizes_against(path: Captured, place: int) -> Iterator[dict[str, int]]:
         is_against = all(dynamic.axes[name].admits(size) for name in group) and not dynamic.holds(
             guards[place], sizes
         )
-        if is_against and sizes not in found and all(dynamic.holds(guard, sizes) for guard in guards[:place]):
+        if is_against and sizes not in found and all(dynamic.holds(guard, sizes) for guard in earlier):
             found.append(sizes)
-            if all(dynamic.holds(guard, sizes) for guard in later):
+            if all(dynamic.holds(guard, sizes) for guard in others):
                 yield sizes
-    yield from (sizes for sizes in found if not all(dynamic.holds(guard, sizes) for guard in later))
+    yield from (sizes for sizes in found if not all(dynamic.holds(guard, sizes) for guard in others))
 
 
 def _candidates(guard: Any, examples: list[int]) -> list[int]:

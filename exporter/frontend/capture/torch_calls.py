@@ -70,6 +70,9 @@ class TorchCalls(torch.overrides.TorchFunctionMode):
         )
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # A legacy constructor such as `torch.LongTensor` goes past this mode, which then sees its inner call.
+        if func is torch.ops.aten.lift_fresh.default and not torch_private.is_functionalizing():
+            return func(*args)
         if func in _READS_DATA and torch_private.is_traced(args[0]):
             if func is torch.Tensor.data_ptr or not torch_private.is_functional(args[0]):
                 raise Inexpressible(f"{_READS_DATA[func]} takes the computation out of PyTorch")

@@ -27,6 +27,7 @@ from .dynamic_sizes import Sizes
 from .grown_tables import is_only_a_cache
 from .later_calls import Outcome
 from .origins import locate
+from .paths.chosen_places import StartsAgain
 from .paths.decisions import Decisions, FollowingExample, ReadsData
 from .paths.exploring import Unjoinable
 from .paths.one_path import OnePath
@@ -91,6 +92,8 @@ def _capture_at(kind: str, call: Call, body: Body, sizes: Sizes) -> Captured:
         try:
             with call.symbolic_calls.installed(), state_before(call) as state:
                 captured = _Tracer(kind, call, body, sizes, state).capture()
+        except StartsAgain:
+            continue
         except (ExportError, ReadsData) as error:
             if call.symbolic_calls.are_wanted or len(call.changing_weights) > changing:
                 continue

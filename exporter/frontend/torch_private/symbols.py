@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -54,6 +55,8 @@ class WatchedShapeEnv(ShapeEnv):
         if self.omitted_guards is not None and general is not None and sym_node.hint == general:
             self.omitted_guards[sym_node.expr] = None
             return sympy.sympify(general)
+        if general is False and sym_node.hint is True and _only_picks_a_layout():
+            return sympy.true
         guards = len(self.guards)
         try:
             result = super().evaluate_sym_node(sym_node, *args, **kwargs)
@@ -76,6 +79,17 @@ class WatchedShapeEnv(ShapeEnv):
         if self.on_replacement:
             self.on_replacement(symbol, value)
         super()._set_replacement(symbol, value, reason)
+
+
+def _only_picks_a_layout() -> bool:
+    """Whether "yes" is safe at any size: PyTorch verifies an order of strides, and expanding is harmless."""
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_code.co_filename in (sym_node.__file__, symbolic_shapes.__file__):
+        frame = frame.f_back
+    return (frame.f_globals.get("__name__"), frame.f_code.co_name) in (
+        ("torch._prims_common", "__lt__"),
+        ("torch._refs", "should_expand"),
+    )
 
 
 _SHAPE_ENVS: weakref.WeakSet[ShapeEnv] = weakref.WeakSet()

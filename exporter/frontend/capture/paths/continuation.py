@@ -49,6 +49,10 @@ class Turns:
                 counts[loop] + (frame.f_lasti - loop.first in (0, 2)) if loop.holds(frame.f_lasti) else 0
             )
 
+    def skip_to(self, frame: FrameType, loop: bytecode.Span, turn: int) -> None:
+        """For a loop whose paths skip different turns."""
+        self._counts.setdefault(frame, collections.Counter())[loop] = turn
+
     def of(self, frame: FrameType) -> tuple[int, ...]:
         counts = self._counts.get(frame, collections.Counter())
         return tuple(

@@ -23,8 +23,11 @@ from exporter.frontend.raising import require
 from exporter.frontend.source_files import is_model_code
 from exporter.ir import Inexpressible
 
+from .bytecode import Span
+from .chosen_places import StartsAgain, chosen_places, mask_length
 from .continuation import Turns, is_followed
-from .ranges import TURNS, data_rows
+from .ranges import TURNS, data_rows, loop_over_data
+from .text_keys import spells_a_key
 
 if TYPE_CHECKING:
     from exporter.frontend.capture.session import Session
@@ -46,6 +49,7 @@ class Decisions:
         # For each parameter that only some paths use, whether this call's path does.
         self.is_used: dict[str, Tensor] = {}
         self._count = 0
+        self._loops_over_places: set[tuple[FrameType, Span]] = set()
         self._entry: FrameType | None = None  # The frame that runs the model, while it does.
 
     @contextlib.contextmanager
@@ -70,11 +74,22 @@ class Decisions:
             return tensor.long().item().__index__() if is_whole else as_index(tensor)
 
         def __iter__(tensor: Tensor) -> Iterator[Tensor]:
-            rows = data_rows(tensor, sys._getframe(1)) if torch_private.is_functional(tensor) else None
+            rows = self._rows(tensor, sys._getframe(1)) if torch_private.is_functional(tensor) else None
             return rows or as_rows(tensor)
+
+        as_text = torch.SymInt.__repr__
+
+        def __format__(number: Any, spec: str = "") -> str:
+            frames = self.frames() if TURNS.get(None) is self.turns and self._entry else []
+            own = [frame for frame in frames if is_model_code(frame.f_code.co_filename)]
+            return format(self._value_of(number), spec) if own and spells_a_key(own[0]) else as_text(number)
 
         try:
             with (
+                replaced(torch.SymInt, "__repr__", __format__),
+                replaced(torch.SymInt, "__format__", __format__),
+                replaced(torch.SymFloat, "__repr__", __format__),
+                replaced(torch.SymFloat, "__format__", __format__),
                 replaced(Tensor, "__iter__", __iter__),
                 replaced(Tensor, "__bool__", __bool__),
                 replaced(Tensor, "__index__", __index__),
@@ -151,11 +166,37 @@ class Decisions:
             torch_private.assume(torch_private.equals(number, value))
             return value
         if self._may_decide and method == "__index__" and is_followed(asker.f_code):
-            index = torch.scalar_tensor(number, dtype=torch.int64)
-            return sympy.Integer(
-                next(case for case in itertools.count() if self._decide(index == case, True))
-            )
+            return sympy.Integer(self._case_of(number))
         return None
+
+    def _rows(self, tensor: Tensor, frame: FrameType) -> Iterator[Tensor] | None:
+        if (loop := loop_over_data(tensor, frame)) is None:
+            return None
+        if (length := mask_length(self._session.node_of(tensor))) is not None:
+            if (frame.f_code, loop) in self._session.call.unrolled_loops:
+                return chosen_places(tensor, length, self.turns, frame, loop)
+            self._loops_over_places.add((frame, loop))
+        return data_rows(tensor, frame, loop)
+
+    def _case_of(self, number: torch.SymInt) -> int:
+        around = {
+            (frame.f_code, loop) for frame, loop in self._loops_over_places if loop.holds(frame.f_lasti)
+        }
+        if around:
+            self._session.call.unrolled_loops |= around
+            raise StartsAgain
+        index = torch.scalar_tensor(number, dtype=torch.int64)
+        return next(case for case in itertools.count() if self._decide(index == case, True))
+
+    def _value_of(self, number: Any) -> float:
+        if isinstance(number, torch.SymFloat):
+            return float(number)
+        try:
+            return int(number)
+        except torch_private.DATA_DEPENDENT_ERRORS:
+            if not self._may_decide:
+                raise
+        return self._case_of(number)
 
     def fixed_value(self, number: Any) -> sympy.Basic | None:
         return self._session.reads.number(number.node.expr)

@@ -170,7 +170,7 @@ class Explorer:
         first = True if decision.is_case else bool(decision.answer)
         arms = {first: self._rest((*script, first), inside)}
         if decision.is_case and isinstance(failure := arms[True], _Failure) and failure.is_index_error:
-            return {True: _Failure("an index is negative or out of range")}
+            return {True: _Failure("an index is negative, out of range, or past a gap in the keys")}
         return arms | {not first: self._rest((*script, not first), inside)}
 
     def _asked(self, script: Script, path: list[Step], decision: Decision) -> tuple[Step, Origin]:

@@ -103,10 +103,13 @@ class OnePath(Decisions):
         places = [(each.tb_frame, each.tb_lasti) for each in _entries(error.__traceback__)]
         frame, offset = places[-1]
         is_own = is_model_code(frame.f_code.co_filename) or frame in self._deciding
-        self.trace.is_index_error = isinstance(error, IndexError) and bool(self.trace.decisions)
-        self.trace.is_index_error &= self.trace.is_index_error and self.trace.decisions[-1].is_case
+        last = self.trace.decisions[-2:]
+        is_missing = isinstance(error, LookupError) and bool(last) and last[-1].is_case
+        is_later_case = len(last) == 2 and last[0].is_case and not last[0].answer
+        # Keys may be numbered from 1, so only a later one that is missing ends the cases.
+        self.trace.is_index_error = is_missing and (isinstance(error, IndexError) or is_later_case)
         is_raised = is_own and bytecode.operation_at(frame.f_code, offset) == "RAISE_VARARGS"
-        if self._deciding and not isinstance(error, REFUSALS) and (is_raised or self.trace.is_index_error):
+        if self._deciding and not isinstance(error, REFUSALS) and (is_raised or is_missing):
             text = str(error).strip().partition("\n")[0][:_LONGEST_MESSAGE]
             return text or (
                 "an assertion fails"

@@ -47,15 +47,13 @@ def _count(start: Tensor, stop: Tensor, step: int) -> Iterator[Tensor]:
         count = count + step
 
 
-def data_rows(tensor: Tensor, frame: FrameType) -> Iterator[Tensor] | None:
-    """The rows of a tensor whose length depends on data, if the frame's `for` loop is about to take them."""
-    loop = (
-        bytecode.loop_after(frame.f_code, frame.f_lasti)
-        if tensor.dim() and _is_data(tensor.shape[0])
-        else None
-    )
-    if loop is None:
-        return None
+def loop_over_data(tensor: Tensor, frame: FrameType) -> bytecode.Span | None:
+    """The frame's `for` loop, if it is about to take the rows of a tensor whose length depends on data."""
+    is_selection = tensor.dim() and _is_data(tensor.shape[0])
+    return bytecode.loop_after(frame.f_code, frame.f_lasti) if is_selection else None
+
+
+def data_rows(tensor: Tensor, frame: FrameType, loop: bytecode.Span) -> Iterator[Tensor]:
     TURNS.get().counted_in_graph.add((frame, loop.first))
     start, stop = (torch.scalar_tensor(bound, dtype=torch.int64) for bound in (0, tensor.shape[0]))
     return (tensor.index_select(0, row[None]).squeeze(0) for row in _count(start, stop, 1))

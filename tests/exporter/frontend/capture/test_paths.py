@@ -185,8 +185,35 @@ def rows_of_a_selection(m, x):
     return total
 
 
+def experts_that_were_chosen(m, x):
+    chosen, result = F.one_hot(x.argmax(-1), 3).T, torch.zeros_like(x)
+    for expert in chosen.any(-1).nonzero():
+        (rows,) = torch.where(chosen[expert].squeeze(0))
+        result.index_add_(0, rows, m.layers[expert](x[rows]))
+    return result
+
+
+def layer_by_name(m, x):
+    name = f"layer {(x[0] > 0).sum() % 2 + 1:02d}"
+    return {"layer 01": m.layers[0], "layer 02": m.layers[1]}[name](x)
+
+
+def number_compared_as_text(m, x):
+    return m.layers[0](x) if ["a", "b", "c"][x[0].argmax()] + str(x[1].argmax().item() * 0) == "c0" else x
+
+
+def attention_over_a_selection(m, x):
+    kept = x[x[:, 1] < 0.2][None, None]
+    return F.scaled_dot_product_attention(kept, kept, kept, kept[..., :1].mT > 0).sum(2)
+
+
+def legacy_constructors(m, x):
+    return x * torch.Tensor([2, 3, 4]) + x[torch.LongTensor([1, 0])]
+
+
 STYLES = [
-    rows_of_a_selection,
+    rows_of_a_selection, experts_that_were_chosen, layer_by_name, number_compared_as_text,
+    attention_over_a_selection, legacy_constructors,
     flag_for_later, counted_branches, alias_of_a_residual, on_the_value_stack, early_exit, writes_in_one_arm,
     own_gradients, root_in_one_arm, python_numbers, chosen_layer, halving, counting_in_python,
     counting_in_a_tensor, bounded_by_a_for, branch_and_break, nested_loops, range_of_data, caught_error,

@@ -79,6 +79,43 @@ def test_contiguity_and_inner_sizes_of_one_leave_no_limit(recwarn):
     assert not [warning for warning in recwarn if warning.category is SizeLimit]
 
 
+def test_a_feature_map_may_shrink_to_one_row(recwarn):
+    def model(image):
+        features = F.avg_pool2d(image, 4, ceil_mode=True)
+        return (features.permute(0, 2, 3, 1) > 0).float() * features.mean(2, keepdim=True).permute(0, 2, 3, 1)
+
+    image = torch.randn(2, 3, 16, 20)
+    program = exporter.export(model, (image,), dynamic_shapes=({2: "h", 3: "w"},), target="onnx")
+    others = [(image[:, :, :h, :w],) for h, w in ((3, 20), (16, 2), (1, 1))]
+    assert exporter.check(program, model, (image,), other_inputs=others).passed
+    assert not [each for each in recwarn if each.category is SizeLimit]
+
+
+def test_a_batch_of_one_is_taken_on_every_path():
+    def model(x):
+        return x.sin() if x.shape[1] > 4 else x.cos()
+
+    run = exporter.export(
+        model, (torch.ones(2, 6),), dynamic_shapes=({0: "b", 1: "n"},), target="onnx"
+    ).compile()
+    for shape in ((1, 3), (1, 7), (1, 1), (3, 1)):
+        torch.testing.assert_close(run(torch.ones(shape)), model(torch.ones(shape)))
+
+
+def test_a_size_in_a_message_stays_dynamic_and_one_in_a_key_does_not():
+    def noted(x):
+        message = f"{x.shape[0]:3d} rows, {x.shape}"
+        torch._assert(x.dim() == 2, message)
+        return x * 2
+
+    def looked_up(x):
+        return x * {"6": 2.0}.get(str(x.shape[0]), 3.0)
+
+    agrees(noted)
+    with pytest.raises(UsageError, match="test_symbolic_sizes"):
+        agrees(looked_up)
+
+
 def test_a_write_to_what_may_be_a_view_is_right_or_refused():
     def writes(x):
         y = x.clone()
