@@ -20,18 +20,20 @@ def spells_a_key(frame: FrameType) -> bool:
     return _spells_a_key(frame.f_code, frame.f_lasti)
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=4096)
 def _spells_a_key(code: CodeType, offset: int) -> bool:
     position = next(itertools.islice(code.co_positions(), offset // 2, None))
-    tree = ast.parse("".join(linecache.getlines(code.co_filename)))
-    parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
-    return any(
-        _is_a_key(node, parents, set())
-        for node in ast.walk(tree)
-        if isinstance(node, ast.expr)
-        and _makes_text(node)
-        and (node.lineno, node.end_lineno, node.col_offset, node.end_col_offset) == position
-    )
+    return position in _positions_of_keys("".join(linecache.getlines(code.co_filename)))
+
+
+@functools.lru_cache(maxsize=64)
+def _positions_of_keys(source: str) -> set[tuple[int | None, ...]]:
+    parents = {child: node for node in ast.walk(ast.parse(source)) for child in ast.iter_child_nodes(node)}
+    return {
+        (node.lineno, node.end_lineno, node.col_offset, node.end_col_offset)
+        for node in parents
+        if isinstance(node, ast.expr) and _makes_text(node) and _is_a_key(node, parents, set())
+    }
 
 
 def _called(call: ast.Call) -> str:
