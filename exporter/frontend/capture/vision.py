@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
@@ -12,15 +11,6 @@ from exporter.frontend.raising import require
 
 # With an adaptive sampling ratio, how many times the image's size a region may have.
 _LARGEST_REGION = 2
-_MANY_COORDINATES = 4000
-
-
-def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
-    """Moves each class of boxes far from the others, as torchvision does unless there are many boxes."""
-    high, low = (torch.cat([boxes.flatten(), boxes.new_full((1,), fill)]) for fill in (-math.inf, math.inf))
-    are_many = torch.scalar_tensor(boxes.numel(), dtype=torch.int64) > _MANY_COORDINATES
-    gap = high.max() - torch.where(are_many, low.min(), 0) + 1
-    return torch.ops.torchvision.nms(boxes + (idxs.to(boxes) * gap)[:, None], scores, iou_threshold)
 
 
 def _neighbours(places: Tensor, size: Any) -> tuple[Tensor, Tensor]:

@@ -41,6 +41,7 @@ from .symbols import (
     SYMBOLIC_NUMBER_FILES,
     WatchedShapeEnv,
     assume,
+    custom_sizes_from_zero,
     depends_on_data,
     equals,
     expression_as_made,

@@ -12,6 +12,7 @@ from typing import Any
 import sympy
 import torch
 from torch._dynamo.source import ConstantSource
+from torch._library.fake_impl import FakeImplCtx
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -22,6 +23,8 @@ from torch.fx.experimental.sym_node import SymNode, wrap_node
 from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils._sympy import functions
 from torch.utils._sympy.symbol import SymT, symbol_is_type
+
+from exporter._support.attributes import replaced
 
 DATA_DEPENDENT_ERRORS = (
     GuardOnDataDependentSymNode,
@@ -124,6 +127,11 @@ def new_data_size(shape_env: Any) -> Any:
         size = shape_env.create_unbacked_symint()
     symbolic_shapes.constrain_range(size, min=0)
     return size
+
+
+def custom_sizes_from_zero() -> contextlib.AbstractContextManager[object]:
+    """A custom operator's result may have 0 or 1 rows. The older way to declare its size starts at 2."""
+    return replaced(FakeImplCtx, "create_unbacked_symint", FakeImplCtx.new_dynamic_size)
 
 
 def depends_on_data(symbol: sympy.Symbol) -> bool:

@@ -6,6 +6,7 @@ import torch
 import exporter
 
 ops = pytest.importorskip("torchvision.ops")
+roi_heads = pytest.importorskip("torchvision.models.detection.roi_heads")
 CORNERS = torch.rand(12, 2, 2, generator=torch.Generator().manual_seed(0)).cumsum(1).flatten(1) * 8
 CLASSES = torch.arange(12) % 2
 
@@ -24,6 +25,10 @@ CASES = {
     ),
     "roi_align": (lambda x, regions: ops.roi_align(x, regions, (2, 3), 0.8, 2), REGIONS),
     "adaptive roi_align": (lambda x, regions: ops.roi_align(x, regions, (2, 3), 0.8, -1, True), REGIONS),
+    "paste_masks_in_image": (
+        lambda masks, boxes: roi_heads.paste_masks_in_image(masks, boxes, (19, 23)),
+        (*leaves((12, 1, 5, 5)), CORNERS * 2 - 1),
+    ),
     "deform_conv2d": (
         lambda x, offset, weight, bias, mask: ops.deform_conv2d(
             x, offset, weight, bias, (2, 1), (1, 0), (1, 2), mask
@@ -39,3 +44,17 @@ def test_an_operator_and_its_gradients(name, target):
     model, args = CASES[name]
     report = exporter.check(exporter.export_gradients(model, args, target=target), model, args)
     assert report.passed, report
+
+
+@pytest.mark.parametrize("target", ["stablehlo", "onnx"])
+def test_a_detector_that_finds_one_box_or_none(target):
+    def detect(boxes, scores, masks):
+        chosen = scores > 0
+        kept = ops.nms(boxes[chosen], scores[chosen], 0.2)
+        return kept, roi_heads.paste_masks_in_image(masks[chosen][kept], boxes[chosen][kept], (17, 18))
+
+    masks, scores = leaves((12, 1, 4, 4))[0].detach(), torch.arange(12.0)
+    run = exporter.export(detect, (CORNERS, scores, masks), target=target).compile()
+    for least in (0, 10, 11):
+        args = (CORNERS, scores - least, masks)
+        torch.testing.assert_close(run(*args), detect(*args))
