@@ -103,7 +103,12 @@ class Digests:
             label = f"update of {self._label(slot.of)}" if slot.role is Role.UPDATE and slot.of else name
             effects[label] = self.of[slot.node].text
         for node in session.recorder.graph.nodes:
-            if node.op == "call_function" and node.meta.get("val") is None:
+            # A call that fills a cache checks constants that later calls do not compute.
+            if (
+                node.op == "call_function"
+                and node.meta.get("val") is None
+                and "always_holds" not in node.meta
+            ):
                 effects[self.of[node].text] = ""
         return effects
 

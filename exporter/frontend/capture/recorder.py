@@ -55,10 +55,12 @@ class Recorder(torch_private.TorchDispatchMode):
         return (node for graph in self._open for node in graph.nodes)
 
     def require_number(self, fake: torch.Tensor, number: Any, message: str) -> None:
+        """For a constant whose value is known to be `number` in this trace."""
         with torch_private.outside_the_trace(), self.fake_mode, self:
             aten._assert_async.msg(
                 aten.eq.Scalar(fake, number) if number == number else fake != fake, message
             )
+        next(reversed(self.graph.nodes)).meta["always_holds"] = True
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

@@ -344,6 +344,16 @@ def test_state_that_one_path_leaves_for_another_is_refused():
         exporter.export(Wrapped(remembering), (X,), target="onnx")
 
 
+def test_a_constant_that_is_cached_after_a_branch():
+    def caching(m, x):
+        x = x * 2 if x.sum() > 0 else x
+        if not hasattr(m, "scale"):
+            m.scale = float(torch.tensor(8.0).log2())
+        return x * m.scale
+
+    agrees(Wrapped(caching))
+
+
 def test_a_hook_on_a_gradient_is_not_lost():
     def hooked(m, x):
         y = m.layers[0](x)
