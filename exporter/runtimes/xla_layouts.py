@@ -1,18 +1,21 @@
 """Keeps activations channels-last from one convolution to the next, as XLA's CPU kernels have them.
 
 XLA would transpose before and after every convolution, and compute what lies between them channels-first.
+In a branch or a loop it would not transpose at all, but use a plain loop that is many times slower.
 """
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from .refinement import Module, Operation, main_function
+from .refinement import Module, Operation, find_operations, main_function
 
 _CHANNELS_FIRST = re.compile(r"\[b, f, (\d(?:, \d)*)\]")
+_AXES = re.compile(r"\[(.*?)\]")
 _ELEMENTWISE = frozenset(f"stablehlo.{name}" for name in (
     "abs", "add", "and", "compare", "convert", "divide", "exponential", "logistic", "maximum", "minimum",
     "multiply", "negate", "not", "or", "rsqrt", "select", "sqrt", "subtract", "tanh",
@@ -29,9 +32,19 @@ def keep_channels_last(module: Module) -> None:
     from jaxlib.mlir import ir
 
     with module.context, ir.Location.unknown():
-        mover = _Mover(ir)
-        for view in list(main_function(module).regions[0].blocks[0].operations):
-            mover.visit(view.operation)
+        mover, main = _Mover(ir), main_function(module).operation
+        for operation in list(_operations_in(main)):
+            mover.visit(operation)
+        for convolution in find_operations(module, "convolution"):
+            if convolution.parent.name != "func.func":
+                mover.lay_out_convolution(convolution)
+
+
+def _operations_in(outer: Operation) -> Iterator[Operation]:
+    for region in outer.regions:
+        for view in region.blocks[0].operations:
+            yield view.operation
+            yield from _operations_in(view.operation)
 
 
 class _Mover:
@@ -63,29 +76,48 @@ class _Mover:
                 attributes["padding"] = ir.DenseElementsAttr.get(pairs[order])
             self._move(operation, 1)
 
+    def lay_out_convolution(self, convolution: Operation) -> None:
+        """Gives both operands and the result the one layout that XLA has a fast kernel for."""
+        ir, attributes = self._ir, convolution.attributes
+        spatial = [str(axis) for axis in range(convolution.result.type.rank - 2)]
+        wanted = ["b", *spatial, "f"], [*spatial, "i", "o"], ["b", *spatial, "f"]
+        given = _AXES.findall(str(attributes["dimension_numbers"]))
+        *orders, of_result = (
+            [axes.split(", ").index(axis) for axis in layout]
+            for axes, layout in zip(given, wanted, strict=True)
+        )
+        with ir.InsertionPoint(convolution):
+            for place, order in enumerate(orders):
+                convolution.operands[place] = self._transpose(convolution.operands[place], order)
+        self._reorder_result(convolution, of_result)
+        numbers = "#stablehlo.conv<[{}]x[{}]->[{}]>".format(*map(", ".join, wanted))
+        attributes["dimension_numbers"] = ir.Attribute.parse(numbers)
+
     def _move(self, operation: Operation, operands: int) -> None:
         """Makes the operation's first operands and its result channels-last."""
-        ir, result = self._ir, operation.result
-        with ir.InsertionPoint(operation):
+        with self._ir.InsertionPoint(operation):
             for place in range(operands):
                 operation.operands[place] = self._channels_last(operation.operands[place])
-        before = result.type
-        result.set_type(self._moved_type(before))
-        with ir.InsertionPoint.after(operation):
-            back = self._transpose(result, before, [0, before.rank - 1, *range(1, before.rank - 1)])
+        self._last[self._reorder_result(operation, _order(operation.result.type.rank))] = operation.result
+
+    def _reorder_result(self, operation: Operation, order: list[int]) -> Any:
+        """Gives the transpose back to the old order, which the result's readers now read."""
+        result = operation.result
+        result.set_type(self._moved_type(result.type, order))
+        with self._ir.InsertionPoint.after(operation):
+            back = self._transpose(result, np.argsort(order).tolist())
         result.replace_all_uses_except(back, back.owner.operation)
-        self._last[back] = result
+        return back
 
-    def _moved_type(self, type: Any) -> Any:
-        return self._ir.RankedTensorType.get(
-            [type.shape[axis] for axis in _order(type.rank)], type.element_type
-        )
+    def _moved_type(self, type: Any, order: list[int]) -> Any:
+        return self._ir.RankedTensorType.get([type.shape[axis] for axis in order], type.element_type)
 
-    def _transpose(self, value: Any, type: Any, order: list[int]) -> Any:
+    def _transpose(self, value: Any, order: list[int]) -> Any:
+        type = self._moved_type(value.type, order)
         attributes = {"permutation": self._ir.DenseI64ArrayAttr.get(order)}
         return self._ir.Operation.create("stablehlo.transpose", [type], [value], attributes).result
 
     def _channels_last(self, value: Any) -> Any:
         # XLA fuses the transpose of a broadcast or a constant into its reader.
         known = self._last.get(value)
-        return known or self._transpose(value, self._moved_type(value.type), _order(value.type.rank))
+        return known or self._transpose(value, _order(value.type.rank))
