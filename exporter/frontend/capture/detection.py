@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from exporter._support.attributes import replaced
 from exporter.frontend.raising import require
 
 _MANY_COORDINATES = 4000
@@ -44,3 +48,38 @@ def paste_masks_in_image(masks: Tensor, boxes: Tensor, img_shape: Any, padding: 
     for axis, size in enumerate(reversed(img_shape)):
         masks = _pasted_rows(masks.mT, first[:, axis], last[:, axis], size)
     return masks[:, None]
+
+
+def _decode(coder: Any, codes: Tensor, boxes: list[Tensor]) -> Tensor:
+    return coder.decode_single(codes, torch.cat(boxes)).unflatten(1, (codes.shape[1] // 4, 4))
+
+
+def _for_any_proposals(postprocess: Callable[..., Any], coder_class: type) -> Callable[..., Any]:
+    """With no proposals, `BoxCoder.decode` gives another rank. The detections are empty either way."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with replaced(coder_class, "decode", _decode):
+            return postprocess(*args, **kwargs)
+
+    return call
+
+
+# By each module that users or torchvision call them through.
+_STAND_INS: dict[str, Callable[..., Any]] = {
+    "torchvision.ops": batched_nms,
+    "torchvision.ops.boxes": batched_nms,
+    "torchvision.models.detection.roi_heads": paste_masks_in_image,
+    "torchvision.models.detection.transform": paste_masks_in_image,
+}
+
+
+@contextlib.contextmanager
+def tracing_detectors() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for name, stand_in in _STAND_INS.items():
+            if module := sys.modules.get(name):
+                stack.enter_context(replaced(module, stand_in.__name__, stand_in))
+        if heads := sys.modules.get("torchvision.models.detection.roi_heads"):
+            postprocess = _for_any_proposals(heads.RoIHeads.postprocess_detections, heads.det_utils.BoxCoder)
+            stack.enter_context(replaced(heads.RoIHeads, "postprocess_detections", postprocess))
+        yield

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,8 +13,9 @@ from exporter._support.attributes import replaced
 from exporter.frontend import torch_private
 from exporter.frontend.extensions import USER_RULES
 
-from . import detection, vision
+from . import vision
 from .any_size import attention_at_any_size
+from .detection import tracing_detectors
 from .experts import grouped_product, grouped_product_gradients
 
 _STAND_INS: dict[str, Callable[..., Any]] = {
@@ -23,13 +23,6 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
     "transformers.grouped_mm_fallback_backward": grouped_product_gradients,
     "torchvision.roi_align": vision.roi_align,
     "torchvision.deform_conv2d": vision.deform_conv2d,
-}
-# Python functions, by each module that users or the library call them through.
-_PYTHON_STAND_INS: dict[str, Callable[..., Any]] = {
-    "torchvision.ops": detection.batched_nms,
-    "torchvision.ops.boxes": detection.batched_nms,
-    "torchvision.models.detection.roi_heads": detection.paste_masks_in_image,
-    "torchvision.models.detection.transform": detection.paste_masks_in_image,
 }
 
 
@@ -55,8 +48,6 @@ def tracing_libraries() -> Iterator[None]:
         stack.enter_context(
             replaced(torch.nn.functional, attention.__name__, functools.wraps(attention)(with_plain_flags))
         )
-        for name, stand_in in _PYTHON_STAND_INS.items():
-            if module := sys.modules.get(name):
-                stack.enter_context(replaced(module, stand_in.__name__, stand_in))
+        stack.enter_context(tracing_detectors())
         stack.enter_context(torch_private.custom_sizes_from_zero())
         yield
