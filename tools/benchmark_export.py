@@ -29,7 +29,6 @@ import exporter
 from exporter.targets import TARGET_NAMES
 
 from .benchmark_models import BUILDERS, NODES_PER_BLOCK, REAL_MODELS, build, stack
-from .unchecked import export_unchecked
 
 Row = dict[str, Any]
 Writer = Callable[[Any, Any, Path], None]
@@ -226,6 +225,8 @@ def eager_part(settings: argparse.Namespace, gradients: bool = False) -> Iterato
 
 
 def _cost_of_checks(name: str, target: str, settings: argparse.Namespace) -> Row:
+    from .unchecked import export_unchecked  # torch-mlir's environment lacks what this imports.
+
     model, inputs = build(name)
     programs = [exporter.export(model, inputs, target=target), export_unchecked(model, inputs, target)]
     pairs = []
