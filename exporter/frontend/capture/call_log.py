@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from exporter.frontend.tensors import SYMBOLIC
 from exporter.ir import Origin
+
+# Gives the values of a symbolic number at each of some sizes.
+Values = Callable[[Any], list[Any]]
 
 
 class _Tensor(NamedTuple):
@@ -46,21 +50,20 @@ class CallLog:
             return tuple(map(self._describe, item))
         return None if callable(item) else item
 
-    def first_difference(
-        self, other: CallLog, ours: Callable[[Any], Any], theirs: Callable[[Any], Any]
-    ) -> Origin | None:
-        """The two functions give the value of each trace's symbolic numbers."""
+    def first_difference(self, other: CallLog, ours: Values, theirs: Values) -> Origin | None:
+        """Numbers must agree at all the sizes for which the two functions give values."""
 
-        def spelled(item: Any, value_of: Callable[[Any], Any]) -> str:
-            item = value_of(item) if isinstance(item, SYMBOLIC) else item
-            return f"{item:.12g}" if isinstance(item, float) else repr(item)
+        def spelled(item: Any, values_of: Values) -> Iterator[str]:
+            values = values_of(item) if isinstance(item, SYMBOLIC) else itertools.repeat(item)
+            return (f"{value:.12g}" if isinstance(value, float) else repr(value) for value in values)
 
         def is_same(one: Any, two: Any) -> bool:
             if isinstance(one, _Tensor) and isinstance(two, _Tensor):
                 return one.rank == two.rank and not one.makers.isdisjoint(two.makers)
             if type(one) is tuple and type(two) is tuple:
                 return len(one) == len(two) and all(map(is_same, one, two))
-            return spelled(one, ours) == spelled(two, theirs)
+            count = None if isinstance(one, SYMBOLIC) or isinstance(two, SYMBOLIC) else 1
+            return all(itertools.islice(map(operator.eq, spelled(one, ours), spelled(two, theirs)), count))
 
         for one, two in itertools.zip_longest(self.entries, other.entries, fillvalue=(Origin(), ())):
             if not is_same(one[1], two[1]):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,8 @@ from .dynamic_sizes import Sizes, corners
 MOST_PATHS = 8
 _ATTEMPTS = 3
 _NEARBY = 72
+# Factors and steps that take a size to others: the least, the neighbours, and far larger ones.
+_MOVES = ((0, 2), (1, -1), (1, 1), (1, 3), (2, 0), (1, 10_000))
 
 
 def other_paths(captured: Captured) -> list[Captured]:
@@ -60,12 +63,38 @@ def pinned_with(captured: Captured, corner: Mapping[str, int], has_paths: bool) 
 
 
 def first_difference(path: Captured, other: Captured, sizes: Mapping[str, int]) -> Origin | None:
-    """Where two traces make different calls into torch, at these sizes."""
+    """Where two traces make different calls into torch, at these sizes or others that `other` stands for."""
+    points = [sizes, *_points_around(path, other, sizes)]
     return path.calls.first_difference(
         other.calls,
-        lambda each: path.sizes.evaluate(each, sizes),
-        lambda each: other.sizes.evaluate(each, sizes),
+        lambda each: [_value_at(path, each, point) for point in points],
+        lambda each: [_value_at(other, each, point) for point in points],
     )
+
+
+def _value_at(trace: Captured, number: Any, sizes: Mapping[str, int]) -> Any:
+    try:
+        return trace.sizes.evaluate(number, sizes)
+    except ArithmeticError:  # A power of a large size overflows.
+        return None
+
+
+def _points_around(path: Captured, other: Captured, sizes: Mapping[str, int]) -> Iterator[dict[str, int]]:
+    """At one point, a size in one trace may equal a constant or another size in the other by chance."""
+    axes = [axis for axis in other.sizes.free_axes() if axis.name not in other.sizes.pinned]
+    kept = [
+        (trace, guard.expr)
+        for trace in (path.sizes, other.sizes)
+        for guard in trace.shape_env.guards
+        if trace.holds(guard.expr, sizes)
+    ]
+    groups = [[axis] for axis in axes] + [axes] * (len(axes) > 1)
+    for group, (factor, step) in itertools.product(groups, _MOVES):
+        moved = {axis.name: min(sizes[axis.name] * factor + step, axis.high or sys.maxsize) for axis in group}
+        point = {**sizes, **moved}
+        is_symbolic = all(moved[axis.name] >= max(axis.low, 2) for axis in group)
+        if is_symbolic and all(trace.holds(guard, point) for trace, guard in kept):
+            yield point
 
 
 def _traced(captured: Captured, sizes: Sizes, is_path: bool = True) -> Captured | None:
@@ -104,8 +133,18 @@ def _flipped(path: Captured, place: int, paths: list[Captured]) -> Captured | No
             return None
         announce(f"tracing the model's path for {spelled(sizes)}")
         if other := _traced(paths[0], Sizes(examples=sizes)):
-            return other
+            return None if _is_only_a_size_of_one(path, place, other, sizes) else other
     return None
+
+
+def _is_only_a_size_of_one(path: Captured, place: int, other: Captured, sizes: Mapping[str, int]) -> bool:
+    """Whether a test of `size > 1` changes no call. Such a guard is later removed, with no second copy."""
+    guard = path.sizes.shape_env.guards[place].expr
+    return (
+        getattr(guard, "rel_op", "") in ("<", ">")
+        and 1 in guard.args
+        and not first_difference(path, other, sizes)
+    )
 
 
 def _sizes_against(path: Captured, place: int) -> Iterator[dict[str, int]]:

@@ -91,6 +91,25 @@ def test_a_feature_map_may_shrink_to_one_row(recwarn):
     assert not [each for each in recwarn if each.category is SizeLimit]
 
 
+@pytest.mark.parametrize(
+    "factor",
+    [
+        lambda rows, columns: rows if columns > 1 else 2,
+        lambda rows, columns: min(rows, 50) if columns > 1 else rows,
+        lambda rows, columns: rows if columns // 4 > 1 else 2,
+        lambda rows, columns: columns if columns // 4 > 1 else 7,
+    ],
+)
+def test_paths_that_agree_at_one_size_by_chance_stay_apart(factor):
+    def model(x):
+        return x * factor(*x.shape)
+
+    dynamic = ({0: "b", 1: "n"},)
+    run = exporter.export(model, (torch.ones(2, 9),), dynamic_shapes=dynamic, target="onnx").compile()
+    for shape in ((3, 1), (60, 1), (3, 5), (2, 7), (1, 1), (3, 10)):
+        torch.testing.assert_close(run(torch.ones(shape)), model(torch.ones(shape)))
+
+
 def test_a_batch_of_one_is_taken_on_every_path():
     def model(x):
         return x.sin() if x.shape[1] > 4 else x.cos()
