@@ -28,7 +28,9 @@ def cases():
 
 
 @pytest.mark.parametrize(("fault", "runtime"), list(cases()))
-def test_a_known_fault_shows_in_its_reproducer(fault, runtime):
+def test_a_known_fault_shows_in_its_reproducer(fault, runtime, monkeypatch):
+    if runtime == "openvino":  # Its kernels, and their faults, depend on the processor.
+        monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
     source, names = fault["reproducer"], {}
     stated = re.search(r"--target ([\w-]+)", source)
     target = stated[1] if stated else fault["when"].get("target", BUILT_IN[runtime][0])
