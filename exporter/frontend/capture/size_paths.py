@@ -38,7 +38,8 @@ def other_paths(captured: Captured) -> list[Captured]:
     for corner in corners({axis.name: [1] for axis in axes if axis.low <= 1 and not axis.is_fixed}):
         if len(paths) < MOST_PATHS and (other := _at_corner(captured, corner, paths)):
             paths.insert(0, other)
-    return [] if len(paths) == 1 else paths
+    are_alike = all(path is captured or _is_only_a_size_of_one(captured, path) for path in paths)
+    return [] if are_alike else paths
 
 
 def try_empty_sizes(captured: Captured) -> None:
@@ -133,18 +134,19 @@ def _flipped(path: Captured, place: int, paths: list[Captured]) -> Captured | No
             return None
         announce(f"tracing the model's path for {spelled(sizes)}")
         if other := _traced(paths[0], Sizes(examples=sizes)):
-            return None if _is_only_a_size_of_one(path, place, other, sizes) else other
+            return other
     return None
 
 
-def _is_only_a_size_of_one(path: Captured, place: int, other: Captured, sizes: Mapping[str, int]) -> bool:
-    """Whether a test of `size > 1` changes no call. Such a guard is later removed, with no second copy."""
-    guard = path.sizes.shape_env.guards[place].expr
-    return (
-        getattr(guard, "rel_op", "") in ("<", ">")
-        and 1 in guard.args
-        and not first_difference(path, other, sizes)
+def _is_only_a_size_of_one(captured: Captured, other: Captured) -> bool:
+    """Whether `size > 1`, of one axis, changes no call. That guard is later removed, with no second copy."""
+    sizes = other.sizes.example
+    failed = [guard for guard in captured.sizes.conditions if not captured.sizes.holds(guard, sizes)]
+    asks_for_more = all(
+        getattr(guard, "rel_op", "") in ("<", ">") and 1 in guard.args and len(guard.free_symbols) == 1
+        for guard in failed
     )
+    return asks_for_more and not other.sizes.pinned and not first_difference(captured, other, sizes)
 
 
 def _sizes_against(path: Captured, place: int) -> Iterator[dict[str, int]]:

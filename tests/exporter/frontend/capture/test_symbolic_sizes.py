@@ -110,6 +110,20 @@ def test_paths_that_agree_at_one_size_by_chance_stay_apart(factor):
         torch.testing.assert_close(run(torch.ones(shape)), model(torch.ones(shape)))
 
 
+@pytest.mark.parametrize("dynamic", [{2: "h"}, {0: "b", 2: "h", 3: "w"}])
+def test_attention_that_asks_for_more_than_one_token_takes_one(dynamic, recwarn):
+    def model(image):
+        tokens = F.avg_pool2d(image, 4, ceil_mode=True).flatten(2).mT[:, None]
+        is_causal = tokens.shape[2] > 1 and False
+        return F.scaled_dot_product_attention(tokens, tokens, tokens, is_causal=is_causal)
+
+    image = torch.randn(2, 3, 16, 12 if 3 in dynamic else 4)
+    run = exporter.export(model, (image,), dynamic_shapes=(dynamic,), target="onnx").compile()
+    for height in (1, 3, 4, 5):
+        torch.testing.assert_close(run(image[:, :, :height, :4]), model(image[:, :, :height, :4]))
+    assert not [each for each in recwarn if each.category is SizeLimit]
+
+
 def test_a_batch_of_one_is_taken_on_every_path():
     def model(x):
         return x.sin() if x.shape[1] > 4 else x.cos()
