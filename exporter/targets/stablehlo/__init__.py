@@ -15,6 +15,7 @@ from . import forms
 from .composites import wrap_composites
 from .emitter import Emitter
 from .portable import PORTABLE_FILE, VERSION, serialize
+from .products import round_products
 from .rules import RULES
 
 __all__ = ["TARGET"]
@@ -30,6 +31,7 @@ class StableHLO(Target):
 
     def late_passes(self, keep: frozenset[str]) -> list[Pass]:
         return [
+            Pass("round-products", round_products),
             Pass("wrap-composites", functools.partial(wrap_composites, self, keep=keep)),
             Pass("stablehlo-forms", forms.to_forms),
         ]

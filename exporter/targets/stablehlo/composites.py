@@ -12,6 +12,7 @@ from exporter.targets.base import Target
 from exporter.targets.mlir import NativeOp
 
 from .forms import to_forms
+from .products import round_products
 
 COMPOSITE = NativeOp("composite")
 
@@ -38,7 +39,7 @@ def wrap_composites(target: Target, graph: ir.Graph, keep: frozenset[str]) -> ir
         body = ir.build(lambda *operands: expand(*operands, **node.attrs), types)
         # No early passes: they could fuse the body into the very composite that it explains.
         body = passes.optimize(passes.legalize(body, target.name, allowed, target.rewrite), allowed)
-        body = to_forms(passes.rewrite(body, wrap))
+        body = to_forms(passes.rewrite(round_products(body), wrap))
         given = {size for type in types for size in type.shape}
         needed = set().union(*(symbols_of(size) for size in _sizes(body) if size not in given))
         symbols = tuple(sorted(name for name in needed if graph.scope[name] not in given))
