@@ -63,7 +63,8 @@ def rescaled(a: Value, b: Value) -> tuple[Value, Value]:
 
     The dividend leaves the dtype's range only where the quotient does.
     """
-    span = int(b.dtype.finfo.maxexp)
+    # A float64 that is still here will be narrowed to float32.
+    span = int(min(b.dtype.finfo.maxexp, DType.F32.finfo.maxexp))
     edge, step = 2.0 ** (span // 2), 2.0 ** (span * 3 // 8)
     size = ir.abs_(b)
     scale = ir.select(size > edge, 1 / step, ir.select(size < 1 / edge, ir.full_like(b, step), 1))
