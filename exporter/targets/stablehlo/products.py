@@ -47,4 +47,4 @@ def round_products(graph: ir.Graph) -> ir.Graph:
 
 def _rounded(_: ir.Node, node: ir.Node) -> Rewritten:
     product = ir.mul(*node.inputs)
-    return ir.select(ir.ne(product, product), math.nan, product)
+    return ir.select(ir.is_nan(product), math.nan, product)
