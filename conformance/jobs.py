@@ -11,7 +11,7 @@ from conformance._support.plain import through_json, to_plain
 from conformance.expectations import Expectations
 from exporter.compiler.options import ExportOptions
 from exporter.errors import ExportError, UsageError
-from exporter.runtimes import runtimes_for
+from exporter.runtimes import RUNTIME_PRECISIONS, runtimes_for
 from exporter.runtimes.command import CommandRuntime
 from exporter.targets import format_of, get_target
 
@@ -49,6 +49,7 @@ class Job:
     plain: bool = False
     without: tuple[str, ...] = ()
     target_options: Mapping[str, str] = field(default_factory=dict)
+    runtime_precision: str | None = None  # A key of RUNTIME_PRECISIONS.
 
     @functools.cached_property
     def export_options(self) -> ExportOptions:
@@ -79,9 +80,10 @@ class Job:
     def runtime_arguments(self) -> tuple[str, ...]:
         """The flags that choose this target and runtime, for a reproducer's command."""
         target = ("--target", self.target, *self._form_arguments)
+        precision = ("--runtime-precision", self.runtime_precision) if self.runtime_precision else ()
         if self.runtime_command:
-            return (*target, "--runtime-command", self.runtime_command)
-        return (*target, "--runtime", self.runtime_name)
+            return (*target, "--runtime-command", self.runtime_command, *precision)
+        return (*target, "--runtime", self.runtime_name, *precision)
 
     @property
     def export_arguments(self) -> tuple[str, ...]:
@@ -98,7 +100,7 @@ class Job:
     def to_json(self) -> dict[str, Any]:
         """Every field but the expectations, which a run stores once, and the default form of the module."""
         data = through_json(to_plain(replace(self, expectations=Expectations())))
-        left_out = {"expectations", *(name for name in _FORM if not data[name])}
+        left_out = {"expectations", *(name for name in (*_FORM, "runtime_precision") if not data[name])}
         return {name: value for name, value in data.items() if name not in left_out}
 
 
@@ -108,6 +110,9 @@ def check_job(job: Job) -> None:
         raise UsageError("give a runtime or a runtime command, not both")
     if job.runtime_command:
         CommandRuntime(job.runtime_command)
+    if job.runtime_precision not in (None, *RUNTIME_PRECISIONS):
+        known = ", ".join(RUNTIME_PRECISIONS)
+        raise UsageError(f"unknown runtime precision {job.runtime_precision!r}; use {known}")
     if not job.optional:
         format_of(job.export_options.target)
     if unknown := set(job.modes) - set(MODES):

@@ -15,7 +15,10 @@ from exporter.errors import (
     RuntimeTimeout,
     RuntimeUnavailable,
     UnsupportedError,
+    WrongShape,
 )
+
+UPSTREAM_FOLDER = "upstream"  # In a reproducer: the files for a report to the runtime's makers.
 
 
 class Verdict(enum.StrEnum):
@@ -27,7 +30,7 @@ class Verdict(enum.StrEnum):
     CRASH = "crash"
     TIMEOUT = "timeout"
     INTERNAL_ERROR = "internal-error"  # A fault of the exporter or of the suite.
-    UNSUPPORTED = "unsupported"  # Refused at export, or past the runtime's stated limits.
+    UNSUPPORTED = "unsupported"  # Refused at export, or declined by the runtime.
     INCONCLUSIVE = "inconclusive"  # Too unstable numerically to judge.
     SKIPPED = "skipped"  # Eager PyTorch gives nothing to compare with.
 
@@ -44,6 +47,7 @@ class Verdict(enum.StrEnum):
 FAILURES = (Verdict.WRONG, Verdict.RUNTIME_ERROR, Verdict.CRASH, Verdict.TIMEOUT, Verdict.INTERNAL_ERROR)
 _ERRORS = (
     ((UnsupportedError, RuntimeUnavailable, DoesNotFit), Verdict.UNSUPPORTED),
+    (WrongShape, Verdict.WRONG),
     (RuntimeTimeout, Verdict.TIMEOUT),
     (RuntimeCrash, Verdict.CRASH),
     (RuntimeFailure, Verdict.RUNTIME_ERROR),
@@ -77,6 +81,11 @@ class Result:
     group: str = ""  # Equal for failures of one kind. If empty, the operators decide.
     reproducer: Reproducer | None = None
     seconds: float = 0.0
+    # For a failure that was reduced in the module: the target's operators that still fail, and a row for each.
+    target_operators: tuple[str, ...] = ()
+    target_facts: tuple[Mapping[str, Any], ...] = ()
+    # For a pass: the target's operators that ran, each with its dtypes and attributes.
+    ran: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
     @property
     def key(self) -> tuple[str, ...]:

@@ -53,6 +53,10 @@ class MissingKernel(RuntimeFailure):
     """The module is valid, but the runtime has no kernel for one of its operators on that dtype."""
 
 
+class WrongShape(RuntimeFailure):
+    """A runtime gave a result of another shape than the manifest's."""
+
+
 class RuntimeCrash(RuntimeFailure):
     """A runtime's process died."""
 
@@ -71,6 +75,10 @@ class RuntimeUnavailable(ExportError):
     """A runtime cannot start here, or the program exceeds the runtime's stated limits."""
 
     exit_code = 4
+
+
+class Declined(RuntimeUnavailable):
+    """A vendor's runtime does not take this program: it raised NotImplementedError, or exited with 77."""
 
 
 class SizeLimit(UserWarning):

@@ -19,8 +19,8 @@ from conformance.generator import numbered_case
 from conformance.harness import oracle
 from conformance.suites.fuzz.judging import as_refusal, prepare
 from exporter.errors import ExportError
+from exporter.modules import operations
 from exporter.targets.onnx.opsets import DEFAULT, OLDEST
-from exporter.targets.profiles.inventory import operations
 
 _DTYPES = ("float16", "bfloat16", "float64", "int64", "int16", "int8", "uint8")
 

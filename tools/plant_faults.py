@@ -79,7 +79,7 @@ def try_example(number: int, faults: Sequence[Fault], context: Context) -> dict[
         if not examination.outcome.verdict.is_failure or fails_anyway():
             continue
         with fault.planted():
-            examination.shrink(context.avoids, steps_only=True)
+            examination.remove_steps(context.avoids)
             found[fault.name] = {
                 "examples": number + 1,
                 "verdict": examination.outcome.verdict.value,

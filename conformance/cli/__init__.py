@@ -14,7 +14,7 @@ from exporter._support.termination import raising_on_termination
 from exporter.errors import ExportError
 
 # Each is a module of this package that defines `command`.
-COMMANDS = ("fuzz", "ops", "models", "matrix", "merge", "freeze", "replay")
+COMMANDS = ("fuzz", "ops", "models", "probe", "matrix", "merge", "freeze", "replay")
 
 
 class _Commands(click.Group):
@@ -47,8 +47,8 @@ class _Commands(click.Group):
 def cli() -> None:
     """Find what a compiler or runtime gets wrong, by comparing it with eager PyTorch.
 
-    Exit codes: 0 no unexpected failure; 1 an unexpected failure; 2 a bad call or file, a full disk, or a
-    runtime that cannot start; 130 interrupted.
+    Exit codes: 0 no unexpected failure; 1 an unexpected failure; 2 a bad call or file, a full disk, a
+    runtime that cannot start, or a run in which nothing passes; 130 interrupted.
     """
 
 

@@ -17,7 +17,7 @@ from conformance.reports.failures import Failure, title
 from conformance.reports.files import HTML_FILE
 from conformance.reports.findings import Findings, Section, count, describe
 from conformance.reports.text import printable, shortened
-from conformance.results import Result, Verdict
+from conformance.results import UPSTREAM_FOLDER, Result, Verdict
 
 _STYLES = {"bad": "bold red", "good": "bold green", "note": "bold yellow"}
 _MOST_LINES, _MOST_FAILURES, _MOST_DETAIL_LINES = 15, 20, 6
@@ -106,9 +106,11 @@ def _show_section(console: Console, section: Section) -> None:
 
 def _show_failure(console: Console, findings: Findings, failure: Failure) -> None:
     result, command = failure.result, findings.command(failure)
+    upstream = findings.out / failure.row.folder / UPSTREAM_FOLDER
     lines = [
         *shortened(result.detail.splitlines(), _MOST_DETAIL_LINES),
         *[f"blame: {result.blame}"] * bool(result.blame),
         f"repeat: {command}" if command else f"files: {findings.out / failure.row.folder}",
+        *[f"upstream: {upstream}"] * upstream.is_dir(),
     ]
     _show_section(console, Section(printable(describe(failure)), "bad", lines))

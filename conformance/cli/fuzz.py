@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import textwrap
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,11 @@ from typing import Any
 import click
 
 from conformance.suites.fuzz import DEFAULT_EXAMPLES
+from conformance.suites.fuzz.database import Database
 from conformance.suites.fuzz.replay import earlier_failures, read_recipes
 from exporter.targets import get_target
 
-from .shared import also_option, comma_separated, run_suite, suite_options
+from .shared import also_option, comma_separated, expectations_for, make_job, run_jobs, suite_options
 
 
 def _list_operators() -> None:
@@ -80,6 +82,18 @@ def _list_operators() -> None:
     "--replay/--no-replay", default=True, help="First run the models that failed in the earlier run in --out."
 )
 @click.option(
+    "--database",
+    metavar="DIR",
+    type=click.Path(file_okay=False, path_type=Path),
+    show_default="examples in --out",
+    help="The Hypothesis example database that failures are kept in, and replayed from until they pass.",
+)
+@click.option(
+    "--synonyms/--no-synonyms",
+    default=True,
+    help="On onnx, rewrite one model in 16 with operators that the exporter never writes.",
+)
+@click.option(
     "--recipe",
     metavar="FILE",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
@@ -92,7 +106,7 @@ def command(
 ) -> None:
     """Generate models, and check their outputs and gradients against eager PyTorch.
 
-    Each kind of failure is shrunk, blamed on a stage, and written to a folder under --out.
+    Each kind of failure is shrunk, reduced to the target's operators, and written to a folder under --out.
     """
     if list_ops:
         _list_operators()
@@ -104,8 +118,18 @@ def command(
         get_target(target)
     options = {name: given.pop(name) for name in names}
     options["examples"] = DEFAULT_EXAMPLES if examples is None and given["time"] is None else examples
+    options |= {} if given["synonyms"] else {"no_synonyms": True}
+    job, out, resume = (
+        make_job("fuzz", {}, given, expectations_for(given)),
+        given["out"],
+        bool(given["resume"]),
+    )
+    database = Database(given["database"] or out / "examples", job.target, job.runtime_name)
     if recipe:
         options |= {"examples": 0, "replay": read_recipes([recipe])}
     else:
-        options["replay"] = earlier_failures(given["out"], bool(given.get("resume"))) if replay else {}
-    run_suite("fuzz", options, given)
+        options["replay"] = earlier_failures(out, resume, database) if replay else {}
+    job = dataclasses.replace(job, options=options)
+    run_jobs(
+        [job], given | {"resume": resume}, lambda report: database.update(report, out, options["replay"])
+    )

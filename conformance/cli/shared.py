@@ -12,13 +12,15 @@ from typing import Any, NoReturn, TypeVar
 import click
 
 from conformance._support import units
-from conformance.expectations import Expectations, load_expectations
+from conformance.expectations import Expectations, add_expectations, load_expectations
 from conformance.harness.run import Settings, run
 from conformance.jobs import MODES, Job, check_job
+from conformance.reports.failures import expectations_of
 from conformance.reports.files import write_reports
-from conformance.reports.findings import Findings
+from conformance.reports.findings import Findings, count
 from conformance.reports.report import Report, read_report
 from exporter.errors import UsageError
+from exporter.runtimes import RUNTIME_PRECISIONS
 
 from .display import Progress, show_summary
 
@@ -83,6 +85,11 @@ runtime_options = options(
         type=_key_and_value,
         multiple=True,
         help="An option for the runtime, such as threads=4. Repeatable.",
+    ),
+    click.option(
+        "--runtime-precision",
+        type=click.Choice(list(RUNTIME_PRECISIONS)),
+        help="What the runtime computes float32 in. Results are judged at that precision.",
     ),
     click.option(
         "--timeout",
@@ -152,6 +159,12 @@ run_options = options(
         type=click.Path(path_type=Path),
         multiple=True,
         help="A file of known faults, which do not fail the run. Repeatable.",
+    ),
+    click.option(
+        "--write-expectations",
+        metavar="FILE.toml",
+        type=click.Path(dir_okay=False, path_type=Path),
+        help="Write an entry for each kind of unexpected failure. Entries that the file has are kept.",
     ),
     click.option(
         "--known-faults/--no-known-faults",
@@ -241,7 +254,7 @@ def make_job(
     freeze: bool = False,
 ) -> Job:
     names = ["target", "runtime", "runtime_command", "dtypes", "modes", "seed", "timeout", "memory_limit"]
-    names += ["plain", "without"]
+    names += ["plain", "without", "runtime_precision"]
     opset = {} if shared.get("opset") is None else {"opset": str(shared["opset"])}
     job = Job(
         suite,
@@ -260,9 +273,13 @@ def expectations_for(shared: Mapping[str, Any], more: Sequence[Path] = ()) -> Ex
     return load_expectations([*shared["expectations"], *more], shipped=shared["known_faults"])
 
 
-def run_jobs(jobs: Sequence[Job], shared: Mapping[str, Any]) -> NoReturn:
+def run_jobs(
+    jobs: Sequence[Job], shared: Mapping[str, Any], on_report: Callable[[Report], None] = lambda report: None
+) -> NoReturn:
     # The baseline is read first, since it may be the file that this run replaces.
     baseline = shared["baseline"] and read_report(shared["baseline"])
+    if (written := shared["write_expectations"]) and written.exists():
+        load_expectations([written])  # A file of another kind is refused before the run.
     settings = Settings(
         shared["out"],
         workers=shared["jobs"],
@@ -276,6 +293,10 @@ def run_jobs(jobs: Sequence[Job], shared: Mapping[str, Any]) -> NoReturn:
     with contextlib.closing(Progress()) as progress:
         report = run(jobs, settings, progress)
     require_start(report)
+    on_report(report)
+    if written:
+        added = add_expectations(written, expectations_of(report))
+        click.echo(f"wrote {count(added, 'new expectation')} to {written}", err=True)
     conclude(report, settings.out, baseline)
 
 

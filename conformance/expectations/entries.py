@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
@@ -23,26 +23,41 @@ class Expectation:
     reproducer: str = ""
     origin: str = ""  # The file's name and the entry's number.
     shipped: bool = False
+    # Patterns for the target's operators. With these, `when` is about one of those and not about a torch call.
+    target_operators: tuple[str, ...] = ()
 
     @property
     def is_blanket(self) -> bool:
         """Whether the entry covers every case, so that a pass does not show that the fault is fixed."""
-        return "*" in self.operators and self.when.keys() <= {*SCOPE, *OUTCOME}
+        return "*" in (self.target_operators or self.operators) and self.when.keys() <= {*SCOPE, *OUTCOME}
 
     def covers(self, facts: Mapping[str, Any]) -> bool:
         """Whether the operator and the conditions fit one row of facts. A missing fact fits nothing."""
-        return holds(list(self.operators), facts["operator"]) and all(
+        key = "target_operator" if self.target_operators else "operator"
+        return holds(list(self.target_operators or self.operators), facts.get(key)) and all(
             name in facts and holds(condition, facts[name])
             for name, condition in self.when.items()
             if name not in OUTCOME
         )
 
+    def is_about(self, scope: Mapping[str, str]) -> bool:
+        return all(holds(self.when[name], scope[name]) for name in SCOPE if name in self.when)
+
     def in_scope(self, result: Result) -> bool:
-        return all(holds(self.when[name], getattr(result, name)) for name in SCOPE if name in self.when)
+        return self.is_about({name: getattr(result, name) for name in SCOPE})
+
+    def names_any(self, operators: Sequence[str]) -> bool:
+        return any(holds(list(self.operators), name) for name in operators or ("",))
 
     def applies_to(self, result: Result) -> bool:
         """Whether the result is of a case that this entry speaks of, whatever its verdict."""
-        return self.in_scope(result) and any(self.covers(row) for row in _rows(result))
+        if not self.target_operators:
+            return self.in_scope(result) and any(self.covers(row) for row in _rows(result))
+        return (
+            self.in_scope(result)
+            and self.names_any(result.operators)
+            and any(self.covers(row) for row in _target_rows(result))
+        )
 
     def explains(self, result: Result) -> bool:
         return (
@@ -59,6 +74,10 @@ class Expectations:
     def covers(self, facts: Mapping[str, Any]) -> bool:
         # Steering around a blanket entry would leave nothing to generate.
         return any(entry.covers(facts) and not entry.is_blanket for entry in self.entries)
+
+    @property
+    def about_target_operators(self) -> list[Expectation]:
+        return [entry for entry in self.entries if entry.target_operators and not entry.is_blanket]
 
     def explaining(self, result: Result) -> Expectation | None:
         return next((entry for entry in self.entries if entry.explains(result)), None)
@@ -98,3 +117,10 @@ def _rows(result: Result) -> Iterator[dict[str, Any]]:
     for operator in result.operators or ("",):
         if operator not in described:
             yield {"operator": operator, "dtype": result.dtype, **common}
+
+
+def _target_rows(result: Result) -> Iterator[dict[str, Any]]:
+    """A failure has a row for each operator of its reduced module. A pass knows only the names."""
+    common = {name: getattr(result, name) for name in (*SCOPE, "case", "mode")}
+    for row in (*result.target_facts, *({"target_operator": name} for name in result.ran)):
+        yield {**common, **row}  # An attribute such as Pad's `mode` takes the name.

@@ -1,10 +1,11 @@
 """Generates models. The generator needs PyTorch, and nothing of the exporter but its errors."""
 
-from .builder import Avoid, rebuild
+from .builder import Admits, Avoid, rebuild
 from .case import Case
 from .operators import OPERATORS
 from .parts import ALL_PROFILES, DTYPES, INVALID, MODES, PROFILES, SYMBOLS, Leaf, Move, Recipe, Step
-from .plan import Space, numbered_case
+from .plan import Aim, Space
+from .strategies import aimed_case, numbered_case
 
 __all__ = [
     "ALL_PROFILES",
@@ -14,6 +15,8 @@ __all__ = [
     "OPERATORS",
     "PROFILES",
     "SYMBOLS",
+    "Admits",
+    "Aim",
     "Avoid",
     "Case",
     "Leaf",
@@ -21,6 +24,7 @@ __all__ = [
     "Recipe",
     "Space",
     "Step",
+    "aimed_case",
     "numbered_case",
     "rebuild",
 ]

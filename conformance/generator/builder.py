@@ -22,6 +22,8 @@ from .values import Value
 
 # Given the facts about a step as keywords, says whether to leave it out.
 Avoid = Callable[..., bool]
+# Given the recipe whose last move is new, says whether the target can take that move.
+Admits = Callable[[Recipe], bool]
 
 
 def takes(operator: Operator, dtype: str, kind: str) -> bool:
@@ -29,9 +31,9 @@ def takes(operator: Operator, dtype: str, kind: str) -> bool:
 
 
 class Builder:
-    def __init__(self, recipe: Recipe, avoid: Avoid | None = None) -> None:
+    def __init__(self, recipe: Recipe, avoid: Avoid | None = None, admits: Admits | None = None) -> None:
         self.recipe = dataclasses.replace(recipe, moves=())
-        self.avoid = avoid
+        self.avoid, self.admits = avoid, admits
         self.pool: list[Value] = []
         self.moves: list[Move] = []
         self.leaves: list[Leaf] = []
@@ -48,8 +50,11 @@ class Builder:
             and usable(value, operator, self.recipe, traits.domain)
         )
 
-    def add(self, move: Move, below: Below) -> list[Value]:
-        """Draw the rest of the step, run it, keep it and give its results. Unfit changes nothing."""
+    def add(self, move: Move, below: Below, followers: Sequence[Operator] = ()) -> list[Value]:
+        """Draw the rest of the step, run it, keep it and give its results. Unfit changes nothing.
+
+        If there are `followers`, one of them must be able to take the first result.
+        """
         operator = OPERATORS[move.operator]
         x = next(
             (value for value in self.pool if value.name == move.operand and self.fits(operator, value)), None
@@ -94,7 +99,12 @@ class Builder:
         leaves = [leaf for leaf in draft.leaves if leaf.name in mentioned]
         if self.avoid and self.avoid(**step.facts | self.recipe.facts):
             raise Unfit("the step hits a known fault")
-        self.moves.append(dataclasses.replace(move, choices=tuple(draft.record)))
+        if followers and not any(self.fits(follower, results[0]) for follower in followers):
+            raise Unfit("the next operator cannot take the result")
+        move = dataclasses.replace(move, choices=tuple(draft.record))
+        if self.admits and not self.admits(dataclasses.replace(self.recipe, moves=(*self.moves, move))):
+            raise Unfit("the target cannot take the step")
+        self.moves.append(move)
         self.leaves += leaves
         self.parameters += sum(leaf.role == "parameter" for leaf in leaves)
         self.parameters += sum(len(list(layer.parameters())) for layer in draft.layers.values())

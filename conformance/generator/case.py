@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -31,6 +32,20 @@ class Case(ModelParts):
         if training := self.training:
             rows.append({"operator": training.optimizer, **dict(training.keywords + training.settings)})
         return tuple(row | self.recipe.facts for row in rows)
+
+    def labels_at(self, places: Iterable[tuple[str, str]]) -> set[int]:
+        """The labels of the moves that made these operations, each given by its place and its layer."""
+        lines = self.source.splitlines()
+        start = next(at for at, line in enumerate(lines) if line.startswith("    def forward(")) + 1
+        owners = [
+            move.label for move, step in zip(self.recipe.moves, self.steps, strict=True) for _ in step.lines
+        ]
+        return {
+            owner
+            for place, layer in places
+            for at, owner in enumerate(owners, start)
+            if place.endswith(f"model.py:{at + 1}") or f"self.{layer.partition('.')[0]}(" in lines[at]
+        }
 
     @property
     def source(self) -> str:

@@ -51,6 +51,12 @@ class Move:
     exposed: bool = False  # Whether the results are returned even if later steps use them.
     choices: tuple[_Draw, ...] = ()  # The operator's own draws; 0 is always the simplest.
 
+    @property
+    def maker(self) -> int | None:
+        """The label of the move that made the operand."""
+        label = (self.operand or "").removeprefix("_").partition("_")[0]
+        return int(label) if label.isdecimal() else None
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -60,6 +66,7 @@ class Recipe:
     other_sizes: tuple[_SymbolSizes, ...] = ()  # More values for the symbols. Empty in a static case.
     moves: tuple[Move, ...] = ()
     training: tuple[_Draw, ...] = ()  # The draws for the loss and the optimizer.
+    synonyms: bool = False  # As in the oracle's Case.
 
     @property
     def facts(self) -> dict[str, Any]:

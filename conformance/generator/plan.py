@@ -7,12 +7,12 @@ import fnmatch
 import functools
 import math
 import random
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from exporter.errors import UsageError
 
-from .builder import Avoid, Builder, takes
+from .builder import Admits, Avoid, Builder, takes
 from .case import Case
 from .choices import Below, Chooser
 from .declare import Operator
@@ -23,7 +23,7 @@ from .training import CHOICE_BOUND, TRAINING_CHOICES
 from .values import Value
 
 _WEIGHTS = {"float32": 22, "float64": 2, "float16": 2, "bfloat16": 2, "int64": 4, "int32": 2}
-_ATTEMPTS = 3
+_ATTEMPTS, _LINK_ATTEMPTS = 3, 5
 _SHARP_REPEATS = 6
 _LENGTH_REPEATS = 8
 _SHARES = {"plain": 16, "ties": 3, "nonfinite": 1, INVALID: 4, "gradients": 6, "forward": 1, "train": 2}
@@ -40,6 +40,8 @@ class Space:
     max_operators: int = 12
     modes: tuple[str, ...] = DEFAULT_MODES
     dynamic: bool | None = None  # None leaves it to the draw: few cases are dynamic.
+    format: str = "stablehlo"  # The target whose operators the examples are aimed at.
+    synonyms: bool = False  # Whether some examples have them.
 
     def __post_init__(self) -> None:
         for what, known in (("dtype", DTYPES), ("profile", ALL_PROFILES), ("mode", MODES)):
@@ -82,7 +84,7 @@ def _operators(patterns: tuple[str, ...], dtypes: tuple[str, ...], profile: str)
     return operators if profile != INVALID or any(each.key in FALLIBLE for each in operators) else []
 
 
-def _favoured(space: Space, profile: str) -> list[Operator]:
+def favoured(space: Space, profile: str) -> list[Operator]:
     """Ties and NaN matter most to the operators that compare or round, so those profiles repeat them."""
     operators = space.operators(profile)
     return (
@@ -96,15 +98,36 @@ def _weighted(dtypes: Iterable[str]) -> list[str]:
     return [dtype for dtype in dtypes for _ in range(_WEIGHTS.get(dtype, 1))]
 
 
+@dataclass(frozen=True)
+class Aim:
+    """What one example should have. A part that the space rules out is left to the draw."""
+
+    profile: str | None = None
+    mode: str | None = None
+    operators: tuple[str, ...] = ()  # Keys. They are placed among the steps that are drawn freely.
+    # In each chain, an operator of each stage takes the result of the stage before.
+    chains: tuple[tuple[tuple[str, ...], ...], ...] = ()
+    synonyms: bool = False
+
+
 class Plan:
     """A case in the making. All the draws for one step are made by one call of `extend`."""
 
-    def __init__(self, below: Below, space: Space, avoid: Avoid | None = None) -> None:
+    def __init__(
+        self,
+        below: Below,
+        space: Space,
+        avoid: Avoid | None = None,
+        admits: Admits | None = None,
+        aim: Aim = Aim(),
+    ) -> None:
         draw = Chooser(below)
         self.space = space
         profiles = [name for name in space.profiles if space.operators(name)]
         profile = draw.pick(*(name for name in profiles for _ in range(_SHARES[name])))
         mode = draw.pick(*(name for name in space.modes for _ in range(_SHARES[name])))
+        profile = aim.profile if aim.profile in profiles and profile != INVALID else profile
+        mode = aim.mode if aim.mode in space.modes else mode
         if profile == "nonfinite" and "forward" in space.modes:
             mode = "forward"
         elif profile == "nonfinite" or (mode == "train" and profile != INVALID):
@@ -113,11 +136,15 @@ class Plan:
         dynamic = draw.one_in(3 if profile == INVALID else 16)
         dynamic = dynamic if space.dynamic is None else space.dynamic
         sizes = ((draw.pick(3, 2, 4, 1), draw.pick(5, 2, 13)), (draw.pick(8, 10, 13), draw.pick(4, 6, 16)))
-        recipe = Recipe(mode, profile, space.dtypes, sizes * dynamic, training=training)
-        self.builder = Builder(recipe, avoid)
+        recipe = Recipe(
+            mode, profile, space.dtypes, sizes * dynamic, (), training, aim.synonyms and profile == "plain"
+        )
+        self.builder = Builder(recipe, avoid, admits)
         floats = [dtype for dtype in space.dtypes if kind_of(dtype) == "f"]
         self.main_dtype = draw.pick(*_weighted(floats or space.dtypes))
-        self.operators = self._subset(_favoured(space, profile), draw.below(4), draw.below(2**16))
+        if (aim.chains or aim.synonyms) and "float32" in floats and not draw.one_in(8):
+            self.main_dtype = "float32"  # Compilers fuse most in this type, and only it has synonyms.
+        self.operators = self._subset(favoured(space, profile), draw.below(4), draw.below(2**16))
         self.fallible = [
             each for each in space.operators(profile) if profile == INVALID and each.key in FALLIBLE
         ]
@@ -125,7 +152,7 @@ class Plan:
             self.fallible += [
                 each for each in self.fallible if each.key.endswith(":positions")
             ] * _LENGTH_REPEATS
-        allowed = {operator.key for operator in space.operators(profile)}
+        self._allowed = allowed = {operator.key for operator in space.operators(profile)}
         blocks = [[[key for key in stage if key in allowed] for stage in block] for block in BLOCKS]
         self.blocks = [block for block in blocks if all(block)]
 
@@ -160,6 +187,40 @@ class Plan:
         x = self._operand(draw, self.builder.pool) if way < 12 else None
         fitting = [operator for operator in self.operators if self.builder.fits(operator, x)] if x else []
         self._add(draw, draw.pick(*fitting or self.operators), x if fitting else None)
+
+    def place(self, below: Below, key: str) -> None:
+        """Add this operator, if the space has it."""
+        if key in self._allowed and self.room:
+            self._add(Chooser(below), OPERATORS[key], None)
+
+    def chain(self, below: Below, stages: Sequence[Sequence[str]]) -> None:
+        """Add an operator of each stage, on the result of the one before wherever that can be drawn."""
+        draw, x = Chooser(below), None
+        remaining = [[OPERATORS[key] for key in stage if key in self._allowed] for stage in stages]
+        remaining = [stage for stage in remaining if stage][: self.room]
+        while remaining:
+            x = self._link(draw, remaining.pop(0), x, remaining)
+
+    def _link(
+        self, draw: Chooser, stage: list[Operator], x: Value | None, later: list[list[Operator]]
+    ) -> Value | None:
+        fitting = [operator for operator in stage if x and self.builder.fits(operator, x)]
+        for attempt in range(_LINK_ATTEMPTS):
+            operator, seed = draw.pick(*fitting or stage), draw.below(900)
+            if x and fitting:
+                operand, dtype, shape = x.name, x.dtype, x.shape
+            else:
+                ranks = set(operator.traits.ranks)
+                for each in later:
+                    ranks = ranks & {rank for follower in each for rank in follower.traits.ranks} or ranks
+                operand, shape = None, self._shape(draw, operator, ranks - {0} or ranks, least=2)
+                is_float = takes(operator, self.main_dtype, kind_of(self.main_dtype))
+                dtype = self.main_dtype if is_float else self._dtype(draw, operator)
+            move = Move(len(self.builder.steps), operator.key, operand, dtype, shape, seed)
+            followers = later[0] if later and attempt < _LINK_ATTEMPTS - 1 else ()
+            with contextlib.suppress(Unfit):
+                return self.builder.add(move, draw.below, followers)[0]
+        return None
 
     def finish(self) -> Case | None:
         """None if there is no step, or no gradient or invalid call where the mode or profile asks for one."""
@@ -203,15 +264,15 @@ class Plan:
             return draw.pick(*_weighted(others))
         return self.main_dtype if self.main_dtype in taken else draw.pick(*_weighted(taken))
 
-    def _shape(self, draw: Chooser, operator: Operator) -> Shape:
-        traits = operator.traits
+    def _shape(self, draw: Chooser, operator: Operator, ranks: Collection[int] = (), least: int = 0) -> Shape:
+        ranks, least = ranks or operator.traits.ranks, max(least, operator.traits.least)
         rank = draw.pick(
-            *(count for count in (0, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3, 4, 4, 4, 5) if count in traits.ranks)
+            *(count for count in (0, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3, 4, 4, 4, 5) if count in ranks)
         )
-        shape = [max(draw.pick(1, 2, 2, 3, 3, 4, 4, 5, 6), traits.least) for _ in range(rank)]
+        shape = [max(draw.pick(1, 2, 2, 3, 3, 4, 4, 5, 6), least) for _ in range(rank)]
         if shape and draw.one_in(6):
-            shape[draw.below(rank)] = draw.pick(8, 9, 16, 17, 33, *[0, 0] * (traits.least == 0))
-        while math.prod(shape) > 400 and max(shape) > max(traits.least, 2):
+            shape[draw.below(rank)] = draw.pick(8, 9, 16, 17, 33, *[0, 0] * (least == 0))
+        while math.prod(shape) > 400 and max(shape) > max(least, 2):
             shape[shape.index(max(shape))] -= 1 + (max(shape) - 1 in SYMBOLS)
         if shape and self.builder.recipe.other_sizes:
             first, second = SYMBOLS
@@ -219,18 +280,3 @@ class Plan:
             if draw.one_in(4):
                 shape[-1] = second
         return tuple(shape)
-
-
-def numbered_case(seed: int, number: int, space: Space | None = None, avoid: Avoid | None = None) -> Case:
-    """Case `number` of a run. It depends on the arguments alone, so a run can be split in any way."""
-    space = space or Space()
-    generator = random.Random(f"{seed}/{number}")
-    length = generator.randint((space.max_operators + 3) // 4, space.max_operators)
-    for _ in range(50):
-        plan = Plan(generator.randrange, space, avoid)
-        for _ in range(2 * length):
-            if len(plan.builder.steps) < length:
-                plan.extend(generator.randrange)
-        if case := plan.finish():
-            return case
-    raise UsageError("every model of the chosen operators, dtypes and modes is invalid or hits a known fault")

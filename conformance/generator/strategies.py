@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 import functools
+import math
+import random
 from collections.abc import Iterable
 
 import hypothesis
 from hypothesis import strategies as st
 
-from .builder import Avoid
+from exporter.errors import UsageError
+
+from . import engine
+from .builder import Admits, Avoid
 from .case import Case
 from .choices import Below
-from .parts import DTYPES, PROFILES
-from .plan import DEFAULT_MODES, Plan, Space
+from .guide import aim_of
+from .parts import DTYPES, INVALID, PROFILES
+from .plan import DEFAULT_MODES, Aim, Plan, Space
+
+# In a wider range Hypothesis favours small numbers and constants, which would starve most of the operators.
+_UNIFORM_BELOW = 100
+_ATTEMPTS = 50
 
 
 @functools.cache
@@ -21,7 +31,13 @@ def _numbers_below(bound: int) -> st.SearchStrategy[int]:
 
 
 def _below(draw: st.DrawFn) -> Below:
-    return lambda bound: draw(_numbers_below(bound))
+    def below(bound: int) -> int:
+        if bound <= _UNIFORM_BELOW:
+            return draw(_numbers_below(bound))
+        base = math.isqrt(bound - 1) + 1
+        return (below(base) * base + below(base)) % bound
+
+    return below
 
 
 @st.composite
@@ -37,6 +53,52 @@ def _cases(draw: st.DrawFn, space: Space, avoid: Avoid | None) -> Case:
     plan = Plan(_below(draw), space, avoid)
     draw(_steps(plan))
     return plan.finish() or hypothesis.reject()
+
+
+@st.composite
+def _aimed_cases(
+    draw: st.DrawFn, space: Space, avoid: Avoid | None, admits: Admits | None, aim: Aim
+) -> Case | None:
+    below = _below(draw)
+    plan = Plan(below, space, avoid, admits, aim)
+    for stages in aim.chains:
+        plan.chain(below, stages)
+    shortest = (space.max_operators + 3) // 4
+    length = 1 if aim.chains else shortest + below(space.max_operators - shortest + 1)
+    waiting = list(aim.operators)
+    for _ in range(2 * length + len(waiting)):
+        if waiting and below(max(length - len(plan.builder.steps), 1)) < len(waiting):
+            plan.place(below, waiting.pop())
+        elif len(plan.builder.steps) + len(waiting) < length:
+            plan.extend(below)
+    return plan.finish()
+
+
+def aimed_case(
+    seed: str, space: Space, aim: Aim, avoid: Avoid | None = None, admits: Admits | None = None
+) -> Case:
+    """An aim that gives no model is dropped."""
+    source = random.Random(seed)
+    for attempt in range(_ATTEMPTS):
+        if case := engine.generate(_aimed_cases(space, avoid, admits, aim if attempt < 3 else Aim()), source):
+            return case
+    raise UsageError(
+        "every model of the chosen operators, dtypes and modes is invalid, is outside the target's profile "
+        "or hits a known fault"
+    )
+
+
+def numbered_case(
+    seed: int,
+    number: int,
+    space: Space | None = None,
+    avoid: Avoid | None = None,
+    admits: Admits | None = None,
+) -> Case:
+    """Case `number` of a run. It depends on the arguments alone, so a run can be split in any way."""
+    space = space or Space()
+    aim = Aim() if space.profiles == (INVALID,) else aim_of(seed, number, space)
+    return aimed_case(f"{seed}/{number}", space, aim, avoid, admits)
 
 
 def cases(

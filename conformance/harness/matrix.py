@@ -46,6 +46,7 @@ class _Run(msgspec.Struct, forbid_unknown_fields=True):
     runtimes: _Names = []
     runtime_command: Annotated[str, Meta(description="a string")] | None = None
     runtime_options: _Table = {}
+    runtime_precision: Annotated[str, Meta(description="a string")] | None = None
     dtypes: _Names = []
     modes: _Names = []
     seed: Annotated[int, Meta(description="an integer")] = NO_SEED
@@ -129,6 +130,7 @@ def _jobs(run: _Run, place: str, folder: Path) -> Iterator[Job]:
         "",
         runtime_command=run.runtime_command,
         runtime_options={key: str(value) for key, value in run.runtime_options.items()},
+        runtime_precision=run.runtime_precision,
         dtypes=_names(run.dtypes),
         modes=_names(run.modes),
         seed=run.seed,

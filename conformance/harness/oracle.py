@@ -24,7 +24,8 @@ from exporter.checking.training import check_training
 from exporter.checking.training_calls import Training
 from exporter.compiler.options import ExportOptions
 from exporter.compiler.stages import Stages, collector_paused
-from exporter.errors import ExportError, ModelError, UnsupportedError, UsageError
+from exporter.debugging.reduction import error_text
+from exporter.errors import Declined, ExportError, ModelError, RuntimeFailure, UnsupportedError, UsageError
 from exporter.execution.program import Program
 from exporter.frontend import structure
 from exporter.frontend.capture import Captured, capture_forward, capture_gradients
@@ -33,7 +34,9 @@ from exporter.frontend.sandbox import sandbox
 from exporter.frontend.signatures import DynamicShapes, LossFunction, Model
 from exporter.passes.checks.departures import RUN_TIME_CHECKS
 
+from .features import Features, features_of
 from .invalid_calls import BadRefusal, InvalidCall, WithInvalidCalls
+from .synonyms import with_synonyms
 from .work import Context
 
 _CAPTURES = {"forward": capture_forward, "gradients": capture_gradients}
@@ -55,6 +58,9 @@ class Case:
     invalid_calls: Sequence[InvalidCall] = ()  # They are made between the calls that are compared.
     # Samples and generated data leave an operator's domain on purpose. A whole model must give numbers.
     nan_is_evidence: bool = True
+    synonyms: bool = (
+        False  # Whether an ONNX module is rewritten with operators that the exporter never writes.
+    )
     baseline: Baseline | None = field(default=None, init=False)  # Made with the first program.
     _stages: Stages | None = field(default=None, init=False)
 
@@ -73,6 +79,15 @@ class Case:
         self._stages = self._stages.with_options(options) if self._stages else Stages(self.captured, options)
         return self._stages
 
+    def program_for(self, target: str | ExportOptions) -> Program:
+        with collector_paused():
+            return self.program_of(self.stages_for(target))
+
+    def program_of(self, stages: Stages) -> Program:
+        program = Program.of(stages)
+        has_synonyms = self.synonyms and program.manifest.target == "onnx"
+        return Program(with_synonyms(program.artifact)) if has_synonyms else program
+
     def check(self, program: Program, runtime: Any, options: Mapping[str, str] | None) -> Report:
         if self.baseline is None or self.baseline.calls.narrowed != narrows_float64(program.manifest):
             self.baseline = Baseline.of(
@@ -80,10 +95,12 @@ class Case:
             )
         return self.baseline.check(program, runtime, options, lazy=True, nan_is_evidence=self.nan_is_evidence)
 
-    def expectations(self, program: Program, runtime: Any, options: Mapping[str, str]) -> Expected:
-        """What any right runtime gives in each call of the latest check."""
+    def expectations(
+        self, program: Program, runtime: Any, options: Mapping[str, str], precision: str | None
+    ) -> Expected:
+        """What any right runtime gives in each call of the latest check, if it computes in `precision`."""
         assert self.baseline
-        return self.baseline.expectations()
+        return self.baseline.computed_in(precision).expectations()
 
     @functools.cached_property
     def eager_failure(self) -> str:
@@ -146,10 +163,16 @@ class TrainingCase(Case):
             program, self.training, first, self.other_inputs, None, runtime, options, lazy=True, **more
         )
 
-    def expectations(self, program: Program, runtime: Any, options: Mapping[str, str]) -> Expected:
+    def expectations(
+        self, program: Program, runtime: Any, options: Mapping[str, str], precision: str | None
+    ) -> Expected:
         """Checks again, since a step's evidence is too large to keep just in case."""
         steps: list[Expected] = []
-        self.check(program, runtime, options, on_step=lambda baseline: steps.append(baseline.expectations()))
+
+        def keep(baseline: Baseline) -> None:
+            steps.append(baseline.computed_in(precision).expectations())
+
+        self.check(program, runtime, options, on_step=keep)
         return {
             key._replace(call=call): expectation
             for call, step in enumerate(steps)
@@ -176,6 +199,11 @@ class Outcome:
     report: Report | None = None
     error: Exception | None = None
 
+    @property
+    def ran(self) -> Features:
+        """Only a pass counts as coverage."""
+        return features_of(self.program.artifact) if self.program and self.verdict is Verdict.PASS else {}
+
 
 def judge(case: Case, context: Context) -> Outcome:
     """Judge the case on the job's target and runtime."""
@@ -199,7 +227,7 @@ def judge_on(
         try:
             with collector_paused():  # The check leaves large tensors in cycles, so it needs the collector.
                 stages = case.stages_for(target)
-                program = Program.of(stages)
+                program = case.program_of(stages)
             is_unchecked = RUN_TIME_CHECKS.name in program.manifest.may_differ
             calls = () if valid_only or is_unchecked else case.invalid_calls
             report = case.check(WithInvalidCalls(program, calls) if calls else program, runtime, options)
@@ -217,20 +245,21 @@ def judge_on(
 
 def judge_refusal(case: Case, context: Context) -> Outcome:
     """Judge a case whose example is invalid. It passes if the export or the call says so."""
+    stages = program = None
     with warnings.catch_warnings(action="ignore"), collector_paused():
         if not case.eager_failure:
             return Outcome(Verdict.SKIPPED, "eager PyTorch does not raise on the CPU")
         try:
             try:
-                program = Program.of(case.stages_for(context.job.export_options))
+                program = Program.of(stages := case.stages_for(context.job.export_options))
             except (ModelError, UsageError):
                 return Outcome(Verdict.PASS)
             compiled = program.compile(context.runtime, context.runtime_options)
             InvalidCall("the call", case.args, case.eager_failure).require_refusal(compiled)
         except BadRefusal as error:
-            return Outcome(Verdict.WRONG, str(error), error=error)
+            return Outcome(Verdict.WRONG, str(error), "", stages, program, error=error)
         except Exception as error:
-            return Outcome(Verdict.of_error(error), *_explain(error), error=error)
+            return Outcome(Verdict.of_error(error), *_explain(error), stages, program, error=error)
     return Outcome(Verdict.PASS)
 
 
@@ -241,7 +270,7 @@ def _explain(error: Exception) -> tuple[str, str]:
         return "; ".join(reasons), ", ".join(sorted({refusal.operator for refusal in error.refusals}))
     cause = re.sub(r"\b\d+\b", "N", _first_line(error))[:160]
     if isinstance(error, ExportError):
-        return str(error), cause
+        return str(error), error_text(error) if isinstance(error, (RuntimeFailure, Declined)) else cause
     frames = traceback.extract_tb(error.__traceback__)
     ours = [frame for frame in frames if "site-packages/torch" not in frame.filename][-1]
     place = f"{'/'.join(Path(ours.filename).parts[-2:])}:{ours.lineno}"

@@ -14,7 +14,7 @@ from conformance.harness.work import Context, get_suite
 from conformance.jobs import GENERATING_SUITES, Item, Job, JobError
 from conformance.results import Result, Verdict
 from exporter._support.stored import convert
-from exporter.errors import ExportError, RuntimeFailure
+from exporter.errors import Declined, ExportError, RuntimeFailure, UnsupportedError
 from exporter.runtimes.isolated import IsolatedRuntime
 
 _TRACEBACK_FRAMES = 6
@@ -41,8 +41,8 @@ class Server:
         if self._context:
             self._context.close()
         self._context = context = Context(job, on_begin=lambda result: self._send("begin", result))
-        assert isinstance(context.runtime, IsolatedRuntime)
-        context.runtime.start()
+        assert isinstance(context.untold_runtime, IsolatedRuntime)
+        context.untold_runtime.start()
         if probe and job.suite in GENERATING_SUITES:
             _probe(context)
 
@@ -73,10 +73,10 @@ def _probe(context: Context) -> None:
     import exporter
 
     x = torch.ones(2, 2)
-    program = exporter.export(lambda x: x + x, (x,), target=context.job.target)
     try:
+        program = exporter.export(lambda x: x + x, (x,), target=context.job.target)
         program.compile(context.runtime, context.runtime_options)(x)
-    except RuntimeFailure:
+    except (RuntimeFailure, Declined, UnsupportedError):
         return  # The runtime starts, so the cases will show what it gets wrong.
 
 

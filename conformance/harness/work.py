@@ -5,7 +5,7 @@ A suite is a module with two functions. Both are called in worker processes.
     def plan(job: Job) -> Iterable[Item]
     def run(item: Item, context: Context) -> Iterable[Result]
 
-A plan depends on the job alone, and may be endless. An item's results depend on the job and the item alone.
+A plan depends on the job alone, and may be endless. An item's verdicts depend on the job and the item alone.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from conformance.results import Result, Verdict
 from exporter.runtimes.base import Runtime
 from exporter.runtimes.command import CommandRuntime
 from exporter.runtimes.isolated import IsolatedRuntime
+from exporter.runtimes.precision import with_precision
 
 SUITES = {
     "fuzz": "conformance.suites.fuzz.suite",
@@ -54,7 +55,10 @@ class Context:
         self._on_begin = on_begin
         self._isolated: dict[str, IsolatedRuntime] = {}
         self._others: dict[str, Context] = {}
-        self.runtime = runtime or self._isolate_job_runtime()
+        self._begun: Result | None = None
+        self.untold_runtime = runtime or self._isolate_job_runtime()  # Without the job's precision.
+        self.runtime = with_precision(self.untold_runtime, job.runtime_precision)
+        self.known_kinds: set[tuple[str, ...]] = set()  # Of the failures that have been shrunk here.
 
     def _isolate_job_runtime(self) -> Runtime:
         if not self.job.runtime_command:
@@ -85,6 +89,7 @@ class Context:
                 runtime=None,
                 runtime_command=None,
                 runtime_options={},
+                runtime_precision=None,
                 target_options={},
             )
             self._others[target] = Context(job, on_begin=self._on_begin)
@@ -99,7 +104,13 @@ class Context:
 
         Each call restarts the worker's clock, so repeat the call for every attempt while shrinking too.
         """
-        self._on_begin(self.result(case, Verdict.CRASH, **fields))
+        self._begun = self.result(case, Verdict.CRASH, **fields)
+        self._on_begin(self._begun)
+
+    def restart_clock(self) -> None:
+        """For further runs of the case that began last."""
+        if self._begun:
+            self._on_begin(self._begun)
 
     def judged(self, case: Any, outcome: Any) -> None:
         """A hook that gets each `oracle.Case` and its `oracle.Outcome`. Their module needs PyTorch."""

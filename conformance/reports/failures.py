@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import json
 import shlex
 import shutil
@@ -10,9 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from conformance._support.paths import inside
-from conformance.results import Reproducer, Result
+from conformance.expectations import Expectation
+from conformance.results import Reproducer, Result, Verdict
 
-from .report import Row
+from .report import Report, Row
+from .text import printable, shortened
+
+_MOST_NAMED = 4
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,41 @@ def title(result: Result) -> str:
         ", ".join(dict.fromkeys(result.operators)) if 0 < len(set(result.operators)) <= 4 else result.case
     )
     setting = ", ".join(filter(None, (result.dtype, result.mode, f"{result.target}/{result.runtime}")))
+    if result.target_operators:
+        subject = f"{', '.join(shortened(list(result.target_operators), _MOST_NAMED))}, from {subject}"
     return f"{subject} ({setting})"
+
+
+def expectations_of(report: Report) -> list[Expectation]:
+    """Entries that explain the unexpected failures: one for each kind, as narrow as its cases allow."""
+    kinds: dict[tuple[str, ...], list[Result]] = {}
+    for row in report.rows:
+        if row.unexpected and row.result.verdict is not Verdict.INTERNAL_ERROR:  # That is no runtime's fault.
+            kinds.setdefault(row.result.kind, []).append(row.result)
+    return list(map(_expectation, kinds.values()))
+
+
+def _expectation(results: list[Result]) -> Expectation:
+    first = results[0]
+    reason = printable(" ".join(first.detail.split()))[:200] or first.verdict.value
+    when: dict[str, object] = {"runtime": _literal(first.runtime)}
+    if not first.target_facts:
+        if all(result.operators for result in results):
+            operators = {name for result in results for name in result.operators}
+            return Expectation(tuple(map(_literal, sorted(operators))), (first.verdict.value,), reason, when)
+        when["case"] = sorted({_literal(result.case) for result in results})
+        return Expectation(("*",), (first.verdict.value,), reason, when)
+    rows = [result.target_facts[-1] for result in results]
+    if all("dtype" in row for row in rows):
+        when["dtype"] = sorted({row["dtype"] for row in rows})
+    if makers := set.intersection(*(set(row["after"]) for row in rows)):
+        when["after"] = {"any": min(makers)}
+    name = _literal(rows[0]["target_operator"])
+    return Expectation(("*",), (first.verdict.value,), reason, when, target_operators=(name,))
+
+
+def _literal(name: str) -> str:
+    return glob.escape(printable(name))
 
 
 def command_line(result: Result, folder: Path | str) -> str:

@@ -15,6 +15,7 @@ from .baseline import compare
 from .coverage import refusals, stale_expectations, tally
 from .failures import Failure, command_line, group_failures, title
 from .report import Ending, Report, Row
+from .target_coverage import target_coverage
 from .text import shortened
 
 EXIT_INTERRUPTED = 130
@@ -34,6 +35,7 @@ class Findings:
         self.report, self.out = report, out
         self.verdicts = Counter(row.result.verdict for row in report.rows)
         self.tallies = tally(report.rows)
+        self.target_coverage = target_coverage(report)
         self.failures = group_failures(report.rows)
         self.now_passing, self.unmatched = stale_expectations(report)
         self.changes = compare(baseline, report) if baseline else None
@@ -46,20 +48,24 @@ class Findings:
     def exit_code(self) -> int:
         if self.report.ending is Ending.INTERRUPTED:
             return EXIT_INTERRUPTED
-        return 2 if self.report.has_blocked_job or self._ran_nothing else int(bool(self.offending))
+        if self.report.has_blocked_job:
+            return 2
+        return 1 if self.offending else 2 if self._proves_nothing else 0
 
     @property
-    def _ran_nothing(self) -> bool:
-        # A part can be empty, as when there are fewer items than shards.
-        return not self.verdicts and not self.report.is_part
+    def _proves_nothing(self) -> bool:
+        # A part can have no pass, as when there are fewer items than shards.
+        return not self.verdicts[Verdict.PASS] and not self.report.is_part
 
     @property
     def headline(self) -> str:
         report = self.report
         unexpected = sum(row.unexpected for row in report.rows)
         parts = [f"{self.verdicts[Verdict.PASS]:,} of {count(len(report.rows), 'case')} passed"]
-        if self._ran_nothing:
-            parts = ["No case was run"]
+        if self._proves_nothing:
+            parts = [
+                f"None of {count(len(report.rows), 'case')} passed" if report.rows else "No case was run"
+            ]
         if self.changes:
             parts.append(count(len(self.offending), "regression"))
         if unexpected:
@@ -129,6 +135,7 @@ class Findings:
             for cause, rows in refusals(report.rows)
         ]
         sections = [
+            Section("The target's operators", "note", [each.summary for each in self.target_coverage]),
             Section("Unsupported, by cause", "note", causes),
             Section("Could not run", "bad" if report.has_blocked_job else "note", problems),
             Section("Not finished", "note", unfinished),
@@ -147,6 +154,7 @@ class Findings:
             "exit_code": self.exit_code,
             "counts": {verdict.value: self.verdicts[verdict] for verdict in Verdict},
             "coverage": {job: sorted(each.covered) for job, each in self.tallies.items()},
+            "target_coverage": [each.to_json() for each in self.target_coverage],
             "failures": [self._failure_json(failure) for failure in self.failures],
             "now_passing": [entry.origin for entry in self.now_passing],
             "unmatched": [entry.origin for entry in self.unmatched],
@@ -189,4 +197,7 @@ def _cases(rows: Iterable[Row]) -> list[str]:
 
 
 def _entries(entries: Iterable[Expectation]) -> list[str]:
-    return [f"{entry.origin}, {' '.join(entry.operators)}: {entry.reason}" for entry in entries]
+    return [
+        f"{entry.origin}, {' '.join(entry.target_operators or entry.operators)}: {entry.reason}"
+        for entry in entries
+    ]

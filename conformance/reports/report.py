@@ -85,7 +85,7 @@ class Row:
     def size(self) -> tuple[int, ...]:
         """The smallest failure represents its kind, whatever the order of the results."""
         source = self.result.reproducer.source if self.result.reproducer else ""
-        return (not source, len(self.result.operators), len(source), self.job, self.position)
+        return (not source, len(source), len(self.result.operators), self.job, self.position)
 
 
 @dataclass

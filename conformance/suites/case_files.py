@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -21,8 +21,3 @@ def named_npz(arrays: Mapping[str, np.ndarray]) -> bytes:
     buffer = io.BytesIO()
     write_npz(buffer, arrays)
     return buffer.getvalue()
-
-
-def positional_npz(arrays: Iterable[np.ndarray]) -> bytes:
-    """The arrays are named as `numpy.savez` names them."""
-    return named_npz({f"arr_{position}": array for position, array in enumerate(arrays)})

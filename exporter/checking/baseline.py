@@ -40,7 +40,7 @@ from .open_choices import ExportedChoices
 from .plain_kernels import better_of, plain_kernels
 from .report import Report, Row
 from .slice_check import SliceCheck
-from .tolerance import Evidence, typical_and_scale
+from .tolerance import Evidence, coarser, typical_and_scale
 
 PERTURBED_RUNS = 16
 _OPEN = "PyTorch leaves this open"
@@ -108,6 +108,7 @@ class Baseline:
         self._differences: list[str] = []
         self._reference_note: str | None = None
         self._perturbed_note = ""
+        self._coarser: dict[str | None, Baseline] = {}
         self._passed_on_plain: list[Key] = []  # In the latest check.
         announce("running eager PyTorch")
         done = self._differences
@@ -164,9 +165,9 @@ class Baseline:
         announce("compiling")
         compiled = program.compile(runtime, options)
         remarks = compiled.notes
-        if compiled.precision not in (None, self.calls.computed_in):
+        if coarser(self.calls.computed_in, compiled.precision) != self.calls.computed_in:
             running: Any = Running(compiled)
-            report = self._computed_in(compiled.precision).check(
+            report = self.computed_in(compiled.precision).check(
                 running, lazy=lazy, nan_is_evidence=nan_is_evidence
             )
             remark = f"the runtime computes in {compiled.precision}, so results were judged at that precision"
@@ -242,10 +243,15 @@ class Baseline:
             f"inconclusive: PyTorch leaves open {open_choices}, and the program chooses otherwise than eager"
         )
 
-    def _computed_in(self, precision: str | None) -> Baseline:
-        calls = copy.copy(self.calls)
-        calls.computed_in = precision
-        return Baseline(calls)
+    def computed_in(self, precision: str | None) -> Baseline:
+        """The baseline for a runtime that computes float32 in this type."""
+        if coarser(self.calls.computed_in, precision) == self.calls.computed_in:
+            return self
+        if precision not in self._coarser:
+            calls = copy.copy(self.calls)
+            calls.computed_in = precision
+            self._coarser[precision] = Baseline(calls)
+        return self._coarser[precision]
 
     @functools.cached_property
     def _plain(self) -> Baseline | None:

@@ -188,6 +188,8 @@ class Calls:
     def rounded_arithmetic(self, underflows: bool = False) -> EagerMode | None:
         """Real roundings to the program's dtypes, where those are narrower than the model's."""
         dtypes = {torch.float64: torch.float32} if self.narrowed else {}
+        if self.computed_in == "tf32":  # It has float16's digits, and so rounds alike within that range.
+            return Rounded({**dtypes, torch.float32: torch.float16}, underflows=False)
         if self.computed_in not in (None, "float32"):
             dtypes[torch.float32] = getattr(torch, str(self.computed_in))
         return Rounded(dtypes, underflows) if dtypes else None

@@ -11,7 +11,8 @@ import torch
 from exporter.errors import MissingKernel, Recompiled
 from exporter.execution.program import Program
 from exporter.frontend.signatures import Arguments, LossFunction, Model
-from exporter.runtimes import RuntimeSpec
+from exporter.runtimes import RuntimeSpec, get_runtime
+from exporter.runtimes.precision import with_precision
 
 from .baseline import Baseline, calls_of
 from .fast_path import fast_path_note
@@ -33,6 +34,7 @@ def check(
     *,
     runtime: RuntimeSpec = None,
     options: Mapping[str, str] | None = None,
+    runtime_precision: str | None = None,
     other_inputs: Iterable[Arguments | Mapping[str, object]] = (),
     explore: bool = True,
     seed: int = 0,
@@ -54,6 +56,8 @@ def check(
             object. By default, the default runtime of the program's target. If ONNX Runtime then lacks a
             kernel, the check uses `onnx-reference`, and says so in a note.
         options: The runtime's own options.
+        runtime_precision: "tf32", "bf16" or "f16", if the runtime computes float32 in that. Results are then
+            judged at that precision.
         other_inputs: Further calls, each a tuple of arguments or a dict of keyword arguments. State carries
             over from call to call. For a training step, each may end with its own labels.
         explore: Adds calls at the least, an odd and a larger value of each dynamic size, and on other data
@@ -76,6 +80,8 @@ def check(
     others = list(other_inputs)
 
     def check_on(runtime: RuntimeSpec, options: Mapping[str, str] | None) -> Report:
+        if runtime_precision is not None:
+            runtime = with_precision(get_runtime(runtime, program.manifest.target), runtime_precision)
         if program.manifest.kind != "train_step":
             calls = calls_of(program, model, args, kwargs, others, seed)
             notes = [fast_path_note(calls)] if explore else []

@@ -39,8 +39,15 @@ PRECISIONS = {
     "bfloat16": Precision(2**-7, 2**-6, 2**-6, 2**-6, 2**-126),
 }
 PRECISIONS |= {f"complex{2 * bits}": PRECISIONS[f"float{bits}"] for bits in (16, 32, 64)}
+# No tensor has this type. It has float16's digits and float32's range.
+PRECISIONS["tf32"] = replace(PRECISIONS["float16"], tiny=PRECISIONS["float32"].tiny)
 # What these are judged as, where the target computes them in float32.
 NARROWED = {"float64": "float32", "complex128": "complex64"}
+
+
+def coarser(one: str | None, other: str | None) -> str | None:
+    """Of two types that float32 may be computed in. None stands for float32 itself."""
+    return max(one, other, key=lambda name: PRECISIONS[name or "float32"].step)
 
 
 def _sample(values: np.ndarray, whole: int) -> np.ndarray:

@@ -24,6 +24,7 @@ from .options import (
     export_flags,
     mode_options,
     runtime_options,
+    runtime_precision_option,
     source_options,
     spelled_options,
     subcommand,
@@ -67,6 +68,7 @@ _EPILOG = "\n".join([
 @mode_options
 @source_options
 @runtime_options
+@runtime_precision_option
 @click.option("--no-check", is_flag=True, help="Do not run the result and compare it with eager PyTorch.")
 @click.option(
     "--steps", type=click.IntRange(1), metavar="N",
@@ -79,6 +81,7 @@ def command(
     mode: Mode,
     export_options: ExportOptions,
     choice: RuntimeChoice,
+    runtime_precision: str | None,
     output: str | None,
     overwrite: bool,
     no_check: bool,
@@ -111,7 +114,12 @@ def command(
             file,
             runtime,
             choice,
-            {"seed": source.seed, "steps": steps, **mode.training(file)},
+            {
+                "seed": source.seed,
+                "steps": steps,
+                "runtime_precision": runtime_precision,
+                **mode.training(file),
+            },
         )
     terminal.result(result)
     return result["exit_code"]

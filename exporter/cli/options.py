@@ -12,7 +12,7 @@ import click
 
 from exporter.compiler.options import ExportOptions
 from exporter.errors import RuntimeUnavailable, UsageError
-from exporter.runtimes import BUILT_IN, get_runtime
+from exporter.runtimes import BUILT_IN, RUNTIME_PRECISIONS, get_runtime
 from exporter.targets import TARGET_NAMES, format_of
 
 if TYPE_CHECKING:
@@ -322,6 +322,10 @@ runtime_option_pairs = click.option(
 runtime_command_option = click.option(
     "--runtime-command", metavar="COMMAND",
     help="A vendor's runtime as a command: 'CMD {module} {inputs} {outputs}'.",
+)  # fmt: skip
+runtime_precision_option = click.option(
+    "--runtime-precision", type=click.Choice(list(RUNTIME_PRECISIONS)),
+    help="What the runtime computes float32 in. Results are judged at that precision.",
 )  # fmt: skip
 runtime_options = _group(
     "choice",

@@ -6,15 +6,15 @@ import dataclasses
 
 from exporter.departures import DEPARTURES, WorkAround
 from exporter.errors import UnsupportedError
+from exporter.modules import COMPUTE_NOTHING, operations
 from exporter.targets import TARGET_NAMES
-from exporter.targets.profiles.inventory import operations
 
 from .stages import Stages
 
 
 def _count(stages: Stages) -> int:
     module = stages.target.module_file
-    return len(operations(module, stages.artifact.read(module)))
+    return sum(each.name not in COMPUTE_NOTHING for each in operations(module, stages.artifact.read(module)))
 
 
 def added_by_workarounds(stages: Stages) -> int:

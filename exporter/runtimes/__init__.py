@@ -10,7 +10,7 @@ from exporter.errors import RuntimeUnavailable, UsageError
 if TYPE_CHECKING:
     from .base import Runtime, VendorRuntime
 
-__all__ = ["BUILT_IN", "RuntimeSpec", "get_runtime", "runtimes_for"]
+__all__ = ["BUILT_IN", "RUNTIME_PRECISIONS", "RuntimeSpec", "get_runtime", "runtimes_for"]
 
 RuntimeSpec: TypeAlias = "str | Runtime | VendorRuntime | type[VendorRuntime] | None"
 
@@ -26,6 +26,8 @@ BUILT_IN = {
     "tpu-interpreter": ("tpu-top",),
     "tpu-simulator": ("tpu-top",),
 }
+# What a runtime may compute float32 in: from the names that users give to those of `Executable.precision`.
+RUNTIME_PRECISIONS = {"tf32": "tf32", "bf16": "bfloat16", "f16": "float16"}
 
 
 def runtimes_for(target: str) -> list[str]:

@@ -25,7 +25,7 @@ class Executable(abc.ABC):
 
     # What the user should know about this compilation, one line each.
     notes: tuple[str, ...] = ()
-    # The narrower dtype that float32 is computed in, where the user's options ask for that.
+    # What float32 is computed in, if that is narrower: "tf32", "bfloat16" or "float16".
     precision: str | None = None
     # Whether a `run` that succeeds may use up the handles of the weights that its results update.
     consumes_weights = False

@@ -18,7 +18,7 @@ from exporter._support.scratch import ScratchFolder
 from exporter._support.settings import parse_options
 from exporter.artifact.contents import Artifact
 from exporter.artifact.npz import read_npz, write_npz
-from exporter.errors import RuntimeCrash, RuntimeFailure, RuntimeUnavailable, UsageError
+from exporter.errors import Declined, RuntimeCrash, RuntimeFailure, RuntimeUnavailable, UsageError
 
 from .base import Executable, Runtime
 from .options import TIMEOUT
@@ -28,6 +28,7 @@ from .vendor_results import validated
 _PLACEHOLDER = re.compile(r"\{(module|inputs|outputs|folder)\}")
 _SHELL_OPERATORS = {"|", "||", "&&", ";", "<", ">", ">>", "2>", "2>&1"}
 _LOG_TAIL_BYTES = 2000
+_DECLINED_STATUS = 77  # As for a skipped test in Automake and Meson.
 
 
 class CommandRuntime(Runtime):
@@ -116,6 +117,8 @@ class _CommandExecutable(Executable):
             )
         if status < 0:
             raise RuntimeCrash(f"{name} was killed by signal {-status} ({signal.strsignal(-status)}){tail}")
+        if status == _DECLINED_STATUS:
+            raise Declined(f"{name} declines the program{tail}")
         if status > 0:
             raise RuntimeFailure(f"{name} failed with exit code {status}{tail}")
         return tail

@@ -32,6 +32,14 @@ _DEFAULT_FLAGS = {
 }
 
 
+def compiler_arguments(target: str, text: bytes, options: Mapping[str, str]) -> list[str]:
+    given = {name.lstrip("-"): value for name, value in options.items() if name != _ONE_THREAD.name}
+    flags = {**_DEFAULT_FLAGS, "iree-input-type": _INPUT_TYPES.get(target, "none"), **given}
+    if b"f64" in text:  # float64 functions come from the C library, which needs the system's linker.
+        flags = {"iree-llvmcpu-link-embedded": "false", **flags}
+    return [f"--{name}={value}" if value else f"--{name}" for name, value in flags.items()]
+
+
 def _compile_here(text: bytes, flags: Sequence[str]) -> bytes | None:
     """Compiles in this process. None means to use iree-compile, which has more flags and reports errors."""
     from iree.compiler import api
@@ -89,11 +97,7 @@ class _IreeExecutable(Executable):
         self._rt, self._config = rt, _device(driver)
         self._unsigned = manifest.target == "stablehlo"
         self._dtypes = [spec.numpy_dtype for spec in manifest.outputs]
-        self._flags = {
-            **_DEFAULT_FLAGS,
-            "iree-input-type": _INPUT_TYPES.get(manifest.target, "none"),
-            **flags,
-        }
+        self._target, self._flags = manifest.target, flags
         if manifest.target == "stablehlo":  # IREE lacks some of StableHLO's dynamic operations.
             self._loaded: Any = PerShape(artifact, self._load, "iree")
             self.notes = self._loaded.notes
@@ -107,12 +111,7 @@ class _IreeExecutable(Executable):
         if b"stablehlo.custom_call" in text:
             raise RuntimeUnavailable("IREE has no kernels for custom calls")
         # IREE would write an update over its argument while others still read the old value.
-        text, flags = without_aliasing(text), self._flags
-        if b"f64" in text:  # float64 functions come from the C library, which needs the system's linker.
-            flags = {"iree-llvmcpu-link-embedded": "false", **flags}
-        binary = _compile(
-            text, [f"--{name}={value}" if value else f"--{name}" for name, value in flags.items()]
-        )
+        binary = _compile(without_aliasing(text), compiler_arguments(self._target, text, self._flags))
         try:
             module = rt.VmModule.copy_buffer(config.vm_instance, binary)
             context = rt.VmContext(config.vm_instance, [*config.default_vm_modules, module])
@@ -167,8 +166,7 @@ class IreeRuntime(Runtime):
 
     def load(self, artifact: Artifact, options: Mapping[str, str]) -> Executable:
         given = parse_options(self.name, options, [_ONE_THREAD], flag_prefix="")
-        flags = {name.lstrip("-"): value for name, value in given.flags.items()}
-        return _IreeExecutable(artifact, flags, "local-sync" if given[_ONE_THREAD] else "local-task")
+        return _IreeExecutable(artifact, given.flags, "local-sync" if given[_ONE_THREAD] else "local-task")
 
 
 RUNTIME = IreeRuntime()

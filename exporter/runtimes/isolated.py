@@ -179,6 +179,8 @@ class _Server:
         except ExportError as error:
             kind = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
             reply((kind.__name__, str(error)))
+        except NotImplementedError as error:
+            reply((errors.Declined.__name__, f"the runtime declines the program: {error}"))
         except MemoryError as error:
             reply((RuntimeCrash.__name__, f"the runtime ran out of memory: {error}"))
         except Exception as error:

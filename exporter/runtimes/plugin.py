@@ -17,7 +17,7 @@ from exporter._support.disk import full_disk_behind
 from exporter._support.imports import import_object
 from exporter._support.settings import parse_options
 from exporter.artifact.contents import Artifact
-from exporter.errors import ExportError, RuntimeFailure, UsageError
+from exporter.errors import Declined, ExportError, RuntimeFailure, UsageError
 
 from .base import Executable, Runtime
 from .options import TIMEOUT
@@ -130,6 +130,8 @@ def _blaming(name: str, action: str) -> Iterator[None]:
         yield
     except ExportError:
         raise
+    except NotImplementedError as error:
+        raise Declined(f"{name} declines the program: {error}".removesuffix(": ")) from error
     except (Exception, SystemExit) as error:
         if full_disk := full_disk_behind(error):
             raise full_disk from error

@@ -20,7 +20,7 @@ from exporter.artifact.call_checks import check_values
 from exporter.artifact.contents import Artifact
 from exporter.artifact.manifest import Role, Signature, TensorSpec
 from exporter.artifact.sizes import describe_shape
-from exporter.errors import RuntimeFailure, UsageError
+from exporter.errors import RuntimeFailure, UsageError, WrongShape
 
 from .base import Executable, Handle
 
@@ -167,7 +167,6 @@ def _checked_copy(spec: TensorSpec, array: np.ndarray, sizes: Mapping[str, int])
     """A copy, since a runtime may hand back an argument or reuse its memory."""
     if array.dtype != spec.numpy_dtype or not spec.admits(array.shape, sizes):
         expected = f"{spec.dtype}{describe_shape(spec.shape)}"
-        raise RuntimeFailure(
-            f"the runtime gave {array.dtype}{list(array.shape)} for {spec.name}, not {expected}"
-        )
+        kind = WrongShape if array.dtype == spec.numpy_dtype else RuntimeFailure
+        raise kind(f"the runtime gave {array.dtype}{list(array.shape)} for {spec.name}, not {expected}")
     return np.array(array, order="C")

@@ -9,7 +9,7 @@ import numpy as np
 from exporter.artifact.manifest import Manifest
 from exporter.artifact.npz import typed
 from exporter.artifact.sizes import describe_shape
-from exporter.errors import RuntimeFailure
+from exporter.errors import RuntimeFailure, WrongShape
 
 
 def validated(
@@ -37,7 +37,7 @@ def validated(
         if not spec.admits(array.shape, sizes):
             pairs = zip(spec.shape, spec.shape_at(sizes), strict=True)
             shape = [size if value is None else value for size, value in pairs]
-            raise RuntimeFailure(
+            raise WrongShape(
                 f"{what} has shape {list(array.shape)}, but the manifest says {describe_shape(shape)}"
             )
         arrays.append(array)

@@ -21,7 +21,7 @@ from .xla_kernels import lay_out_kernels
 from .xla_layouts import keep_channels_last
 
 # By default XLA takes liberties with floating point that change results by more than rounding.
-_DEFAULT_FLAGS = {
+_DEFAULT_FLAGS: dict[str, bool | int | str] = {
     # XLA would drop a conversion to a half type when the next operation widens the value again.
     "xla_allow_excess_precision": False,
     # algsimp would rewrite x / 41 as x * (1 / 41), log(exp(x)) as x, and NaN * False as 0.
@@ -50,6 +50,10 @@ def _client(threads: int | None) -> Any:
 
 def _flag(text: str) -> bool | int | str:
     return {"true": True, "false": False}.get(text.lower(), int(text) if text.lstrip("-").isdigit() else text)
+
+
+def compiler_flags(options: Mapping[str, str]) -> dict[str, bool | int | str]:
+    return _DEFAULT_FLAGS | {name: _flag(text) for name, text in options.items() if name.startswith("xla_")}
 
 
 def _may_update_in_place(artifact: Artifact) -> bool:
@@ -102,7 +106,7 @@ class _XlaExecutable(Executable):
         self._devices = self._client.local_devices()
         self._sharding = jax.sharding.SingleDeviceSharding(self._devices[0])
         self._options = xla_client.CompileOptions()
-        self._options.env_option_overrides = list({**_DEFAULT_FLAGS, **flags}.items())
+        self._options.env_option_overrides = list(flags.items())
         signature = artifact.manifest.signature
         self._updated = [at for at, spec in enumerate(signature.inputs) if spec.name in signature.updates]
         self.consumes_weights = _may_update_in_place(artifact)
@@ -166,8 +170,7 @@ class XlaRuntime(Runtime):
 
     def load(self, artifact: Artifact, options: Mapping[str, str]) -> Executable:
         given = parse_options(self.name, options, [THREADS], flag_prefix="xla_")
-        flags = {name: _flag(text) for name, text in given.flags.items()}
-        return _XlaExecutable(artifact, given[THREADS], flags)
+        return _XlaExecutable(artifact, given[THREADS], compiler_flags(given.flags))
 
 
 RUNTIME = XlaRuntime()

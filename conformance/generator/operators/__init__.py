@@ -2,11 +2,12 @@
 
 from ..declare import OPERATORS
 from . import elementwise, indexing, layers, losses, matrices, movement, mutation, reductions, windows
-from .blocks import BLOCKS
+from .blocks import BLOCKS, EVERYDAY
 from .invalid import FALLIBLE
 
 __all__ = [
     "BLOCKS",
+    "EVERYDAY",
     "FALLIBLE",
     "OPERATORS",
     "elementwise",

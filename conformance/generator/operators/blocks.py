@@ -41,3 +41,15 @@ BLOCKS = [
     _chain("transpose permute", "matmul", "add", _ACTIVATIONS),
     _chain("Tensor.expand", "exp neg add:scalar", "permute reshape", "sum mean amax"),
 ]
+
+# What real networks are made of.
+EVERYDAY = frozenset(
+    _chain(
+        f"""
+        {_ACTIVATIONS} F.conv2d F.conv_transpose2d F.max_pool2d F.avg_pool2d F.pad F.interpolate:nearest
+        F.linear matmul nn.BatchNorm2d F.layer_norm softmax log_softmax add sub mul div neg exp log sqrt abs
+        erf pow:scalar reciprocal maximum minimum clamp where sum mean amax transpose reshape Tensor.expand cat
+        narrow index_select
+        """
+    )[0]
+)

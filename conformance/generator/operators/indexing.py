@@ -120,4 +120,7 @@ sized("masked_select", lambda d, x: f"torch.masked_select({x}, {d.mask(x.shape)}
 sized("Tensor.__getitem__:masked", lambda d, x: f"({x}[{d.tensor(x.shape[:1], 'bool')}] + 1).sum(0)")
 sized.where(kinds="ib")("nonzero", lambda d, x: f"torch.nonzero({x}).sum(0)")
 sized.where(kinds="i")("unique", lambda d, x: f"torch.unique({x}).sum()")
+Family("control", ranks=range(1, 5))(
+    "Tensor.__bool__", lambda d, x: f"{x}.sin() if {d.among([2], [False, True], 'bool')}.all() else {x} * 2"
+)
 sized.where(kinds="i")("Tensor.item", lambda d, x: f"{x} + {x}.max().item()")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,35 +12,21 @@ from conformance.harness import oracle
 from conformance.harness.work import Context, get_suite
 from conformance.jobs import Item
 from conformance.results import Reproducer, Result, Verdict
-from conformance.suites.case_files import artifact_files, named_npz, positional_npz
-from exporter.artifact.contents import Artifact
+from conformance.suites.case_files import artifact_files, named_npz
 from exporter.artifact.manifest import Role, TensorSpec
 from exporter.checking.calls import Key
 from exporter.checking.compare import PASS, Expectation, computable
-from exporter.runtimes.base import Executable, Runtime
+from exporter.debugging.reduction import positional_npz
+from exporter.runtimes import RUNTIME_PRECISIONS
+from exporter.runtimes.base import Runtime
+from exporter.runtimes.recording import Recorder
 
-from .replayer import Output, judge
-
-
-class _Recorder(Runtime, Executable):
-    """Keeps what the entry function of the latest program took and gave."""
-
-    def __init__(self, runtime: Runtime) -> None:
-        self.name, self._runtime = runtime.name, runtime
-        self.calls: list[tuple[list[np.ndarray], list[np.ndarray]]] = []
-
-    def load(self, artifact: Artifact, options: Mapping[str, str]) -> Executable:
-        self._executable, self.calls, self.options = self._runtime.load(artifact, options), [], options
-        return self
-
-    def run(self, arguments: Sequence[Any]) -> list[Any]:
-        self.calls.append(([np.array(each) for each in arguments], self._executable(arguments)))
-        return self.calls[-1][1]
+from .replayer import Output, expected_file, judge
 
 
 class _FreezingContext(Context):
     def __init__(self, outer: Context, item: Item) -> None:
-        self._recorder = _Recorder(outer.runtime)
+        self._recorder = Recorder(outer.runtime)
         super().__init__(outer.job, self._recorder)
         self._outer, self._item = outer, item
         self._fields: dict[str, Any] = {}
@@ -48,6 +34,9 @@ class _FreezingContext(Context):
 
     def other_runtime(self, name: str) -> Runtime:
         return self._outer.other_runtime(name)
+
+    def restart_clock(self) -> None:
+        self._outer.restart_clock()
 
     def begin(self, case: str, **fields: Any) -> None:
         self._fields = {name: value for name, value in fields.items() if name != "reproducer"}
@@ -57,9 +46,8 @@ class _FreezingContext(Context):
         # A pass on a real runtime shows that the module is right, and that the tolerances can be met.
         if outcome.verdict is Verdict.PASS and (files := _files(case, outcome, self._recorder)):
             name = self._item.name + f" #{len(self.frozen) + 1}" * bool(self.frozen)
-            self.frozen.append(
-                self.result(name, Verdict.PASS, reproducer=Reproducer(files=files), **self._fields)
-            )
+            fields = self._fields | {"reproducer": Reproducer(files=files), "ran": outcome.ran}
+            self.frozen.append(self.result(name, Verdict.PASS, **fields))
 
 
 def run(item: Item, context: Context) -> Iterator[Result]:
@@ -77,34 +65,38 @@ def run(item: Item, context: Context) -> Iterator[Result]:
     yield from inner.frozen
 
 
-def _files(case: oracle.Case, outcome: oracle.Outcome, recorder: _Recorder) -> dict[str, bytes] | None:
+def _files(case: oracle.Case, outcome: oracle.Outcome, recorder: Recorder) -> dict[str, bytes] | None:
+    """The inputs of each call, and what to expect of a float32 runtime and of each narrower one."""
     assert outcome.program
-    expectations = case.expectations(outcome.program, recorder, recorder.options)
     outputs = outcome.program.manifest.outputs
     files = artifact_files(outcome.program.artifact)
     described = [Output(spec.name, spec.dtype, spec.logical_shape is not None) for spec in outputs]
-    for call, (arguments, results) in enumerate(recorder.calls):
-        expected = []
-        for spec, result in zip(outputs, results, strict=True):
-            key = Key(call, spec.role, spec.of or spec.name)
-            if spec.role == Role.SIZE:  # The check has compared this size with the shapes of eager's results.
-                expected.append(Expectation(np.array(result)))
-            elif spec.role == Role.CHECK:
-                expected.append(Expectation(np.zeros_like(result)))
-            elif key in expectations:
-                expected.append(_as_stored(spec, expectations[key]))
-            else:  # An update of a tensor in a closure, for which eager has no name.
+    for name, precision in {"": None, **RUNTIME_PRECISIONS}.items():
+        expectations = case.expectations(outcome.program, recorder, recorder.options, precision)
+        for call, (arguments, results) in enumerate(recorder.calls):
+            expected = []
+            for spec, result in zip(outputs, results, strict=True):
+                key = Key(call, spec.role, spec.of or spec.name)
+                if (
+                    spec.role == Role.SIZE
+                ):  # The check has compared this size with the shapes of eager's results.
+                    expected.append(Expectation(np.array(result)))
+                elif spec.role == Role.CHECK:
+                    expected.append(Expectation(np.zeros_like(result)))
+                elif key in expectations:
+                    expected.append(_as_stored(spec, expectations[key]))
+                else:  # An update of a tensor in a closure, for which eager has no name.
+                    return None
+            if precision == recorder.precision and judge(results, described, expected)[0] != PASS:
                 return None
-        if judge(results, described, expected)[0] != PASS:
-            return None
-        files[f"inputs{call}.npz"] = positional_npz(arguments)
-        files[f"expected{call}.npz"] = named_npz(
-            {
-                f"{field}_{position}": computable(array).reshape(array.shape)
-                for position, each in enumerate(expected)
-                for field, array in each.to_arrays().items()
-            }
-        )
+            files[f"inputs{call}.npz"] = positional_npz(arguments)
+            files[expected_file(call, name)] = named_npz(
+                {
+                    f"{field}_{position}": computable(array).reshape(array.shape)
+                    for position, each in enumerate(expected)
+                    for field, array in each.to_arrays().items()
+                }
+            )
     return files
 
 

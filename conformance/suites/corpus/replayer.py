@@ -3,7 +3,8 @@
     python replay.py --runtime package.module:object
     python replay.py --runtime-command 'CMD {module} {inputs} {outputs}'
 
-Exit codes: 0 no case failed; 1 a case failed; 2 a bad call or corpus, or a runtime that cannot start.
+Exit codes: 0 no case failed; 1 a case failed; 2 a bad call or corpus, a runtime that cannot start, or no
+case that passed.
 """
 
 from __future__ import annotations
@@ -39,6 +40,8 @@ CORPUS_VERSION = 1
 INDEX_FILE = "corpus.json"
 EXPECTATION_FIELDS = ("values", "relative", "absolute", "doubt")
 START_TIMEOUT = 600
+DECLINED_STATUS = 77
+RUNTIME_PRECISIONS = ("tf32", "bf16", "f16")
 
 
 class IndexedCase(TypedDict):
@@ -65,7 +68,7 @@ class CannotReplay(Exception):
 
 
 class Failed(Exception):
-    """A case has failed. The arguments are its verdict and the reason."""
+    """A case has not passed. The arguments are its verdict and the reason."""
 
 
 @contextlib.contextmanager
@@ -104,6 +107,10 @@ def read_index(corpus: Path, patterns: list[str]) -> Index:
     if not index["cases"]:
         raise CannotReplay(f"{corpus} has no case{' that fits ' * bool(patterns)}{', '.join(patterns)}")
     return index
+
+
+def expected_file(call: int, precision: str | None) -> str:
+    return f"expected{call}.{precision}.npz" if precision else f"expected{call}.npz"
 
 
 def read_npz(path: Path) -> dict[str, np.ndarray]:
@@ -149,8 +156,11 @@ def judge(results: Any, outputs: list[Output], expected: list[Expectation]) -> t
 
 
 class FrozenCase:
-    def __init__(self, folder: Path, calls: int) -> None:
-        self.artifact = folder / "artifact"
+    def __init__(self, folder: Path, calls: int, precision: str | None = None) -> None:
+        self.artifact, self._precision = folder / "artifact", precision
+        self.deciding_call = 0  # In the latest replay, the call that raised or that gave the verdict.
+        if precision and not (folder / expected_file(0, precision)).exists():
+            raise CannotReplay(f"{folder} has no tolerances for {precision}; freeze the corpus again")
         with reading(folder):
             manifest = json.loads((self.artifact / "manifest.json").read_bytes())
             self.module = inside(self.artifact, manifest["module"])
@@ -159,12 +169,13 @@ class FrozenCase:
                 Output(spec["name"], spec["dtype"], spec.get("logical_shape") is not None)
                 for spec in manifest["outputs"]
             ]
-            self._calls = [self._read_call(folder, call) for call in range(calls)]
-        if not self._calls:
+            self.calls = [self._read_call(folder, call) for call in range(calls)]
+        if not self.calls:
             raise CannotReplay(f"{folder} has no call to check")
 
     def _read_call(self, folder: Path, call: int) -> tuple[list[np.ndarray], list[Expectation]]:
-        inputs, stored = read_npz(folder / f"inputs{call}.npz"), read_npz(folder / f"expected{call}.npz")
+        inputs = read_npz(folder / f"inputs{call}.npz")
+        stored = read_npz(folder / expected_file(call, self._precision))
         expected = [
             Expectation.from_arrays({field: stored[f"{field}_{position}"] for field in EXPECTATION_FIELDS})
             for position in range(len(self._outputs))
@@ -173,9 +184,13 @@ class FrozenCase:
 
     def replay(self, function: Callable[[list[np.ndarray]], Any]) -> tuple[str, str]:
         """`function` gets the entry's arguments as they are stored: bfloat16 as its uint16 bits."""
-        found = [judge(function(inputs), self._outputs, expected) for inputs, expected in self._calls]
-        worst = worst_verdict(verdict for verdict, _ in found)
-        return next(each for each in found if each[0] == worst)
+        found = []
+        for call, (inputs, expected) in enumerate(self.calls):
+            self.deciding_call = call
+            found.append(judge(function(inputs), self._outputs, expected))
+        verdicts = [verdict for verdict, _ in found]
+        self.deciding_call = verdicts.index(worst_verdict(verdicts))
+        return found[self.deciding_call]
 
 
 def command_function(words: list[str], options: dict[str, str], case: FrozenCase) -> Callable[..., Any]:
@@ -193,7 +208,8 @@ def command_function(words: list[str], options: dict[str, str], case: FrozenCase
             )
             if done.returncode:
                 reason = f"exit status {done.returncode}: {done.stdout[-500:].decode(errors='replace')}"
-                raise Failed("crash" if done.returncode < 0 else "runtime-error", reason.strip())
+                verdict = "unsupported" if done.returncode == DECLINED_STATUS else "runtime-error"
+                raise Failed("crash" if done.returncode < 0 else verdict, reason.strip())
             stored = read_npz(outputs)
             return [stored[f"arr_{position}"] for position in range(len(stored))]
 
@@ -255,12 +271,14 @@ def serve(connection: Any, arguments: argparse.Namespace, scratch: str) -> None:
     while True:
         folder, calls = connection.recv()
         try:
-            case = FrozenCase(folder, calls)
+            case = FrozenCase(folder, calls, arguments.runtime_precision)
             connection.send(case.replay(compile_case(case)))
         except CannotReplay as error:
             connection.send(("fatal", str(error)))
         except Failed as error:
             connection.send(error.args)
+        except NotImplementedError as error:
+            connection.send(("unsupported", f"the runtime declines the program: {error}"))
         except Exception as error:
             connection.send(("runtime-error", f"{type(error).__name__}: {error}"))
 
@@ -327,6 +345,9 @@ def parse_arguments() -> argparse.Namespace:
         help="an option for the runtime; repeatable",
     )
     parser.add_argument(
+        "--runtime-precision", choices=RUNTIME_PRECISIONS, help="what the runtime computes float32 in"
+    )
+    parser.add_argument(
         "--only",
         metavar="PATTERN",
         action="append",
@@ -374,7 +395,8 @@ def main() -> int:
     if arguments.json:
         document = {"version": CORPUS_VERSION, "complete": not status, "results": results}
         arguments.json.write_text(json.dumps(document, indent=1))
-    return status or int(bool(counts.keys() - {PASS, INCONCLUSIVE}))
+    has_failure = bool(counts.keys() - {PASS, INCONCLUSIVE, "unsupported"})
+    return status or (1 if has_failure else 0 if counts[PASS] else 2)
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ def prepare(case: Case) -> oracle.Case:
     given: dict[str, Any] = {
         name: names[name] for name in ("model", "dynamic_shapes", "other_inputs") if name in names
     }
-    given |= {"args": names["example_inputs"], "mode": case.recipe.mode}
+    given |= {"args": names["example_inputs"], "mode": case.recipe.mode, "synonyms": case.recipe.synonyms}
     if case.training:
         given |= {"loss_fn": names["loss_fn"], "optimizer": names["optimizer"]}
         given |= {"labels": names["example_labels"], "settings": dict(case.training.settings)}

@@ -17,9 +17,12 @@ from exporter.errors import UsageError
 if TYPE_CHECKING:
     from conformance.generator import Recipe
 
+    from .database import Database
+
 RECIPE_FILE = "recipe.json"
 RECIPE_VERSION = 1
 _REPLAYED_FILE = "replayed.json"
+_LATER_KEYS = {"synonyms"}  # The recipes of export-mlir 0.1.0 lack these.
 
 
 class _Replayed(msgspec.Struct):
@@ -38,13 +41,17 @@ def read_recipes(paths: Iterable[Path]) -> dict[str, Any]:
     return {path.absolute().parent.name: read_document(path, "JSON", RECIPE_VERSION) for path in paths}
 
 
-def earlier_failures(out: Path, resume: bool) -> dict[str, Any]:
-    """The stored recipes by folder name. A run that resumes keeps those that it began with."""
+def earlier_failures(out: Path, resume: bool, database: Database) -> dict[str, Any]:
+    """The recipes of the failures' folders by folder name, then the database's others.
+
+    A run that resumes keeps those that it began with.
+    """
     record = out / _REPLAYED_FILE
     if resume:
         return read_stored(record, _Replayed, "JSON", RECIPE_VERSION).recipes if record.exists() else {}
     paths = sorted(out.glob(f"failures/*/{RECIPE_FILE}"))
     recipes = read_recipes(paths)
+    recipes |= {name: recipe for name, recipe in database.recipes().items() if recipe not in recipes.values()}
     if recipes or record.exists():
         write_whole(record, json.dumps(to_plain(_Replayed(RECIPE_VERSION, recipes))))
     return recipes
@@ -58,7 +65,7 @@ def parse_recipe(name: str, data: Mapping[str, Any]) -> Recipe:
     recipe = convert(data, Recipe, place)
     # A default in place of a lost key would replay another model than the one that failed.
     for stored, declared in [(data, Recipe), *((move, Move) for move in data.get("moves", ()))]:
-        if missing := {field.name for field in dataclasses.fields(declared)} - stored.keys():
+        if missing := {field.name for field in dataclasses.fields(declared)} - stored.keys() - _LATER_KEYS:
             raise UsageError(f"{place}: the key `{min(missing)}` is missing")
     for key, words, known in (
         ("mode", [recipe.mode], MODES),

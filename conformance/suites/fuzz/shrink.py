@@ -1,17 +1,26 @@
 """Makes a failing case small, with few checks: each one costs an export and a compilation.
 
 Any edit of a recipe builds a valid model, because a step whose operand has gone gets a new input of the
-same type. So steps are removed from anywhere, and sizes and attributes are lowered one by one.
+same type. So Hypothesis' shrinker gets a strategy that draws the edits, and starts from the unedited recipe.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Collection
 from dataclasses import replace
+from typing import Any
 
-from conformance.generator import Avoid, Case, Move, Recipe, rebuild
+from hypothesis import strategies as st
+
+from conformance.generator import MODES, Avoid, Case, Move, Recipe, engine, rebuild
 
 MOST_CHECKS = 80
+# Candidates that repeat a model cost no check, but each is built.
+_BUILDS_PER_CHECK = 6
+
+# Gives a number from 0, the simplest, up to its argument, which leaves that part of the recipe as it is.
+UpTo = Callable[[int], int]
 
 
 class Shrinker:
@@ -26,107 +35,110 @@ class Shrinker:
         self.fails = fails
         self.avoid = avoid
         self.checks_left = most_checks
-        self._tried = {(case.recipe.mode, case.source, case.training)}
+        self._builds_left = _BUILDS_PER_CHECK * most_checks
+        self._built: dict[Recipe, Case | None] = {case.recipe: case}
+        self._verdicts = {_identity(case): True}
 
     def _attempt(self, recipe: Recipe) -> bool:
-        if self.checks_left <= 0 or recipe == self.case.recipe:
+        if recipe not in self._built and self._builds_left > 0:
+            self._builds_left -= 1
+            self._built[recipe] = rebuild(recipe, self.avoid)
+        if (candidate := self._built.get(recipe)) is None:
             return False
-        candidate = rebuild(recipe, self.avoid)
-        if (
-            candidate is None
-            or (key := (candidate.recipe.mode, candidate.source, candidate.training)) in self._tried
-        ):
-            return False
-        self._tried.add(key)
-        self.checks_left -= 1
-        if not self.fails(candidate):
-            return False
-        self.case = candidate
-        return True
+        if (key := _identity(candidate)) not in self._verdicts and self.checks_left > 0:
+            self.checks_left -= 1
+            self._verdicts[key] = self.fails(candidate)
+            self.case = candidate if self._verdicts[key] else self.case
+        return self._verdicts.get(key, False)
 
     def _keep(self, moves: list[Move]) -> bool:
         return self._attempt(replace(self.case.recipe, moves=tuple(moves)))
 
-    def remove_steps(self) -> Case:
+    def remove_steps(self, suspects: Collection[int] = ()) -> Case:
+        """A first pass. `suspects` are the labels of the moves that are thought to fail by themselves."""
+        self._keep([move for move in self.case.recipe.moves if move.label in suspects])
         # Most faults are of one operator, and a model of one operator is the cheapest to check.
         if not any(self._keep([move]) for move in self.case.recipe.moves):
-            while self._remove_each() and self.checks_left > 0:
-                pass
+            for label in [move.label for move in reversed(self.case.recipe.moves)]:
+                self._keep([move for move in self.case.recipe.moves if move.label != label])
         return self.case
 
-    def _remove_each(self) -> bool:
-        removed = False
-        for label in [move.label for move in reversed(self.case.recipe.moves)]:
-            moves = self.case.recipe.moves
-            gone = next((move for move in moves if move.label == label), None)
-            if gone is None:
-                continue
-            rest = [move for move in moves if move is not gone]
-            results = self.case.steps[moves.index(gone)].results
-            bypassing = [
-                replace(move, operand=gone.operand) if move.operand in results else move for move in rest
-            ]
-            removed |= self._keep(rest) or self._keep(bypassing)
-        return removed
+    def simplify(self) -> Case:
+        def fails(recipe: Recipe) -> bool:
+            if self.checks_left <= 0 or self._builds_left <= 0:
+                raise engine.Enough
+            return self._attempt(recipe)
 
-    def simplify_setting(self) -> Case:
-        """Take away what the failure does not need: gradients, dynamic sizes, special values, rare dtypes."""
-        self._attempt(replace(self.case.recipe, other_sizes=()))
-        self._attempt(replace(self.case.recipe, mode="forward"))
-        if self.case.training:
-            self._attempt(replace(self.case.recipe, mode="gradients"))
-        for position in range(len(self.case.recipe.training) if self.case.training else 0):
-            choices = self.case.recipe.training
-            self._attempt(
-                replace(self.case.recipe, training=(*choices[:position], 0, *choices[position + 1 :]))
-            )
-        self._attempt(replace(self.case.recipe, profile="plain"))
-        if "float32" in self.case.recipe.dtypes:
-            self._keep([replace(move, dtype="float32") for move in self.case.recipe.moves])
+        start, choices = self.case.recipe, list[int]()
+
+        def unedited(most: int) -> int:
+            choices.extend([most] * bool(most))
+            return most
+
+        _edited(start, unedited, lambda part: part(unedited))
+        engine.shrink(_edits(start), choices, fails)
         return self.case
 
-    def simplify_steps(self) -> Case:
-        improved = True
-        while improved and self.checks_left > 0:
-            improved = False
-            for position in range(len(self.case.recipe.moves)):
-                for edits in (_smaller_shapes, _simpler_choices):
-                    while self._edit(position, edits):
-                        improved = True
-        return self.case
+    def shrink(self, suspects: Collection[int] = ()) -> Case:
+        self.remove_steps(suspects)
+        return self.simplify()
 
-    def _edit(self, position: int, edits: Callable[[Move], Iterator[Move]]) -> bool:
-        moves = list(self.case.recipe.moves)
-        if position >= len(moves):
-            return False
-        return any(
-            self._keep([*moves[:position], edited, *moves[position + 1 :]])
-            for edited in edits(moves[position])
+
+def _identity(case: Case) -> tuple[object, ...]:
+    return case.recipe.mode, case.recipe.synonyms, case.source, case.training
+
+
+def _up_to(draw: st.DrawFn) -> UpTo:
+    return lambda most: draw(st.integers(0, most)) if most else 0
+
+
+@st.composite
+def _span(draw: st.DrawFn, part: Callable[[UpTo], object]) -> object:
+    """The shrinker tries to zero the draws of a span together."""
+    return part(_up_to(draw))
+
+
+@st.composite
+def _edits(draw: st.DrawFn, recipe: Recipe) -> Recipe:
+    return _edited(recipe, _up_to(draw), lambda part: draw(_span(part)))
+
+
+def _edited(recipe: Recipe, up_to: UpTo, together: Callable[[Callable[[UpTo], Any]], Any]) -> Recipe:
+    """Every draw is made whatever the earlier ones gave, so that each keeps its meaning."""
+
+    def lowered(numbers: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(together(lambda inner: tuple(map(inner, numbers))))
+
+    kept = [len(recipe.moves) == 1 or up_to(1) for _ in recipe.moves]
+    simplest_dtype = "float32" if "float32" in recipe.dtypes else None
+    edited = replace(
+        recipe,
+        other_sizes=recipe.other_sizes * up_to(int(bool(recipe.other_sizes))),
+        mode=MODES[up_to(MODES.index(recipe.mode))],
+        profile=recipe.profile if up_to(int(recipe.profile != "plain")) else "plain",
+        synonyms=bool(up_to(int(recipe.synonyms))),
+        training=lowered(recipe.training),
+    )
+    moves, bypasses = [], dict[int | None, str | None]()
+    for move, is_kept in zip(recipe.moves, kept, strict=True):
+        # A step whose operand has gone takes that step's own operand, or else a new input.
+        operand = bypasses.get(move.maker, move.operand)
+        bypasses |= {} if is_kept else {move.label: operand}
+        simpler = replace(
+            move,
+            operand=operand if up_to(int(move.operand is not None)) else None,
+            dtype=move.dtype
+            if up_to(int(move.dtype != simplest_dtype)) or not simplest_dtype
+            else simplest_dtype,
+            exposed=bool(up_to(int(move.exposed))),
+            shape=together(functools.partial(_smaller_shape, move.shape)),
+            choices=lowered(move.choices),
         )
-
-    def shrink(self) -> Case:
-        self.remove_steps()
-        self.simplify_setting()
-        return self.simplify_steps()
+        moves += [simpler] * is_kept
+    return replace(edited, moves=tuple(moves))
 
 
-def _smaller_shapes(move: Move) -> Iterator[Move]:
-    if move.operand is not None:
-        return
-    shape = move.shape
-    for cap in (1, 2, 3):
-        yield replace(move, shape=tuple(min(size, cap) for size in shape))
-    for axis in range(len(shape)):
-        yield replace(move, shape=shape[:axis] + shape[axis + 1 :])
-    for axis, size in enumerate(shape):
-        for smaller in sorted({1, 2, size // 2}):
-            if 0 < smaller < size:
-                yield replace(move, shape=(*shape[:axis], smaller, *shape[axis + 1 :]))
-
-
-def _simpler_choices(move: Move) -> Iterator[Move]:
-    yield replace(move, exposed=False, choices=())
-    yield replace(move, exposed=False)
-    for position, choice in enumerate(move.choices):
-        if choice:
-            yield replace(move, choices=(*move.choices[:position], 0, *move.choices[position + 1 :]))
+def _smaller_shape(shape: tuple[int, ...], up_to: UpTo) -> tuple[int, ...]:
+    """0 drops an axis. An empty axis counts as larger than one of size 1."""
+    drawn = [(size, up_to(size or 2)) for size in shape]
+    return tuple(number if size or number == 1 else 0 for size, number in drawn if number)

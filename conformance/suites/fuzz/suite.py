@@ -1,7 +1,7 @@
 """Checks generated models.
 
 The options are `examples` (None for no end), `first`, `ops`, `profiles`, `max_operators`, `dynamic`,
-`shrink`, `also` (more targets), and `replay`, which maps names to stored recipes.
+`shrink`, `no_synonyms`, `also` (more targets), and `replay`, which maps names to stored recipes.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ from . import DEFAULT_EXAMPLES
 from .examination import Examination
 from .judging import prepare
 from .replay import parse_recipe
+from .steering import admits_of
 
 
 def space_of(job: Job) -> Space:
@@ -39,6 +40,10 @@ def space_of(job: Job) -> Space:
     dynamic = job.options.get("dynamic")
     return Space(
         dynamic=False if dynamic is None and not limits.dynamic_sizes else dynamic,
+        format=job.format,
+        # A profile, an option or a plain export says which operators the user wants.
+        synonyms=job.target == "onnx"
+        and not (job.plain or job.target_options or job.options.get("no_synonyms")),
         **{name: value for name, value in options.items() if value},
     )
 
@@ -66,13 +71,15 @@ def run(item: Item, context: Context) -> Iterator[Result]:
             avoid, case = None, rebuild(parse_recipe(item.name, item.data["recipe"]))
         else:
             avoid = each.avoids
-            case = numbered_case(each.job.seed, item.data["number"], space_of(each.job), avoid)
+            case = numbered_case(
+                each.job.seed, item.data["number"], space_of(each.job), avoid, admits_of(each)
+            )
         if case is None:
             yield each.result(item.name, Verdict.SKIPPED, detail="this release cannot build the stored model")
             continue
         prepared = next((traced for known, traced in shared if known == case), None) or prepare(case)
         shared.append((case, prepared))
-        examination = Examination(item.name, case, prepared, each)
-        if each.job.options.get("shrink", True):
-            examination.shrink(avoid)
-        yield dataclasses.replace(examination.result(), seconds=time.perf_counter() - started)
+        result = Examination(item.name, case, prepared, each).result(
+            each.job.options.get("shrink", True), avoid
+        )
+        yield dataclasses.replace(result, seconds=time.perf_counter() - started)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import fnmatch
 import importlib.util
 import re
@@ -10,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from conformance.harness import oracle
+from conformance.harness.failing_call import cause_of
 from conformance.harness.work import Context
 from conformance.jobs import Item, Job
 from conformance.results import Reproducer, Result, Verdict
@@ -102,57 +105,55 @@ def _is_model_file(file: Path, folder: Path) -> bool:
 
 def run(item: Item, context: Context) -> Iterator[Result]:
     job, started = context.job, time.perf_counter()
-    name, dtype, mode = item.data["name"], item.data["dtype"], item.data["mode"]
+    kind, name, dtype, mode = (item.data[key] for key in ("kind", "name", "dtype", "mode"))
     context.begin(name, dtype=dtype, mode=mode)
+    with contextlib.ExitStack() as stack:
+        if kind == "file":
+            case = _case_of_file(str(Path(item.folder) / Path(name).name), mode, job.seed, stack)
+        else:
+            case = _built_case(kind, name, dtype, mode, job.seed)
+        outcome = oracle.judge(case, context) if isinstance(case, oracle.Case) else case
+        # The user asked for this model, so a run in which it does not even work in eager must not end well.
+        is_broken = outcome.verdict is Verdict.SKIPPED and mode == "forward" and kind != "sweep"
+        verdict = Verdict.INTERNAL_ERROR if is_broken else outcome.verdict
+        result = context.result(
+            name, verdict, dtype=dtype, mode=mode, detail=outcome.detail, group=outcome.cause, ran=outcome.ran,
+            reproducer=_reproducer(kind, name, dtype, mode, job) if verdict.is_failure else None,
+        )  # fmt: skip
+        if verdict.is_failure and isinstance(case, oracle.Case):
+            result = cause_of(case, outcome, context).explain(result, context)
+    yield dataclasses.replace(result, seconds=time.perf_counter() - started)
+
+
+def _reproducer(kind: str, name: str, dtype: str, mode: str, job: Job) -> Reproducer:
     flags = (*["--gradients"] * (mode == "gradients"), *job.export_arguments)
-    if item.data["kind"] == "architecture":
-        model, inputs = build(name, dtype, job.seed)
-        outcome = oracle.judge(
-            oracle.Case(model, (), inputs, mode, seed=job.seed, nan_is_evidence=False), context
-        )
-        source = _SOURCE.format(name=name, dtype=dtype, seed=job.seed)
-        reproducer = Reproducer(source, ("export-mlir", "{folder}/model.py", *flags))
-    elif item.data["kind"] == "sweep":
-        outcome = _judge_swept(name, dtype, mode, context)
-        source = _SWEPT_SOURCE.format(name=name, dtype=dtype, seed=job.seed)
-        reproducer = Reproducer(source, ("export-mlir", "{folder}/model.py", *flags))
-    else:
-        outcome = _judge_file(str(Path(item.folder) / Path(name).name), mode, context)
-        reproducer = Reproducer(command=("export-mlir", str(Path(name).absolute()), *flags))
-    # The user asked for this model, so a run in which it does not even work in eager must not end well.
-    is_broken = outcome.verdict is Verdict.SKIPPED and mode == "forward" and item.data["kind"] != "sweep"
-    verdict = Verdict.INTERNAL_ERROR if is_broken else outcome.verdict
-    yield context.result(
-        name,
-        verdict,
-        dtype=dtype,
-        mode=mode,
-        detail=outcome.detail,
-        group=outcome.cause,
-        reproducer=reproducer if verdict.is_failure else None,
-        seconds=time.perf_counter() - started,
-    )
+    if kind == "file":
+        return Reproducer(command=("export-mlir", str(Path(name).absolute()), *flags))
+    source = (_SWEPT_SOURCE if kind == "sweep" else _SOURCE).format(name=name, dtype=dtype, seed=job.seed)
+    return Reproducer(source, ("export-mlir", "{folder}/model.py", *flags))
 
 
-def _judge_swept(name: str, dtype: str, mode: str, context: Context) -> oracle.Outcome:
+def _built_case(kind: str, name: str, dtype: str, mode: str, seed: int) -> oracle.Case | oracle.Outcome:
+    """The outcome, if there is no model to judge."""
     try:
-        model, inputs, others = sweeps.build(name, dtype, context.job.seed)
+        model, inputs, others = (
+            sweeps.build(name, dtype, seed) if kind == "sweep" else (*build(name, dtype, seed), [])
+        )
     except sweeps.CannotBuild as error:
         return oracle.Outcome(Verdict.SKIPPED, f"{_UNBUILT}: {error}", _UNBUILT)
-    case = oracle.Case(model, (), inputs, mode, None, others, context.job.seed, nan_is_evidence=False)
-    return oracle.judge(case, context)
+    return oracle.Case(model, (), inputs, mode, None, others, seed, nan_is_evidence=False)
 
 
-def _judge_file(spec: str, mode: str, context: Context) -> oracle.Outcome:
+def _case_of_file(
+    spec: str, mode: str, seed: int, stack: contextlib.ExitStack
+) -> oracle.Case | oracle.Outcome:
+    """The file's imports stay active until the stack closes."""
     if spec.endswith(".pt2") and mode == "gradients":
         return oracle.Outcome(Verdict.SKIPPED, "a .pt2 file has lost its custom backwards and tied weights")
     try:
-        file = load_model_file(spec, seed=context.job.seed)
+        file = load_model_file(spec, seed=seed)
     except ExportError as error:
         return oracle.Outcome(Verdict.INTERNAL_ERROR, str(error), f"{Path(spec).name} does not load")
-    with file.active():
-        case = oracle.Case(
-            file.model, file.args, file.kwargs, mode, file.dynamic_shapes, file.other_inputs, context.job.seed
-        )
-        case.nan_is_evidence = False
-        return oracle.judge(case, context)
+    stack.enter_context(file.active())
+    given = (file.args, file.kwargs, mode, file.dynamic_shapes, file.other_inputs, seed)
+    return oracle.Case(file.model, *given, nan_is_evidence=False)

@@ -9,6 +9,7 @@ The options are `ops` (names or patterns), `samples` (a count, or None for all),
 from __future__ import annotations
 
 import collections
+import dataclasses
 import difflib
 import fnmatch
 import functools
@@ -21,6 +22,8 @@ from typing import Any
 import torch
 
 from conformance.harness import oracle
+from conformance.harness.failing_call import cause_of
+from conformance.harness.features import Features, joined
 from conformance.harness.work import Context
 from conformance.jobs import ERRORS, Item, Job
 from conformance.results import Reproducer, Result, Verdict
@@ -107,11 +110,14 @@ def load_sample(
 @dataclass(frozen=True)
 class _Finding:
     sample: Sample
-    verdict: Verdict
-    detail: str
-    cause: str
+    case: oracle.Case
+    outcome: oracle.Outcome
     specified: bool
     listed: bool  # An expectations file covers this finding, so it must not hide another failure.
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.outcome.verdict
 
 
 @dataclass
@@ -120,6 +126,7 @@ class _Tally:
 
     context: Context
     findings: list[_Finding] = field(default_factory=list)
+    ran: Features = field(default_factory=dict)
     stopped: bool = False
     seconds: float = 0.0
 
@@ -134,12 +141,16 @@ class _Tally:
             reduced = oracle.Case(*_model_of(sample, True), mode=case.mode, seed=case.seed)
             second = oracle.judge(reduced, self.context)
             specified = second.verdict is not Verdict.SKIPPED
-            outcome = second if specified else outcome
+            case, outcome = (reduced, second) if specified else (case, outcome)
         fine = outcome.verdict in (Verdict.PASS, Verdict.SKIPPED)
         listed = not fine and self.context.avoids(**facts, mode=mode)
-        self.findings.append(
-            _Finding(sample, outcome.verdict, outcome.detail, outcome.cause, specified, listed)
-        )
+        self.ran = joined([self.ran, outcome.ran])
+        if not outcome.verdict.is_failure:  # Only a failure's program and trace are needed again.
+            case, outcome = (
+                dataclasses.replace(case),
+                oracle.Outcome(outcome.verdict, outcome.detail, outcome.cause),
+            )
+        self.findings.append(_Finding(sample, case, outcome, specified, listed))
         self.stopped = not (fine or listed) and bool(self.context.job.options.get("first_failure"))
         self.seconds += time.perf_counter() - started
 
@@ -148,21 +159,32 @@ class _Tally:
         if not self.findings:
             return self.context.result(name, Verdict.SKIPPED, detail="the entry has no such sample", **common)
         failures = [finding for finding in self.findings if finding.verdict.is_failure and not finding.listed]
-        worst = min(failures or self.findings, key=lambda finding: _WORST_FIRST.index(finding.verdict))
+        ranked = sorted(failures or self.findings, key=lambda finding: _WORST_FIRST.index(finding.verdict))
         counts = collections.Counter(finding.verdict for finding in self.findings)
         detail = "samples: " + ", ".join(f"{counts[each]} {each}" for each in _WORST_FIRST if counts[each])
-        if worst.verdict is Verdict.PASS:
+        if ranked[0].verdict is Verdict.PASS:
             facts = {str(row): row for row in (finding.sample.facts(dtype) for finding in self.findings)}
-            return self.context.result(name, Verdict.PASS, detail=detail, facts=(*facts.values(),), **common)
-        return self.context.result(
-            name,
-            worst.verdict,
-            detail=f"{worst.detail}\nsample {worst.sample.index}: {worst.sample}\n{detail}",
-            facts=(worst.sample.facts(dtype),),
-            group=worst.cause,
-            reproducer=self._reproducer(worst, dtype, mode) if worst.verdict.is_failure else None,
-            **common,
+            common |= {"facts": (*facts.values(),), "ran": self.ran}
+            return self.context.result(name, Verdict.PASS, detail=detail, **common)
+        # An expectation that names a target's operator is known to fit only once a failure is reduced.
+        results = []
+        for finding in ranked if failures else ranked[:1]:
+            results.append(self._result_of(finding, detail, common))
+            if not self.context.job.expectations.explaining(results[-1]):
+                return results[-1]
+        return results[0]
+
+    def _result_of(self, finding: _Finding, counts: str, common: dict[str, Any]) -> Result:
+        sample, outcome, context = finding.sample, finding.outcome, self.context
+        detail = f"{outcome.detail}\nsample {sample.index}: {sample}\n{counts}"
+        facts = (sample.facts(common["dtype"]),)
+        result = context.result(
+            sample.name, outcome.verdict, detail=detail, facts=facts, group=outcome.cause, **common
         )
+        if not outcome.verdict.is_failure:
+            return result
+        result = dataclasses.replace(result, reproducer=self._reproducer(finding, result.dtype, result.mode))
+        return cause_of(finding.case, outcome, context).explain(result, context)
 
     def _reproducer(self, finding: _Finding, dtype: str, mode: str) -> Reproducer:
         job, sample = self.context.job, finding.sample

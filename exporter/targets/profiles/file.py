@@ -30,6 +30,7 @@ class _ProfileFile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     ops: _Names | None = None
     forbidden_ops: _Names = ()
     dtypes: _Names | None = None
+    op_dtypes: Annotated[dict[str, _Names], Meta(description="a table from operations to their dtypes")] = {}
     max_rank: Annotated[int, Meta(gt=0, description="a positive integer")] | None = None
     target_options: Annotated[dict[str, Any], Meta(description="a table of the target's options")] = {}
 

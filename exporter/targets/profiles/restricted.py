@@ -17,6 +17,8 @@ from exporter.artifact.contents import Content, read_content
 from exporter.departures import Departure, unrecorded
 from exporter.errors import Refusal, UnsupportedError, UsageError
 from exporter.ir import DType, Trait
+from exporter.modules import COMPUTE_NOTHING, Operation, operations
+from exporter.modules.specifications import is_operation
 from exporter.passes import Pass, run_passes
 from exporter.passes.limits import to_channels_last
 from exporter.passes.rewrite import Rewritten
@@ -24,7 +26,6 @@ from exporter.passes.stored import STORED, weight_of
 from exporter.targets.base import Entry, Target
 
 from .file import Profile
-from .inventory import Operation, is_operation, operations
 
 # These operations often emit nothing, depending on their users, so only the finished module judges them.
 _JUDGED_IN_PLACE = ir.op_names("constant", "broadcast", "reshape")
@@ -32,6 +33,7 @@ _INHERITED = (
     "module_file", "text_file", "embeds_weights", "folds_weights", "wraps_composites",
     "has_data_dependent_sizes", "declared_options", "options",
 )  # fmt: skip
+_KNOWN_DTYPES = {name: dtype for dtype in DType for name in (dtype.value, repr(dtype))}
 
 
 class Restricted(Target):
@@ -43,6 +45,11 @@ class Restricted(Target):
             setattr(self, name, getattr(base, name))
         self._allowed = None if profile.ops is None else self._operations(profile, profile.ops)
         self._forbidden = self._operations(profile, profile.forbidden_ops)
+        self._dtypes_of = {
+            full_name: {dtype.value for dtype in _dtypes_named(profile, dtypes)}
+            for name, dtypes in profile.op_dtypes.items()
+            for full_name in self._operations(profile, (name,))
+        }
         ranks = [rank for rank in (base.limits.max_rank, profile.max_rank) if rank is not None]
         self.limits = dataclasses.replace(
             base.limits, dtypes=base.limits.dtypes & _dtypes(profile), max_rank=min(ranks, default=None)
@@ -67,7 +74,8 @@ class Restricted(Target):
         return next((name for name in needed if not dtypes.get(name, self._has(name))), "")
 
     def _has(self, name: str) -> bool:
-        return name not in self._forbidden and (self._allowed is None or name in self._allowed)
+        is_listed = self._allowed is None or name in self._allowed or name in COMPUTE_NOTHING
+        return is_listed and name not in self._forbidden
 
     def early_passes(self) -> list[Pass]:
         return self._base.early_passes()
@@ -110,7 +118,12 @@ class Restricted(Target):
         name, limits = operation.name, self.limits
         if not self._has(name):
             return name
-        for rank, dtype in operation.results:
+        if (data := operation.data) and data.dtype not in self._dtypes_of.get(name, [data.dtype]):
+            return f"{name} for {data.dtype}"
+        for result in operation.results:
+            rank, dtype = result.rank or 0, _KNOWN_DTYPES.get(result.dtype)
+            if dtype is DType.I64 and self.module_file.endswith(".onnx"):  # ONNX's sizes are int64.
+                dtype = None
             if dtype is DType.I8 and DType.U8 in limits.dtypes:  # Some dialects have one type for both.
                 dtype = DType.U8
             # A target's own i8 constants, such as TOSA's shifts, are part of their operations.
@@ -176,10 +189,13 @@ def _scope_of(node: ir.Node) -> ir.Scope:
 
 def _dtypes(profile: Profile) -> frozenset[DType]:
     """Comparisons give bool, so it is always there."""
-    known = {name: dtype for dtype in DType for name in (dtype.value, repr(dtype))}
-    if unknown := [name for name in profile.dtypes or () if name not in known]:
+    return frozenset(
+        DType if profile.dtypes is None else [DType.BOOL, *_dtypes_named(profile, profile.dtypes)]
+    )
+
+
+def _dtypes_named(profile: Profile, names: tuple[str, ...]) -> list[DType]:
+    if unknown := [name for name in names if name not in _KNOWN_DTYPES]:
         listed = ", ".join(dtype.value for dtype in DType)
         raise UsageError(f"{profile.path}: unknown dtype {unknown[0]!r}; the dtypes are {listed}")
-    return frozenset(
-        DType if profile.dtypes is None else [DType.BOOL, *map(known.__getitem__, profile.dtypes)]
-    )
+    return [_KNOWN_DTYPES[name] for name in names]

@@ -8,9 +8,9 @@ from exporter.cli import main
 from exporter.departures import WorkAround
 from exporter.errors import RuntimeFailure, UsageError
 from exporter.ir import DType
+from exporter.modules.specifications import is_operation
 from exporter.runtimes.isolated import IsolatedRuntime
 from exporter.targets import all_departures, get_target
-from exporter.targets.profiles.inventory import is_operation
 
 DEPARTURES = all_departures()
 WORKAROUNDS = [

@@ -1,0 +1,87 @@
+"""A failure in the target's own terms. Imports no PyTorch."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from conformance.results import UPSTREAM_FOLDER, Reproducer, Result, Verdict
+from exporter.artifact.contents import Artifact
+from exporter.debugging.reduction import (
+    MOST_TRIALS,
+    Engines,
+    Launch,
+    Trial,
+    error_text,
+    reduce_failure,
+    upstream_files,
+)
+from exporter.runtimes import runtimes_for
+from exporter.runtimes.base import Runtime
+from exporter.runtimes.recording import Recorder
+
+from .work import Context
+
+# Each trial of a hang takes a whole timeout.
+_MOST_TRIALS = {Verdict.TIMEOUT: 12}
+
+
+@dataclass(frozen=True)
+class Cause:
+    """`reference` names a second runtime that gets the module right. Without one, nothing is reduced."""
+
+    trial: Trial | None = None
+    reference: str = ""
+
+    @property
+    def operators(self) -> tuple[str, ...]:
+        return self.trial.operators if self.trial else ()
+
+    @property
+    def group(self) -> str:
+        if not self.trial or not self.operators:
+            return ""
+        error = error_text(self.trial.error) if self.trial.error and self.trial.raised else ""
+        return ": ".join(filter(None, [" ".join(self.operators), error]))
+
+    def explain(self, result: Result, context: Context) -> Result:
+        """The result with the reduced module's operators and verdict, and the files for an upstream report."""
+        if not (trial := self.trial):
+            return result
+        launch = Launch(context.runtime_name, context.job.runtime_command, context.runtime_options)
+        files = {f"{UPSTREAM_FOLDER}/{name}": data for name, data in upstream_files(trial, launch).items()}
+        reproducer = result.reproducer or Reproducer()
+        reproducer = dataclasses.replace(reproducer, files={**reproducer.files, **files})
+        if not trial.nodes:
+            return dataclasses.replace(result, reproducer=reproducer)
+        return dataclasses.replace(
+            result,
+            verdict=Verdict.of_error(trial.error) if trial.error else Verdict.WRONG,
+            blame="runtime",
+            group=self.group,
+            target_operators=trial.operators,
+            target_facts=trial.facts,
+            reproducer=reproducer,
+        )
+
+
+def find_cause(
+    artifact: Artifact, verdict: Verdict, judge_on: Callable[[Runtime], Verdict], context: Context
+) -> Cause:
+    """`judge_on` makes the failing case's calls on another runtime."""
+    for name in runtimes_for(context.job.format):
+        if name == context.runtime_name:
+            continue
+        reference = context.other_runtime(name)
+        context.restart_clock()
+        second = judge_on(recorder := Recorder(reference))
+        if second is Verdict.PASS:
+            calls: Sequence[Sequence[np.ndarray]] = [arguments for arguments, _ in recorder.calls]
+            engines = Engines(context.runtime, context.runtime_options, reference, context.restart_clock)
+            return Cause(
+                reduce_failure(artifact, calls, engines, _MOST_TRIALS.get(verdict, MOST_TRIALS)), name
+            )
+    return Cause()

@@ -1,0 +1,130 @@
+"""Finds the fewest operators that fail.
+
+The start of the module goes first, while the wrong result is still the one that is judged. So the operator
+that is found is one that the failure needs, and not merely one that the runtime computes differently.
+"""
+
+from __future__ import annotations
+
+import difflib
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from exporter.artifact.contents import Artifact
+from exporter.errors import RuntimeFailure, RuntimeUnavailable
+from exporter.modules import Module, Node, is_readable, read_module
+
+from .trials import Bench, Engines, Trial, error_text
+
+MOST_TRIALS = 60
+# Every intermediate value is held at once, and one ONNX file holds 2 GB.
+MOST_BYTES = 3 << 29
+# A part counts as wrong if it has this share of the whole module's error, or at least this error.
+_SHARE_OF_ERROR, _CLEAR_ERROR = 1 / 32, 2**-12
+_LEAST_LIKENESS = 0.75
+
+
+def reduce_failure(
+    artifact: Artifact,
+    calls: Iterable[Sequence[np.ndarray]],
+    engines: Engines,
+    most_trials: int = MOST_TRIALS,
+) -> Trial | None:
+    """`calls` holds the entry's arguments. None if the module cannot be cut, or no longer fails once it is."""
+    if not is_readable(artifact.manifest.module) or artifact.manifest.target == "tpu-top":
+        return None  # tpu-top names its tensors in locations, and its weights in a file of their own.
+    for arguments in calls:
+        try:
+            module = read_module(artifact, arguments)
+            if not module.operators or _bytes_of(module) > MOST_BYTES:
+                return None
+            bench = Bench(module, arguments, engines)
+        except (RuntimeFailure, RuntimeUnavailable):
+            return None
+        whole = bench.run(module.operators)
+        if whole.error or whole.wrong:
+            return _Search(bench, whole, most_trials).run()
+    return None
+
+
+def _bytes_of(module: Module) -> int:
+    types = module.types.values()
+    return sum(
+        math.prod(size or 1 for size in shape or ()) * np.dtype(dtype).itemsize for dtype, shape in types
+    )
+
+
+class _Search:
+    def __init__(self, bench: Bench, whole: Trial, most_trials: int) -> None:
+        self._bench, self._trials_left = bench, most_trials
+        self._best = self._whole = whole
+        self._least_error = min(max(whole.wrong.values(), default=math.inf) * _SHARE_OF_ERROR, _CLEAR_ERROR)
+        self._tried: set[tuple[Node, ...]] = set()
+
+    @property
+    def _nodes(self) -> list[Node]:
+        return list(self._best.nodes)
+
+    def run(self) -> Trial:
+        module = self._bench.module
+        if wrong := self._whole.wrong:
+            worst = max(wrong, key=wrong.__getitem__)
+            self._keep(module.ancestors([node for node in self._nodes if worst in node.makes]))
+        self._bisect(lambda nodes, count: nodes[-count:])
+        if not self._keep(self._nodes[:1]):
+            self._keep(_fed_by_first(module, self._nodes))
+            self._bisect(lambda nodes, count: nodes[:count])
+            self._remove_runs()
+        return self._best
+
+    def _bisect(self, part: Callable[[list[Node], int], list[Node]]) -> None:
+        nodes, passing, failing = self._nodes, 0, len(self._nodes)
+        while failing - passing > 1:
+            middle = (passing + failing) // 2
+            passing, failing = (passing, middle) if self._keep(part(nodes, middle)) else (middle, failing)
+
+    def _remove_runs(self) -> None:
+        """Takes out runs of nodes, from half of them down to single ones."""
+        length = len(self._nodes)
+        while length > 1:
+            length, start = (length + 1) // 2, 0
+            while start < len(nodes := self._nodes):
+                start += 0 if self._keep(nodes[:start] + nodes[start + length :]) else length
+
+    def _keep(self, nodes: list[Node]) -> bool:
+        if nodes == self._nodes:
+            return True
+        if not nodes or self._trials_left <= 0 or tuple(nodes) in self._tried:
+            return False
+        self._tried.add(tuple(nodes))
+        self._trials_left -= 1
+        trial = self._bench.run(nodes)
+        if fails := self._fails(trial):
+            self._best = trial
+        return fails
+
+    def _fails(self, trial: Trial) -> bool:
+        """A wrong size or index can make a later operator raise, so a wrong value may stand in for an error.
+
+        Another error may not: an engine may lack what only a cut has, such as a shape that is an argument.
+        """
+        if not trial.raised:
+            return max(trial.wrong.values(), default=-1.0) >= self._least_error
+        ours, first = trial.error, self._whole.error
+        if ours is None or first is None or type(ours) is not type(first):
+            return False
+        return (
+            difflib.SequenceMatcher(None, error_text(ours), error_text(first), False).ratio()
+            >= _LEAST_LIKENESS
+        )
+
+
+def _fed_by_first(module: Module, nodes: list[Node]) -> list[Node]:
+    reached, fed = set(nodes[0].makes), {nodes[0]}
+    for node in module.with_support(nodes):
+        if not reached.isdisjoint(node.reads):
+            reached.update(node.makes)
+            fed.add(node)
+    return [node for node in nodes if node in fed]
