@@ -44,7 +44,7 @@ def _text(case: oracle.Case, target: str) -> bytes | str:
     """The exported module, or the error."""
     try:
         with collector_paused(), warnings.catch_warnings(action="ignore"):
-            stages = Stages(case.captured, ExportOptions(target))
+            stages = Stages(case.captured, ExportOptions(target, without=case.without))
             return stages.artifact.read(stages.target.module_file)
     except Exception as error:
         return repr(error)

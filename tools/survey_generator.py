@@ -38,7 +38,11 @@ def exports(key: str) -> Iterator[dict[str, Artifact]]:
     """Half of the samples are forward and float32, as the steps of a chain are."""
     for sample in range(SAMPLES):
         chained = sample % 2 == 0
-        aim = Aim("plain", "forward", chains=(((key,),),)) if chained else Aim("plain", operators=(key,))
+        aim = (
+            Aim("plain", "forward", chains=(((key,),),), form="finite")
+            if chained
+            else Aim("plain", operators=(key,), form="finite" if sample == 1 else "exact")
+        )
         case = aimed_case(f"{key} {sample}", Space(max_operators=1, dynamic=False), aim)
         prepared, artifacts = prepare(case), {}
         for target in TARGETS if case.recipe.moves[0].operator == key else ():

@@ -153,8 +153,8 @@ def _next_aim(epoch: _Epoch, space: Space) -> Aim:
             epoch.pairs.walk(min(most, _CHAIN_LENGTH)) for _ in range(max(most // _CHAIN_LENGTH, 1))
         )
         if all(chains):  # A gradient would read the values between the operators, which prevents fusion.
-            return Aim("plain", "forward", chains=chains)
+            return Aim("plain", "forward", chains=chains, form="finite")
     if turn == "synonyms" and space.synonyms:
-        return Aim("plain", operators=epoch.decks[turn].deal(min(most, 2 * _AIMED_STEPS)), synonyms=True)
+        return Aim("plain", operators=epoch.decks[turn].deal(min(most, 2 * _AIMED_STEPS)), form=turn)
     profile = turn if turn in space.profiles else "plain"
     return Aim(profile, operators=epoch.decks[profile].deal(min(most, _AIMED_STEPS)))

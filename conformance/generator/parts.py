@@ -23,6 +23,10 @@ PROFILES = ("plain", "ties", "nonfinite")
 INVALID = "invalid"
 ALL_PROFILES = (*PROFILES, INVALID)
 
+# How a model is exported. "finite" leaves out what only guards against NaN and infinities, since that stands
+# between the operators that an engine would fuse. "synonyms" also rewrites ONNX with other operators.
+FORMS = ("exact", "finite", "synonyms")
+
 # In a dynamic case, an input's axis of one of these sizes is symbolic. No other size is drawn equal to them.
 SYMBOLS = {7: "n", 11: "m"}
 
@@ -66,7 +70,7 @@ class Recipe:
     other_sizes: tuple[_SymbolSizes, ...] = ()  # More values for the symbols. Empty in a static case.
     moves: tuple[Move, ...] = ()
     training: tuple[_Draw, ...] = ()  # The draws for the loss and the optimizer.
-    synonyms: bool = False  # As in the oracle's Case.
+    form: str = "exact"  # One of FORMS.
 
     @property
     def facts(self) -> dict[str, Any]:

@@ -107,7 +107,7 @@ class Aim:
     operators: tuple[str, ...] = ()  # Keys. They are placed among the steps that are drawn freely.
     # In each chain, an operator of each stage takes the result of the stage before.
     chains: tuple[tuple[tuple[str, ...], ...], ...] = ()
-    synonyms: bool = False
+    form: str = "exact"
 
 
 class Plan:
@@ -137,12 +137,18 @@ class Plan:
         dynamic = dynamic if space.dynamic is None else space.dynamic
         sizes = ((draw.pick(3, 2, 4, 1), draw.pick(5, 2, 13)), (draw.pick(8, 10, 13), draw.pick(4, 6, 16)))
         recipe = Recipe(
-            mode, profile, space.dtypes, sizes * dynamic, (), training, aim.synonyms and profile == "plain"
+            mode,
+            profile,
+            space.dtypes,
+            sizes * dynamic,
+            (),
+            training,
+            aim.form if profile == "plain" else "exact",
         )
         self.builder = Builder(recipe, avoid, admits)
         floats = [dtype for dtype in space.dtypes if kind_of(dtype) == "f"]
         self.main_dtype = draw.pick(*_weighted(floats or space.dtypes))
-        if (aim.chains or aim.synonyms) and "float32" in floats and not draw.one_in(8):
+        if aim.form != "exact" and "float32" in floats and not draw.one_in(8):
             self.main_dtype = "float32"  # Compilers fuse most in this type, and only it has synonyms.
         self.operators = self._subset(favoured(space, profile), draw.below(4), draw.below(2**16))
         self.fallible = [

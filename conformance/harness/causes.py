@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-
-import numpy as np
 
 from conformance.results import UPSTREAM_FOLDER, Reproducer, Result, Verdict
 from exporter.artifact.contents import Artifact
@@ -16,12 +14,11 @@ from exporter.debugging.reduction import (
     Launch,
     Trial,
     error_text,
+    find_reference,
     reduce_failure,
     upstream_files,
 )
-from exporter.runtimes import runtimes_for
 from exporter.runtimes.base import Runtime
-from exporter.runtimes.recording import Recorder
 
 from .work import Context
 
@@ -31,10 +28,9 @@ _MOST_TRIALS = {Verdict.TIMEOUT: 12}
 
 @dataclass(frozen=True)
 class Cause:
-    """`reference` names a second runtime that gets the module right. Without one, nothing is reduced."""
+    """The module that fails. It is reduced only if a second runtime gets it right."""
 
     trial: Trial | None = None
-    reference: str = ""
 
     @property
     def operators(self) -> tuple[str, ...]:
@@ -72,16 +68,15 @@ def find_cause(
     artifact: Artifact, verdict: Verdict, judge_on: Callable[[Runtime], Verdict], context: Context
 ) -> Cause:
     """`judge_on` makes the failing case's calls on another runtime."""
-    for name in runtimes_for(context.job.format):
-        if name == context.runtime_name:
-            continue
-        reference = context.other_runtime(name)
+
+    def passes_on(runtime: Runtime) -> bool:
         context.restart_clock()
-        second = judge_on(recorder := Recorder(reference))
-        if second is Verdict.PASS:
-            calls: Sequence[Sequence[np.ndarray]] = [arguments for arguments, _ in recorder.calls]
-            engines = Engines(context.runtime, context.runtime_options, reference, context.restart_clock)
-            return Cause(
-                reduce_failure(artifact, calls, engines, _MOST_TRIALS.get(verdict, MOST_TRIALS)), name
-            )
-    return Cause()
+        return judge_on(runtime) is Verdict.PASS
+
+    if not (
+        found := find_reference(context.job.format, context.runtime_name, passes_on, context.other_runtime)
+    ):
+        return Cause()
+    reference, calls = found
+    engines = Engines(context.runtime, context.runtime_options, reference, context.restart_clock)
+    return Cause(reduce_failure(artifact, calls, engines, _MOST_TRIALS.get(verdict, MOST_TRIALS)))

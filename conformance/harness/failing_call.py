@@ -40,9 +40,7 @@ def cause_of(case: oracle.Case, outcome: oracle.Outcome, context: Context) -> Ca
     if cause.trial:
         return cause
     context.restart_clock()
-    return dataclasses.replace(
-        cause, trial=failing_call(case, outcome, context) or Trial(program.artifact, (), ())
-    )
+    return Cause(failing_call(case, outcome, context) or Trial(program.artifact, (), ()))
 
 
 def failing_call(case: oracle.Case, outcome: oracle.Outcome, context: Context) -> Trial | None:

@@ -30,10 +30,11 @@ def joined(parts: Iterable[Features]) -> Features:
 
 
 def _features(operation: Operation) -> tuple[str, ...]:
-    attributes = (
-        f"{name}{_class_of(value)}" for name, value in operation.attributes.items() if name != "body"
-    )
-    return (*([operation.data.dtype] if operation.data else []), *attributes)
+    return (*([operation.data.dtype] if operation.data else []), *attribute_classes(operation))
+
+
+def attribute_classes(operation: Operation) -> list[str]:
+    return [f"{name}{_class_of(value)}" for name, value in operation.attributes.items() if name != "body"]
 
 
 def _class_of(value: object) -> str:

@@ -7,7 +7,7 @@ import re
 import traceback
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -58,9 +58,8 @@ class Case:
     invalid_calls: Sequence[InvalidCall] = ()  # They are made between the calls that are compared.
     # Samples and generated data leave an operator's domain on purpose. A whole model must give numbers.
     nan_is_evidence: bool = True
-    synonyms: bool = (
-        False  # Whether an ONNX module is rewritten with operators that the exporter never writes.
-    )
+    without: tuple[str, ...] = ()  # Departures to leave out, besides those that the options name.
+    synonyms: bool = False  # Whether ONNX is rewritten with operators that the exporter never writes.
     baseline: Baseline | None = field(default=None, init=False)  # Made with the first program.
     _stages: Stages | None = field(default=None, init=False)
 
@@ -76,6 +75,8 @@ class Case:
 
     def stages_for(self, target: str | ExportOptions) -> Stages:
         options = Job("", target).export_options if isinstance(target, str) else target
+        if self.without:
+            options = replace(options, without=tuple(dict.fromkeys([*options.without, *self.without])))
         self._stages = self._stages.with_options(options) if self._stages else Stages(self.captured, options)
         return self._stages
 

@@ -31,7 +31,7 @@ _ENVIRONMENT = {
 
 class Slot:
     def __init__(self, suites: Iterable[str]) -> None:
-        ours = [SUITES[suite] for suite in suites if suite in GENERATING_SUITES]
+        ours = [SUITES[suite] for suite in suites if suite in (*GENERATING_SUITES, "probe")]
         preload = [Server.__module__, *(["conformance.harness.oracle", *ours] if ours else [])]
         self.worker = Worker("the worker", Server, preload, _ENVIRONMENT)
         self._open: Job | None = None

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import shlex
-from collections.abc import Iterable
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from exporter.compiler.options import ExportOptions
+from exporter.errors import RuntimeFailure
 from exporter.targets import format_of
 
 from .export import OUTCOMES, default_folder, show_report
@@ -21,6 +23,7 @@ from .options import (
     export_flags,
     mode_options,
     runtime_options,
+    runtime_precision_option,
     source_options,
     spelled_options,
     subcommand,
@@ -30,7 +33,9 @@ from .terminal import Terminal
 if TYPE_CHECKING:
     from exporter.checking.report import Report
     from exporter.compiler.stages import Stages
+    from exporter.debugging.reduction import Trial
     from exporter.debugging.trace import Trace
+    from exporter.debugging.trace.reproducer import Reproducer
     from exporter.frontend.modelfile import ModelFile
     from exporter.runtimes.base import Runtime
 
@@ -48,12 +53,14 @@ _ADVICE_ROUNDS = 4
 @mode_options
 @source_options
 @runtime_options
+@runtime_precision_option
 def command(
     terminal: Terminal,
     source: Source,
     mode: Mode,
     export_options: ExportOptions,
     choice: RuntimeChoice,
+    runtime_precision: str | None,
     output: str | None,
 ) -> int:
     """Show each node's range, values and error on the runtime, and name the first node that diverges.
@@ -63,10 +70,17 @@ def command(
     runtime = choice.resolve(format_of(export_options.target))
     file = source.load()
     from exporter.debugging.trace.table import header_and_cells
+    from exporter.runtimes.precision import with_precision
 
+    runtime = with_precision(runtime, runtime_precision)
+    folder = Path(output or f"{default_folder(source, mode, export_options)}-reproducer").expanduser()
     attempt = _Attempt(file, mode, export_options, runtime, choice.options, source.seed)
     terminal.notices([*file.notices, *attempt.stages.artifact.manifest.notices])
-    found = attempt.trace()
+    try:
+        found = attempt.trace()
+    except RuntimeFailure:
+        _show_reduced(terminal, attempt.reduced(None), choice, runtime.name, folder)
+        raise
     terminal.table(*header_and_cells(found.rows, export_options.half_dtype is not None))
     terminal.say()
     show_report(terminal, attempt.report)
@@ -76,8 +90,10 @@ def command(
         "nodes": [row.to_json() for row in found.rows],
         "check": attempt.report.to_json(),
     }
-    folder = Path(output or f"{default_folder(source, mode, export_options)}-reproducer").expanduser()
     result["divergence"] = _show_divergence(terminal, found, folder)
+    if found.divergence:
+        reduced = attempt.reduced(found.divergence.reproducer)
+        result["divergence"] |= _show_reduced(terminal, reduced, choice, runtime.name, folder)
     if export_options.half_dtype and not attempt.report.passed:
         result["proposal"] = _propose(terminal, attempt, found)
     code = 1 if found.divergence and not export_options.half_dtype else code
@@ -103,16 +119,19 @@ class _Attempt:
             self.stages: Stages = Stages(
                 self.mode.capture(self.file, self.export_options), self.export_options
             )
-        self.report = self._check(self.runtime, self.file.other_inputs)
 
-    def _check(self, runtime: Runtime, other_inputs: Iterable[object]) -> Report:
+    @functools.cached_property
+    def report(self) -> Report:
+        return self._check(self.runtime, self.options)
+
+    def _check(self, runtime: Runtime, options: Mapping[str, str]) -> Report:
         from exporter.checking.check import check
         from exporter.execution.program import Program
 
         file = self.file
         return check(
             Program.of(self.stages), file.model, file.args, file.kwargs, runtime=runtime,
-            options=self.options, other_inputs=other_inputs, seed=self.seed, **self.mode.training(file),
+            options=options, other_inputs=file.other_inputs, seed=self.seed, **self.mode.training(file),
         )  # fmt: skip
 
     def trace(self) -> Trace:
@@ -125,10 +144,34 @@ class _Attempt:
             self.stages, self.report, file.model, file.args, file.kwargs, labels, file.other_inputs,
             self.seed, self.runtime, self.options,
         )  # fmt: skip
-        probe = Probe(self.stages, given, self.runtime, self.options, weights)
+        self._probe = Probe(self.stages, given, self.runtime, self.options, weights)
         return trace_call(
-            probe, self.report, lambda: self._check(stage_runtime(self.stages, "fx"), file.other_inputs)
+            self._probe, self.report, lambda: self._check(stage_runtime(self.stages, "fx"), self.options)
         )
+
+    def reduced(self, reproducer: Reproducer | None) -> Trial | None:
+        """The trace's reproducer is quicker to cut down than the whole model."""
+        from exporter.debugging.trace.native import reduce_in_module
+        from exporter.execution.program import Program
+
+        program, check = (
+            reproducer.exported(self._probe) if reproducer else (Program.of(self.stages), self._check)
+        )
+        return reduce_in_module(program, check, self.runtime, self.options)
+
+
+def _show_reduced(
+    terminal: Terminal, trial: Trial | None, choice: RuntimeChoice, runtime: str, folder: Path
+) -> dict[str, Any]:
+    from exporter.debugging.reduction import Launch, upstream_files, write_upstream
+
+    if trial is None:
+        return {"target_operators": [], "upstream": None}
+    upstream = folder / "upstream"
+    write_upstream(upstream, upstream_files(trial, Launch(runtime, choice.runtime_command, choice.options)))
+    terminal.say(f"the target's operators that fail by themselves: {', '.join(trial.operators)}", "bold red")
+    terminal.say(f"their module, data and script: {upstream}")
+    return {"target_operators": list(trial.operators), "upstream": str(upstream)}
 
 
 def _show_divergence(terminal: Terminal, found: Trace, folder: Path) -> dict[str, Any] | None:
@@ -141,7 +184,7 @@ def _show_divergence(terminal: Terminal, found: Trace, folder: Path) -> dict[str
     if file:
         options = spelled_options(
             "target", "precision", "keep", "expand", "plain", "without", "target_options", "opset",
-            "runtime", "runtime_command", "options",
+            "runtime", "runtime_command", "options", "runtime_precision",
         )  # fmt: skip
         terminal.say(f"to reproduce: {shlex.join(['export-mlir', str(file), *options])}")
     else:

@@ -16,7 +16,7 @@ __all__ = [
     "Node",
     "Operation",
     "TensorType",
-    "is_readable",
+    "can_cut",
     "operations",
     "read_module",
 ]
@@ -24,8 +24,9 @@ __all__ = [
 COMPUTE_NOTHING = ("Identity", "tosa.const_shape")
 
 
-def is_readable(module_file: str) -> bool:
-    return module_file.endswith((".onnx", ".mlir"))
+def can_cut(format: str) -> bool:
+    """Not tpu-top, which names its tensors in locations, and keeps its weights in a file of their own."""
+    return format in ("onnx", "stablehlo", "linalg", "tosa")
 
 
 def operations(module_file: str, content: bytes) -> list[Operation]:

@@ -126,7 +126,7 @@ class OnnxModule(Module):
             [self._declared(name, values) for name in results],
             [tensor for tensor in self._model.graph.initializer if tensor.name in read],
         )
-        _rename(graph, renamed)
+        _rename(graph, renamed, itertools.count())
         model = helper.make_model(
             graph, opset_imports=self._model.opset_import, ir_version=self._model.ir_version
         )
@@ -147,12 +147,12 @@ def _printer(binary: bytes) -> Content:
     return lambda: onnx.printer.to_text(onnx.load_from_string(binary)).encode() + b"\n"
 
 
-def _rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
+def _rename(graph: onnx.GraphProto, names: Mapping[str, str], numbers: Iterator[int]) -> None:
     for value in (*graph.input, *graph.initializer, *graph.value_info, *graph.output):
         value.name = names[value.name]
-    for at, node in enumerate(graph.node):
+    for node in graph.node:
         node.input[:], node.output[:] = ([names[name] for name in each] for each in (node.input, node.output))
-        node.name = f"{node.op_type}_{at}"
+        node.name = f"{node.op_type}_{next(numbers)}"
         del node.metadata_props[:]
         for subgraph in _subgraphs(node):
-            _rename(subgraph, names)
+            _rename(subgraph, names, numbers)

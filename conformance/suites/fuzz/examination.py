@@ -96,8 +96,13 @@ class Examination:
             return result
         self.context.known_kinds.add(result.kind)
         self._shrinker(avoid, (each.name for each in operations)).shrink(suspects)
-        shrunk = self._failure(cause_of(self.prepared, self.outcome, self.context))
-        return shrunk if shrunk.kind == result.kind else result
+        smaller = cause_of(self.prepared, self.outcome, self.context)
+        if not smaller.trial or self._failure(smaller).kind != result.kind:
+            return result
+        # Shrinking can leave an error that is barely one, which would convince nobody upstream.
+        return self._failure(
+            smaller if smaller.trial.severity >= min(cause.trial.severity, 1) / 32 else cause
+        )
 
     def _bare_result(self) -> Result:
         outcome = self.outcome

@@ -19,6 +19,16 @@ from exporter.artifact.call_checks import check_call
 from exporter.artifact.manifest import Manifest
 from exporter.errors import UsageError
 
+# On finite data these departures change no result.
+_FOR_NONFINITE_DATA = (
+    "compared-nan", "far-grid-points", "fused-nan-tests", "greater-nan", "infinite-pools", "infinite-slopes",
+    "lost-nan", "nan-in-extremes", "nan-in-maximum", "nan-in-recurrences", "nan-in-sort",
+)  # fmt: skip
+
+
+def left_out(case: Case) -> tuple[str, ...]:
+    return () if case.recipe.form == "exact" else _FOR_NONFINITE_DATA
+
 
 def prepare(case: Case) -> oracle.Case:
     """What is checked is the case's own model file, with the cotangents that `export-mlir` would draw."""
@@ -27,7 +37,8 @@ def prepare(case: Case) -> oracle.Case:
     given: dict[str, Any] = {
         name: names[name] for name in ("model", "dynamic_shapes", "other_inputs") if name in names
     }
-    given |= {"args": names["example_inputs"], "mode": case.recipe.mode, "synonyms": case.recipe.synonyms}
+    given |= {"args": names["example_inputs"], "mode": case.recipe.mode}
+    given |= {"without": left_out(case), "synonyms": case.recipe.form == "synonyms"}
     if case.training:
         given |= {"loss_fn": names["loss_fn"], "optimizer": names["optimizer"]}
         given |= {"labels": names["example_labels"], "settings": dict(case.training.settings)}

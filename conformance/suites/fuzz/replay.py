@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 RECIPE_FILE = "recipe.json"
 RECIPE_VERSION = 1
 _REPLAYED_FILE = "replayed.json"
-_LATER_KEYS = {"synonyms"}  # The recipes of export-mlir 0.1.0 lack these.
+_LATER_KEYS = {"form"}  # The recipes of export-mlir 0.1.0 lack these.
 
 
 class _Replayed(msgspec.Struct):
@@ -59,7 +59,15 @@ def earlier_failures(out: Path, resume: bool, database: Database) -> dict[str, A
 
 def parse_recipe(name: str, data: Mapping[str, Any]) -> Recipe:
     """Every field ends up in source text, so each is a number or one of a few known words."""
-    from conformance.generator import ALL_PROFILES, DTYPES, MODES, OPERATORS, Move, Recipe  # Needs PyTorch.
+    from conformance.generator import (  # Needs PyTorch.
+        ALL_PROFILES,
+        DTYPES,
+        FORMS,
+        MODES,
+        OPERATORS,
+        Move,
+        Recipe,
+    )
 
     place = f"cannot replay {name}: its {RECIPE_FILE} is damaged"
     recipe = convert(data, Recipe, place)
@@ -69,6 +77,7 @@ def parse_recipe(name: str, data: Mapping[str, Any]) -> Recipe:
             raise UsageError(f"{place}: the key `{min(missing)}` is missing")
     for key, words, known in (
         ("mode", [recipe.mode], MODES),
+        ("form", [recipe.form], FORMS),
         ("profile", [recipe.profile], ALL_PROFILES),
         ("dtype", [*recipe.dtypes, *(move.dtype for move in recipe.moves)], DTYPES),
         ("operator", [move.operator for move in recipe.moves], OPERATORS),

@@ -13,17 +13,19 @@ from conformance.results import Reproducer
 from conformance.suites.case_files import artifact_files
 from exporter.debugging.reduction import positional_npz
 
+from .judging import left_out
 from .replay import RECIPE_FILE, recipe_text
 
 _MODE_FLAGS = {"forward": [], "gradients": ["--gradients"], "train": ["--train"]}
 
 
 def model_and_command(case: Case, job: Job) -> Reproducer:
-    if case.has_invalid_calls or case.recipe.synonyms:  # `export-mlir` has neither.
+    if case.has_invalid_calls or case.recipe.form == "synonyms":  # `export-mlir` has neither.
         command = ["mlir-conformance", "fuzz", "--recipe", f"{{folder}}/{RECIPE_FILE}", "--no-shrink"]
         command += ["--out", "{folder}/again", *job.runtime_arguments]
     else:
         command = ["export-mlir", "{folder}/model.py", *_MODE_FLAGS[case.recipe.mode], *job.export_arguments]
+        command += [word for name in left_out(case) for word in ("--without", name)]
         for name, limit in case.training.settings if case.training else ():
             command += [f"--{name.replace('_', '-')}", str(limit)]
     for key, value in job.runtime_options.items():

@@ -13,7 +13,7 @@ from typing import Any
 
 from hypothesis import strategies as st
 
-from conformance.generator import MODES, Avoid, Case, Move, Recipe, engine, rebuild
+from conformance.generator import FORMS, MODES, Avoid, Case, Move, Recipe, engine, rebuild
 
 MOST_CHECKS = 80
 # Candidates that repeat a model cost no check, but each is built.
@@ -85,7 +85,7 @@ class Shrinker:
 
 
 def _identity(case: Case) -> tuple[object, ...]:
-    return case.recipe.mode, case.recipe.synonyms, case.source, case.training
+    return case.recipe.mode, case.recipe.form, case.source, case.training
 
 
 def _up_to(draw: st.DrawFn) -> UpTo:
@@ -116,7 +116,7 @@ def _edited(recipe: Recipe, up_to: UpTo, together: Callable[[Callable[[UpTo], An
         other_sizes=recipe.other_sizes * up_to(int(bool(recipe.other_sizes))),
         mode=MODES[up_to(MODES.index(recipe.mode))],
         profile=recipe.profile if up_to(int(recipe.profile != "plain")) else "plain",
-        synonyms=bool(up_to(int(recipe.synonyms))),
+        form=FORMS[up_to(FORMS.index(recipe.form))],
         training=lowered(recipe.training),
     )
     moves, bypasses = [], dict[int | None, str | None]()

@@ -8,7 +8,7 @@ import warnings
 from conformance.generator import Admits, Recipe, rebuild
 from conformance.harness.work import Context
 from exporter.errors import UnsupportedError
-from exporter.modules import is_readable, operations
+from exporter.modules import can_cut, operations
 from exporter.targets import get_target
 from exporter.targets.profiles.restricted import Restricted
 
@@ -40,7 +40,7 @@ def admits_of(context: Context) -> Admits | None:
         except Exception:  # A fault of the exporter must show in the run.
             return True
         module, facts = artifact.manifest.module, {**scope, **recipe.facts}
-        listed = operations(module, artifact.read(module)) if entries and is_readable(module) else []
+        listed = operations(module, artifact.read(module)) if entries and can_cut(job.format) else []
         relevant = [entry for entry in entries if entry.names_any(case.operators)]
         return not any(entry.covers(facts | each.facts) for entry in relevant for each in listed)
 

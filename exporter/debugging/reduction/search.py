@@ -6,6 +6,7 @@ that is found is one that the failure needs, and not merely one that the runtime
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -14,7 +15,10 @@ import numpy as np
 
 from exporter.artifact.contents import Artifact
 from exporter.errors import RuntimeFailure, RuntimeUnavailable
-from exporter.modules import Module, Node, is_readable, read_module
+from exporter.modules import Module, Node, can_cut, read_module
+from exporter.runtimes import runtimes_for
+from exporter.runtimes.base import Runtime
+from exporter.runtimes.recording import Recorder
 
 from .trials import Bench, Engines, Trial, error_text
 
@@ -26,6 +30,17 @@ _SHARE_OF_ERROR, _CLEAR_ERROR = 1 / 32, 2**-12
 _LEAST_LIKENESS = 0.75
 
 
+def find_reference(
+    format: str, tested: str, passes_on: Callable[[Runtime], bool], named: Callable[[str], Runtime]
+) -> tuple[Runtime, list[list[np.ndarray]]] | None:
+    """Another built-in runtime on which a check passes, and the entry's arguments in each of its calls."""
+    for name in runtimes_for(format):
+        with contextlib.suppress(RuntimeUnavailable):
+            if name != tested and passes_on(recorder := Recorder(reference := named(name))):
+                return reference, [arguments for arguments, _ in recorder.calls]
+    return None
+
+
 def reduce_failure(
     artifact: Artifact,
     calls: Iterable[Sequence[np.ndarray]],
@@ -33,8 +48,8 @@ def reduce_failure(
     most_trials: int = MOST_TRIALS,
 ) -> Trial | None:
     """`calls` holds the entry's arguments. None if the module cannot be cut, or no longer fails once it is."""
-    if not is_readable(artifact.manifest.module) or artifact.manifest.target == "tpu-top":
-        return None  # tpu-top names its tensors in locations, and its weights in a file of their own.
+    if not can_cut(artifact.manifest.target):
+        return None
     for arguments in calls:
         try:
             module = read_module(artifact, arguments)
@@ -60,7 +75,7 @@ class _Search:
     def __init__(self, bench: Bench, whole: Trial, most_trials: int) -> None:
         self._bench, self._trials_left = bench, most_trials
         self._best = self._whole = whole
-        self._least_error = min(max(whole.wrong.values(), default=math.inf) * _SHARE_OF_ERROR, _CLEAR_ERROR)
+        self._least_error = min((whole.severity or math.inf) * _SHARE_OF_ERROR, _CLEAR_ERROR)
         self._tried: set[tuple[Node, ...]] = set()
 
     @property
@@ -111,7 +126,7 @@ class _Search:
         Another error may not: an engine may lack what only a cut has, such as a shape that is an argument.
         """
         if not trial.raised:
-            return max(trial.wrong.values(), default=-1.0) >= self._least_error
+            return bool(trial.wrong) and trial.severity >= self._least_error
         ours, first = trial.error, self._whole.error
         if ours is None or first is None or type(ours) is not type(first):
             return False

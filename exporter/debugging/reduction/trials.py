@@ -65,6 +65,7 @@ class Trial:
     expected: Sequence[Expectation]
     nodes: Sequence[Node] = ()  # Empty for a module that was not cut.
     error: RuntimeFailure | None = None
+    refusal: RuntimeUnavailable | None = None
     actual: Sequence[np.ndarray] = ()
     # For each wrong value by name, its largest error as a share of its size.
     wrong: dict[str, float] = field(default_factory=dict)
@@ -73,6 +74,10 @@ class Trial:
     @property
     def raised(self) -> bool:
         return self.error is not None and not isinstance(self.error, WrongShape)
+
+    @property
+    def severity(self) -> float:
+        return max(self.wrong.values(), default=0.0)
 
     @property
     def operators(self) -> tuple[str, ...]:
@@ -113,7 +118,8 @@ class Bench:
         try:
             executable = engines.tested.load(artifact, engines.options)
             trial.actual = executable(trial.arguments)
-        except RuntimeUnavailable:
+        except RuntimeUnavailable as refusal:
+            trial.refusal = refusal
             return trial
         except RuntimeFailure as error:
             trial.error, trial.detail = error, str(error)

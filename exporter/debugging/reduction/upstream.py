@@ -10,15 +10,17 @@ from pathlib import Path
 
 import numpy as np
 
+from exporter._support.disk import writing
 from exporter.artifact.folder import as_folder
 from exporter.artifact.manifest import TensorSpec
 from exporter.artifact.npz import write_npz
+from exporter.errors import UsageError
 from exporter.runtimes import BUILT_IN
 from exporter.runtimes.plugin import entry_points
 
 from .trials import Trial
 
-SCRIPT_FILE = "reproduce.py"
+SCRIPT_FILE, _TOO_LARGE_FILE = "reproduce.py", "too_large.txt"
 # A result carries these files through a journal, and a tracker limits an attachment too.
 MOST_BYTES = 64 << 20
 _TEMPLATES = Path(__file__).with_name("templates")
@@ -46,7 +48,7 @@ def upstream_files(trial: Trial, launch: Launch) -> dict[str, bytes]:
     )
     if size > MOST_BYTES:
         note = f"The module and its data take {size >> 20} MB, and the limit here is {MOST_BYTES >> 20} MB.\n"
-        return {"too_large.txt": f"{note}The command in ../command.txt writes the module.\n".encode()}
+        return {_TOO_LARGE_FILE: note.encode()}
     files = {path.name: path.read_bytes() for path in paths}
     is_onnx = manifest.module.endswith(".onnx")
     if is_onnx:
@@ -55,6 +57,19 @@ def upstream_files(trial: Trial, launch: Launch) -> dict[str, bytes]:
     else:
         files |= {"inputs.npz": positional_npz(trial.arguments), "expected.npz": positional_npz(expected)}
     return files | {SCRIPT_FILE: _script(trial, launch, is_onnx).encode()}
+
+
+def write_upstream(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Replaces an earlier set of these files, and refuses a folder that holds anything else."""
+    if folder.exists() and any(folder.iterdir()):
+        if not any((folder / name).is_file() for name in (SCRIPT_FILE, _TOO_LARGE_FILE)):
+            raise UsageError(f"{folder} holds other files, so the reduced module is not written there")
+        for stale in folder.glob("test_data_set_0/*put_*.pb"):
+            stale.unlink()
+    for name, content in files.items():
+        with writing(folder / name):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
 
 
 def positional_npz(arrays: Sequence[np.ndarray]) -> bytes:

@@ -18,7 +18,7 @@ from exporter.checking.baseline import PERTURBED_RUNS
 from exporter.checking.calls import as_array
 from exporter.checking.compare import PASS, Comparison, compare, is_exact
 from exporter.checking.plain_kernels import better_of, depends_on_kernels, plain_kernels
-from exporter.checking.tolerance import Evidence, typical_and_scale
+from exporter.checking.tolerance import Evidence, coarser, typical_and_scale
 from exporter.compiler.precision import operator_name
 from exporter.compiler.stages import Stages, collector_paused
 from exporter.execution.compiled import CompiledProgram
@@ -47,6 +47,7 @@ class Probe:
         self.stages, self.captured = stages, stages.captured
         self.runtime, self.options = get_runtime(runtime, stages.target.format), dict(options or {})
         self.precision = stages.precision.dtype.value if stages.precision else None
+        self._computed_in = self.precision  # Or what the runtime computes in, if that is coarser.
         self._given = {name: tensor.detach() for name, tensor in given.items()}
         self._state = dict(state or {})
         arrays = {
@@ -98,6 +99,7 @@ class Probe:
         with collector_paused():
             artifact = Program.of(stages).artifact
         compiled = CompiledProgram(artifact, self.runtime.load(artifact, self.options))
+        self._computed_in = coarser(self.precision, compiled.precision)
         compiled.state.update(self._state)
         results = compiled.run_named(self._given)
         return ((slot.node, results.pop(slot.name)) for slot in outputs)
@@ -115,7 +117,7 @@ class Probe:
     def _compare(self, actual: Tensor, compute: Callable[[], Tensor], expected: Tensor) -> Comparison:
         values, evidence = (
             as_array(actual),
-            Evidence(as_array(expected), dtype_name(expected.dtype), self.precision),
+            Evidence(as_array(expected), dtype_name(expected.dtype), self._computed_in),
         )
         found = compare(values, evidence.expectation())
         if found.verdict == PASS or actual.shape != expected.shape:
@@ -126,7 +128,7 @@ class Probe:
             evidence.add_reference(_attempt(compute, in_float64()))
         for run in range(PERTURBED_RUNS):
             # Operands are moved too, since a runtime may compute on others than those that it shows.
-            if (moved := _attempt(compute, Perturbed(run, self.precision or "float32"))) is not None:
+            if (moved := _attempt(compute, Perturbed(run, self._computed_in or "float32"))) is not None:
                 evidence.add_perturbed(moved)
             if run % 2 and (found := compare(values, evidence.expectation(scale))).verdict == PASS:
                 break

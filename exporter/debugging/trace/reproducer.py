@@ -22,6 +22,7 @@ from exporter.execution.program import Program
 from exporter.frontend import torch_private
 from exporter.frontend.capture import capture_forward
 
+from .native import Check
 from .nodes import origin_of
 from .probe import Probe
 
@@ -84,25 +85,28 @@ class Reproducer:
             inputs,
         )
 
-    def fails(self, probe: Probe) -> bool:
-        """Whether an ordinary export and check of the reproducer, on the same runtime, is wrong."""
+    def exported(self, probe: Probe) -> tuple[Program, Check]:
+        """An ordinary export of the reproducer, and its check."""
         names: dict[str, Any] = {"torch": torch}
         exec(self.function, names)
         options = dataclasses.replace(probe.stages.options, keep_f32=())
+        program = Program.of(Stages(capture_forward(names["model"], (), self.inputs), options))
+        return program, lambda runtime, given: check(
+            program, names["model"], (), self.inputs, runtime=runtime, options=given
+        )
+
+    def fails(self, probe: Probe) -> bool:
+        """Whether the reproducer is wrong on the same runtime."""
         try:
-            program = Program.of(Stages(capture_forward(names["model"], (), self.inputs), options))
-            report = check(
-                program, names["model"], (), self.inputs, runtime=probe.runtime, options=probe.options
-            )
+            return self.exported(probe)[1](probe.runtime, probe.options).verdict == WRONG
         except ExportError:
             return False
-        return report.verdict == WRONG
 
     def write(self, folder: Path) -> Path:
         file = folder / "model.py"
         if (
             folder.exists()
-            and any(folder.iterdir())
+            and any(path.name != "upstream" for path in folder.iterdir())
             and not (file.is_file() and file.read_bytes().startswith(_MARK.encode()))
         ):
             raise UsageError(f"{folder} holds other files, so the reproducer is not written there")

@@ -32,6 +32,7 @@ class _ProfileFile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     dtypes: _Names | None = None
     op_dtypes: Annotated[dict[str, _Names], Meta(description="a table from operations to their dtypes")] = {}
     max_rank: Annotated[int, Meta(gt=0, description="a positive integer")] | None = None
+    dynamic_sizes: Annotated[bool, Meta(description="true or false")] = True
     target_options: Annotated[dict[str, Any], Meta(description="a table of the target's options")] = {}
 
 

@@ -52,7 +52,10 @@ class Restricted(Target):
         }
         ranks = [rank for rank in (base.limits.max_rank, profile.max_rank) if rank is not None]
         self.limits = dataclasses.replace(
-            base.limits, dtypes=base.limits.dtypes & _dtypes(profile), max_rank=min(ranks, default=None)
+            base.limits,
+            dtypes=base.limits.dtypes & _dtypes(profile),
+            max_rank=min(ranks, default=None),
+            dynamic_sizes=base.limits.dynamic_sizes and profile.dynamic_sizes,
         )
         self._obstacles: dict[Hashable, str] = {}
 
