@@ -81,7 +81,7 @@ class Result:
     group: str = ""  # Equal for failures of one kind. If empty, the operators decide.
     reproducer: Reproducer | None = None
     seconds: float = 0.0
-    # For a failure that was reduced in the module: the target's operators that still fail, and a row for each.
+    # For a failure that was reduced in the module: the target's operators that still fail, with their facts.
     target_operators: tuple[str, ...] = ()
     target_facts: tuple[Mapping[str, Any], ...] = ()
     # For a pass: the target's operators that ran, each with its dtypes and attributes.

@@ -1,4 +1,4 @@
-"""Shows how `fuzz` reports a vendor's faults: plants each in a runtime, and lists the kinds that a run reports.
+"""Shows how `fuzz` reports a vendor's faults: plants each in a runtime, and lists the kinds found.
 
     python -m tools.plant_vendor_faults single|pairs [--examples N] [--seed 0] [--target onnx]
 

@@ -193,10 +193,11 @@ PAIR_FAULTS = [
 ]
 
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
+_SIZED_BY_FLOATS = ("Resize", "Range")
 
 
 def _rounding(name: str, bits: int, everywhere: bool, wrong: str = "") -> Edited:
-    """Rounds the operands of products to this many bits, and with `everywhere` every float32 result too."""
+    """Rounds the operands of products to this many bits, or with `everywhere` all operands and results."""
 
     def edit(g: Graph, node: onnx.NodeProto) -> None:
         def rounded(x: str) -> str:
@@ -204,7 +205,7 @@ def _rounding(name: str, bits: int, everywhere: bool, wrong: str = "") -> Edited
             is_ordinary = g.And(g.Less(g.Abs(x), 1e30), g.Greater(g.Abs(x), 0.0))
             return g.Where(g.Not(is_ordinary), x, g.Sub(spread, g.Sub(spread, x)))
 
-        if node.op_type in _PRODUCTS:
+        if node.op_type in _PRODUCTS or (everywhere and node.op_type not in _SIZED_BY_FLOATS):
             node.input[:] = [rounded(each) if g.is_float32(each) else each for each in node.input]
         if node.op_type == wrong:
             g.keep(node, lambda result: g.Mul(result, 1.05))
@@ -241,11 +242,11 @@ def young(known: Collection[str], error: type[Exception] = NotImplementedError) 
     return _through_protocol(Edited("young", "onnx", (), refuse))
 
 
-_YOUNG_OPERATORS = """
-    Add Sub Mul Div Neg Abs Exp Log Sqrt Tanh Sigmoid Relu MatMul Gemm Conv MaxPool AveragePool Softmax Reshape
-    Transpose Concat Slice ReduceSum ReduceMean Cast
-"""
-declining, raising = young(_YOUNG_OPERATORS.split()), young(_YOUNG_OPERATORS.split(), ValueError)
+YOUNG_OPERATORS = """
+    Add Sub Mul Div Neg Abs Exp Log Sqrt Tanh Sigmoid Relu MatMul Gemm Conv MaxPool AveragePool Softmax
+    Reshape Transpose Concat Slice ReduceSum ReduceMean Cast
+""".split()  # noqa: SIM905
+declining, raising = young(YOUNG_OPERATORS), young(YOUNG_OPERATORS, ValueError)
 FAULTS = {fault.name: fault for fault in (*SINGLE_FAULTS, *PAIR_FAULTS)}
 
 

@@ -51,8 +51,8 @@ class _Probing(Progress):
 def command(profile: Path | None, out: Path | None, examples: int, **given: Any) -> None:
     """Find which operators, dtypes and ranks a runtime takes, and write a profile.
 
-    Each operator is offered alone. Pass PROFILE (out/profile.toml by default) as --target to the suites, or to
-    export-mlir.
+    Each operator is offered alone. Pass PROFILE (out/profile.toml by default) as --target to the suites, or
+    to export-mlir.
     """
     path = profile or out or Path("out/profile.toml")
     if path.suffix.lower() != ".toml":

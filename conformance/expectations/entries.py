@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
+from conformance._support.plain import through_json, to_plain
 from conformance.results import Result
 
 SCOPE = ("suite", "target", "runtime")
@@ -23,8 +24,13 @@ class Expectation:
     reproducer: str = ""
     origin: str = ""  # The file's name and the entry's number.
     shipped: bool = False
-    # Patterns for the target's operators. With these, `when` is about one of those and not about a torch call.
+    # Patterns for the target's operators. With these, `when` is about one of those, and not a torch call.
     target_operators: tuple[str, ...] = ()
+
+    def to_json(self) -> dict[str, Any]:
+        """An entry about PyTorch's operators has no key for the target's."""
+        data = through_json(to_plain(self))
+        return {key: value for key, value in data.items() if value or key != "target_operators"}
 
     @property
     def is_blanket(self) -> bool:

@@ -113,7 +113,7 @@ def _table(entry: Expectation) -> str:
     for key, words in (names | {"verdict": entry.verdicts}).items():
         table[key] = words[0] if len(words) == 1 else words
     table["when"] = tomlkit.inline_table()
-    table["when"].update(entry.when)  # type: ignore[union-attr]
+    table["when"].update(entry.when)
     table["reason"] = entry.reason
     return table.as_string()
 

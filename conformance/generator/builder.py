@@ -26,6 +26,10 @@ Avoid = Callable[..., bool]
 Admits = Callable[[Recipe], bool]
 
 
+class NotAdmitted(Unfit):
+    """The target cannot take the step. Asking costs an export, so the operator is not tried again."""
+
+
 def takes(operator: Operator, dtype: str, kind: str) -> bool:
     return kind in operator.traits.kinds and (operator.traits.half or not dtype.endswith("float16"))
 
@@ -103,7 +107,7 @@ class Builder:
             raise Unfit("the next operator cannot take the result")
         move = dataclasses.replace(move, choices=tuple(draft.record))
         if self.admits and not self.admits(dataclasses.replace(self.recipe, moves=(*self.moves, move))):
-            raise Unfit("the target cannot take the step")
+            raise NotAdmitted
         self.moves.append(move)
         self.leaves += leaves
         self.parameters += sum(leaf.role == "parameter" for leaf in leaves)

@@ -39,7 +39,7 @@ class Enough(Exception):
 
 
 class _WithoutConstants(HypothesisProvider):
-    """Hypothesis likes the constants in the source of imported modules, and those differ between processes."""
+    """Hypothesis likes the constants in the source of imported modules, which differ between processes."""
 
     def _maybe_draw_constant(self, *_: Any, **__: Any) -> None:
         return None
@@ -60,7 +60,7 @@ def generate(strategy: st.SearchStrategy[Example], source: random.Random) -> Exa
 def shrink(
     strategy: st.SearchStrategy[Example], choices: Sequence[Choice], fails: Callable[[Example], bool]
 ) -> None:
-    """Tries ever smaller examples, starting from the one of these choices. `fails` keeps the last that failed."""
+    """Tries ever smaller examples, starting from these choices. `fails` must keep the best one."""
 
     def test(data: ConjectureData) -> None:
         if fails(_draw(data, strategy)):

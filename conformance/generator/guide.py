@@ -1,7 +1,8 @@
 """Aims each example at the target's operators, attributes and adjacent pairs that earlier ones have not had.
 
-An example must not depend on which others have finished, or on where they ran. So the guide does not watch the
-run. It reckons what has run from its own earlier aims, and from a survey of what each operator exports to.
+An example must not depend on which others have finished, or on where they ran. So the guide does not watch
+the run. It reckons what has run from its own earlier aims, and from a survey of what each operator exports
+to.
 """
 
 from __future__ import annotations
@@ -63,7 +64,7 @@ class _Features:
         self._rows = np.array([at for at, row in enumerate(rows) for _ in row], int)
         self._columns = np.array([columns[name] for row in rows for name in row], int)
         self._shares = np.array([share for row in rows for share in row.values()])
-        self._worth = np.ones(len(columns))
+        self._worth = random.uniform(0.2, 1, len(columns))  # So that short runs differ from seed to seed.
 
     def deal(self, count: int) -> tuple[str, ...]:
         dealt = []

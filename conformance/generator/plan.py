@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import fnmatch
 import functools
 import math
@@ -12,7 +11,7 @@ from dataclasses import dataclass
 
 from exporter.errors import UsageError
 
-from .builder import Admits, Avoid, Builder, takes
+from .builder import Admits, Avoid, Builder, NotAdmitted, takes
 from .case import Case
 from .choices import Below, Chooser
 from .declare import Operator
@@ -224,8 +223,12 @@ class Plan:
                 dtype = self.main_dtype if is_float else self._dtype(draw, operator)
             move = Move(len(self.builder.steps), operator.key, operand, dtype, shape, seed)
             followers = later[0] if later and attempt < _LINK_ATTEMPTS - 1 else ()
-            with contextlib.suppress(Unfit):
+            try:
                 return self.builder.add(move, draw.below, followers)[0]
+            except NotAdmitted:
+                return x
+            except Unfit:
+                continue
         return None
 
     def finish(self) -> Case | None:
@@ -259,8 +262,12 @@ class Plan:
             move = Move(
                 len(self.builder.steps), operator.key, x.name if x else None, dtype, shape, seed, exposed
             )
-            with contextlib.suppress(Unfit):
+            try:
                 return self.builder.add(move, draw.below)[0]
+            except NotAdmitted:
+                break
+            except Unfit:
+                continue
         return None
 
     def _dtype(self, draw: Chooser, operator: Operator) -> str:

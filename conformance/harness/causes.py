@@ -44,7 +44,7 @@ class Cause:
         return ": ".join(filter(None, [" ".join(self.operators), error]))
 
     def explain(self, result: Result, context: Context) -> Result:
-        """The result with the reduced module's operators and verdict, and the files for an upstream report."""
+        """The result with the reduced module's operators and verdict, and the upstream folder."""
         if not (trial := self.trial):
             return result
         launch = Launch(context.runtime_name, context.job.runtime_command, context.runtime_options)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from exporter.artifact.contents import Artifact
 from exporter.modules import Operation, operations
@@ -39,7 +40,7 @@ def attribute_classes(operation: Operation) -> list[str]:
 
 def _class_of(value: object) -> str:
     """Words are kept. Numbers, and lists of them, are only told apart as negative, 0, 1 or greater."""
-    numbers = value if isinstance(value, list) else [value]
+    numbers: list[Any] = value if isinstance(value, list) else [value]
     if numbers and all(isinstance(number, int) for number in numbers):
         return "<0" if min(numbers) < 0 else ">1" if max(numbers) > 1 else f"={int(max(numbers))}"
     is_word = isinstance(value, str) and value.isidentifier() and len(value) <= _LONGEST_WORD

@@ -1,7 +1,7 @@
 """Rewrites an ONNX module with operators that the exporter never writes, but that other producers do.
 
-Each rule replaces one node by others that give the same result, so eager PyTorch still judges the module. Rules
-see only float32 data of a static, non-empty shape. They are meant for finite data.
+Each rule replaces one node by others that give the same result, so eager PyTorch still judges the module.
+Rules see only float32 data of a static, non-empty shape. They are meant for finite data.
 """
 
 from __future__ import annotations
@@ -130,11 +130,6 @@ def _mean(g: _Rewriter, a: str, b: str) -> str:
 @_synonym("Relu")
 def _thresholded(g: _Rewriter, x: str) -> str:
     return g.ThresholdedRelu(x, alpha=0.0)
-
-
-@_synonym("Elu")
-def _selu(g: _Rewriter, x: str, alpha: float = 1.0) -> str:
-    return g.Mul(g.Selu(x, alpha=alpha, gamma=2.0), 0.5)
 
 
 @_synonym("Cast")

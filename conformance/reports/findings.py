@@ -154,11 +154,12 @@ class Findings:
             "exit_code": self.exit_code,
             "counts": {verdict.value: self.verdicts[verdict] for verdict in Verdict},
             "coverage": {job: sorted(each.covered) for job, each in self.tallies.items()},
-            "target_coverage": [each.to_json() for each in self.target_coverage],
             "failures": [self._failure_json(failure) for failure in self.failures],
             "now_passing": [entry.origin for entry in self.now_passing],
             "unmatched": [entry.origin for entry in self.unmatched],
         }
+        if self.target_coverage:
+            data["target_coverage"] = [each.to_json() for each in self.target_coverage]
         if changes := self.changes:
             data["changes"] = {
                 "new_failures": [row.result.key for row in changes.failing],

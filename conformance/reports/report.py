@@ -17,7 +17,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from conformance._support.plain import through_json, to_plain
+from conformance._support.plain import to_plain
 from conformance.expectations import Expectation, Expectations
 from conformance.jobs import Job
 from conformance.results import Result
@@ -121,7 +121,7 @@ class Report:
         """What must be equal for two runs to be parts of one."""
         return {
             "jobs": [job.to_json() for job in self.jobs],
-            "expectations": through_json(to_plain(self.expectations.entries)),
+            "expectations": [entry.to_json() for entry in self.expectations.entries],
             "versions": self.versions,
             "shard": list(self.shard),
             "targets": self.targets,

@@ -133,9 +133,22 @@ class Baseline:
         for key, tensor in observed.tensors.items():
             self._dtypes[key] = dtype_name(tensor.dtype)
             array = as_array(tensor if is_last or key.role is Role.GRADIENT else tensor.clone())
-            # State stays float32, so that a limit of a half rounding cannot hide a whole update.
-            computed_in = None if key.role is Role.UPDATE else self.calls.computed_in
-            self.evidence[key] = Evidence(array, self.calls.precision_of(tensor), computed_in)
+            self.evidence[key] = Evidence(array, self.calls.precision_of(tensor), self._computed_in_for(key))
+
+    def _computed_in_for(self, key: Key) -> str | None:
+        """State stays float32, so that a limit of a half rounding cannot hide a whole update.
+
+        But a narrow runtime may round a buffer, such as a running mean, like any other result.
+        """
+        calls = self.calls
+        if key.role is not Role.UPDATE:
+            return calls.computed_in
+        trained = (spec.name for spec in calls.manifest.inputs if spec.role in (Role.PARAMETER, Role.STATE))
+        return (
+            None
+            if calls.computed_in == calls.manifest.precision or key.name in trained
+            else calls.computed_in
+        )
 
     def check(
         self,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,6 +19,7 @@ from exporter.artifact.folder import as_folder
 from .parts import Module, Node, Operation, TensorType
 
 
+@functools.cache
 def dtype_name(element_type: int) -> str:
     return str(helper.tensor_dtype_to_np_dtype(element_type).name)
 

@@ -117,7 +117,7 @@ class Module(abc.ABC):
         return [node for node in self.nodes if node in found]
 
     def results_of(self, nodes: Collection[Node]) -> list[str]:
-        """What the nodes give to the rest of the module. Values between them stay hidden, and can be fused."""
+        """What the nodes give to the rest of the module. Values between them stay hidden, to be fused."""
         hidden = {name for node in self.with_support(nodes) for name in node.reads}.difference(self.outputs)
         return [name for name in self.values_of(nodes) if name not in hidden]
 
@@ -127,7 +127,7 @@ class Module(abc.ABC):
     def cut(
         self, nodes: Collection[Node], results: Sequence[str], values: Mapping[str, np.ndarray]
     ) -> tuple[Artifact, list[str]]:
-        """An artifact of just these nodes, and the values that are its arguments. `values` give the shapes."""
+        """An artifact of just these nodes, and the names of its arguments. `values` give the shapes."""
         kept = self.with_support(nodes)
         made, given = {name for node in kept for name in node.makes}, {*self.inputs, *self._makers}
         read = dict.fromkeys(name for node in kept for name in node.reads)
@@ -136,9 +136,9 @@ class Module(abc.ABC):
         outputs = tuple(self._spec(f"y{at}", Role.OUTPUT, name, values) for at, name in enumerate(results))
         names = {name: spec.name for name, spec in zip([*arguments, *results], inputs + outputs, strict=True)}
         manifest = dataclasses.replace(
-            self._manifest, kind="forward", inputs=inputs, outputs=outputs, symbols=(), guards=(), training=None,
+            self._manifest, kind="forward", inputs=inputs, outputs=outputs, symbols=(), guards=(),
             arguments={**_dictionary_of(inputs), "positional": [spec.name for spec in inputs]},
-            results=_dictionary_of(outputs), branches=(), path_sizes=(),
+            results=_dictionary_of(outputs), branches=(), path_sizes=(), training=None,
         )  # fmt: skip
         return Artifact(manifest, self._write(kept, arguments, results, names, values), {}), arguments
 

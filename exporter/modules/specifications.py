@@ -32,11 +32,11 @@ def specification(format: str) -> dict[str, Specified]:
         return {}
     classes = vars(importlib.import_module(_DIALECTS[format])).values()
     found = {
-        each.OPERATION_NAME: Specified(_attributes(each))
+        name: Specified(_attributes(each))
         for each in classes
-        if inspect.isclass(each) and str(getattr(each, "OPERATION_NAME", "")).startswith(f"{format}.")
+        if (name := str(getattr(each, "OPERATION_NAME", ""))).startswith(f"{format}.")
     }
-    return {name: found[name] for name in sorted(found) if not name.endswith((".return", ".yield"))}
+    return {key: found[key] for key in sorted(found) if not key.endswith((".return", ".yield"))}
 
 
 def _attributes(operation: type) -> tuple[str, ...]:

@@ -18,6 +18,7 @@ from conformance.reports.report import Report, read_report
 from conformance.results import Result, Verdict
 from conformance.suites.corpus import replayer
 from conformance.suites.corpus.script import standalone_source
+from conformance.suites.fuzz.database import Database
 from conformance.suites.fuzz.replay import earlier_failures, parse_recipe, recipe_text
 from exporter.errors import UsageError
 from exporter.targets.profiles.file import Profile, read_profile
@@ -63,8 +64,9 @@ def test_a_journal_is_resumed(harness):
 def test_a_recipe_builds_the_same_model(tmp_path):
     (tmp_path / "failures/earlier").mkdir(parents=True)
     shutil.copy(RELEASED / "recipe.json", tmp_path / "failures/earlier")
-    stored = earlier_failures(tmp_path, resume=False)
-    assert earlier_failures(tmp_path, resume=True) == stored
+    database = Database(tmp_path / "examples", "onnx", "onnxruntime")
+    stored = earlier_failures(tmp_path, False, database)
+    assert earlier_failures(tmp_path, True, database) == stored
     recipe = parse_recipe("earlier", stored["earlier"])
     assert rebuild(recipe).source == (RELEASED / "recipe_model.txt").read_text()
     assert recipe_text(recipe) == (RELEASED / "recipe.json").read_text()

@@ -12,6 +12,7 @@ spelled("block.gelu", lambda d, x: f"{x} * 0.5 * (1 + torch.erf({x} / {d.pick(1.
 spelled("block.swish", lambda d, x: f"{x} * torch.sigmoid({d.pick(1.702, 1)} * {x})")
 spelled("block.rms_norm", lambda d, x: f"{x} * torch.rsqrt({x}.pow(2).mean({d.pick(-1, 0)}, True) + 1e-3)")
 spelled("block.residual", lambda d, x: f"{x} + F.linear({x}, {d.weight(x.shape[-1], x.shape[-1])}).tanh()")
+spelled("block.log_sum", lambda d, x: f"{x}.abs().sum({d.axis(x)}, {d.flag()}).log()")
 spelled("block.twins", lambda d, x: f"{x}.cumsum(0) - {x}.cumsum(-1) * {x}.softmax(0) + {x}.softmax(-1)")
 
 
@@ -48,8 +49,8 @@ EVERYDAY = frozenset(
         f"""
         {_ACTIVATIONS} F.conv2d F.conv_transpose2d F.max_pool2d F.avg_pool2d F.pad F.interpolate:nearest
         F.linear matmul nn.BatchNorm2d F.layer_norm softmax log_softmax add sub mul div neg exp log sqrt abs
-        erf pow:scalar reciprocal maximum minimum clamp where sum mean amax transpose reshape Tensor.expand cat
-        narrow index_select
+        erf pow:scalar reciprocal maximum minimum clamp where sum mean amax transpose reshape Tensor.expand
+        cat narrow index_select
         """
     )[0]
 )

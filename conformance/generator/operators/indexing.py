@@ -123,4 +123,5 @@ sized.where(kinds="i")("unique", lambda d, x: f"torch.unique({x}).sum()")
 Family("control", ranks=range(1, 5))(
     "Tensor.__bool__", lambda d, x: f"{x}.sin() if {d.among([2], [False, True], 'bool')}.all() else {x} * 2"
 )
+sized("arange:item", lambda d, x: f"{x} + torch.arange({d.index([1], 5)}.clamp(0, 4).item()).sum()")
 sized.where(kinds="i")("Tensor.item", lambda d, x: f"{x} + {x}.max().item()")

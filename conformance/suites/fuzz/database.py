@@ -1,6 +1,6 @@
 """Failures in a Hypothesis example database, which runs with different output folders can share.
 
-The values are recipes. Unlike a record of raw choices, a recipe outlives a change of the operators or the aims.
+The values are recipes. Unlike a record of raw choices, a recipe outlives a change of the generator.
 """
 
 from __future__ import annotations
@@ -10,8 +10,6 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-from hypothesis.database import DirectoryBasedExampleDatabase
 
 from conformance.reports.failures import group_failures
 from conformance.reports.report import Report
@@ -25,6 +23,8 @@ class Database:
     """A runtime's failures are kept apart from those of other runtimes and targets."""
 
     def __init__(self, folder: Path, target: str, runtime: str) -> None:
+        from hypothesis.database import DirectoryBasedExampleDatabase  # Too slow to import for --help.
+
         self._database = DirectoryBasedExampleDatabase(folder)
         self._key = json.dumps(["mlir-conformance fuzz", target, runtime]).encode()
 

@@ -86,7 +86,7 @@ class Examination:
         return dataclasses.replace(result, blame=blamed, group=result.group if is_internal else group)
 
     def _reduced_result(self, cause: Cause, shrink: bool, avoid: Avoid | None) -> Result:
-        """The kind comes from the model as it was generated, so it does not depend on what is known already."""
+        """The kind comes from the model as it was generated, so it never depends on what is known."""
         assert cause.trial
         operations = [node.operation for node in cause.trial.nodes]
         suspects = self.case.labels_at((each.place, each.layer) for each in operations)
@@ -116,7 +116,7 @@ class Examination:
 
 
 def _narrowed(result: Result, case: Case, labels: set[int]) -> Result:
-    """The result of a model that was not shrunk, held against only the steps that made the failing operators."""
+    """The result of an unshrunk model, held against only the steps that made the failing operators."""
     rows = tuple(
         row for move, row in zip(case.recipe.moves, case.facts, strict=False) if move.label in labels
     )

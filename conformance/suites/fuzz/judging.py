@@ -19,15 +19,16 @@ from exporter.artifact.call_checks import check_call
 from exporter.artifact.manifest import Manifest
 from exporter.errors import UsageError
 
-# On finite data these departures change no result.
-_FOR_NONFINITE_DATA = (
-    "compared-nan", "far-grid-points", "fused-nan-tests", "greater-nan", "infinite-pools", "infinite-slopes",
-    "lost-nan", "nan-in-extremes", "nan-in-maximum", "nan-in-recurrences", "nan-in-sort",
+# These guard against NaN, infinities and extreme values, which the profile "plain" does not have.
+_FOR_SPECIAL_VALUES = (
+    "compared-nan", "far-grid-points", "fused-nan-tests", "greater-nan", "hidden-rows", "infinite-pools",
+    "infinite-slopes", "lost-nan", "masked-rows", "nan-in-extremes", "nan-in-maximum", "nan-in-recurrences",
+    "nan-in-sort", "softplus-tail",
 )  # fmt: skip
 
 
 def left_out(case: Case) -> tuple[str, ...]:
-    return () if case.recipe.form == "exact" else _FOR_NONFINITE_DATA
+    return () if case.recipe.form == "exact" else _FOR_SPECIAL_VALUES
 
 
 def prepare(case: Case) -> oracle.Case:

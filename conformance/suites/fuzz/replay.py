@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 RECIPE_FILE = "recipe.json"
 RECIPE_VERSION = 1
 _REPLAYED_FILE = "replayed.json"
-_LATER_KEYS = {"form"}  # The recipes of export-mlir 0.1.0 lack these.
+_USUAL_FORM = ("form", "exact")  # It is left out of a stored recipe.
 
 
 class _Replayed(msgspec.Struct):
@@ -33,7 +33,8 @@ class _Replayed(msgspec.Struct):
 
 
 def recipe_text(recipe: Recipe) -> str:
-    return json.dumps({"version": RECIPE_VERSION, **to_plain(recipe)}) + "\n"
+    fields = {key: value for key, value in to_plain(recipe).items() if (key, value) != _USUAL_FORM}
+    return json.dumps({"version": RECIPE_VERSION, **fields}) + "\n"
 
 
 def read_recipes(paths: Iterable[Path]) -> dict[str, Any]:
@@ -73,7 +74,7 @@ def parse_recipe(name: str, data: Mapping[str, Any]) -> Recipe:
     recipe = convert(data, Recipe, place)
     # A default in place of a lost key would replay another model than the one that failed.
     for stored, declared in [(data, Recipe), *((move, Move) for move in data.get("moves", ()))]:
-        if missing := {field.name for field in dataclasses.fields(declared)} - stored.keys() - _LATER_KEYS:
+        if missing := {field.name for field in dataclasses.fields(declared)} - stored.keys() - {"form"}:
             raise UsageError(f"{place}: the key `{min(missing)}` is missing")
     for key, words, known in (
         ("mode", [recipe.mode], MODES),

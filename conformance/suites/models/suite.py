@@ -10,6 +10,7 @@ import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from conformance.harness import oracle
 from conformance.harness.failing_call import cause_of
@@ -116,10 +117,9 @@ def run(item: Item, context: Context) -> Iterator[Result]:
         # The user asked for this model, so a run in which it does not even work in eager must not end well.
         is_broken = outcome.verdict is Verdict.SKIPPED and mode == "forward" and kind != "sweep"
         verdict = Verdict.INTERNAL_ERROR if is_broken else outcome.verdict
-        result = context.result(
-            name, verdict, dtype=dtype, mode=mode, detail=outcome.detail, group=outcome.cause, ran=outcome.ran,
-            reproducer=_reproducer(kind, name, dtype, mode, job) if verdict.is_failure else None,
-        )  # fmt: skip
+        fields: dict[str, Any] = {"detail": outcome.detail, "group": outcome.cause, "ran": outcome.ran}
+        fields["reproducer"] = _reproducer(kind, name, dtype, mode, job) if verdict.is_failure else None
+        result = context.result(name, verdict, dtype=dtype, mode=mode, **fields)
         if verdict.is_failure and isinstance(case, oracle.Case):
             result = cause_of(case, outcome, context).explain(result, context)
     yield dataclasses.replace(result, seconds=time.perf_counter() - started)

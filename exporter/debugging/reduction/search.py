@@ -47,7 +47,7 @@ def reduce_failure(
     engines: Engines,
     most_trials: int = MOST_TRIALS,
 ) -> Trial | None:
-    """`calls` holds the entry's arguments. None if the module cannot be cut, or no longer fails once it is."""
+    """`calls` holds the entry's arguments. None if the module cannot be cut, or passes once it is."""
     if not can_cut(artifact.manifest.target):
         return None
     for arguments in calls:

@@ -13,6 +13,7 @@ from torch import Tensor, fx
 
 from exporter.artifact.call_checks import check_call
 from exporter.artifact.manifest import CALLER_ROLES, Role
+from exporter.artifact.trees import Tree
 from exporter.checking.arithmetic import Perturbed, in_float64
 from exporter.checking.baseline import PERTURBED_RUNS
 from exporter.checking.calls import as_array
@@ -91,7 +92,10 @@ class Probe:
     def on_runtime(self, nodes: Sequence[fx.Node]) -> Iterator[tuple[fx.Node, Tensor]]:
         """Exports the graph with just these nodes as its results, and runs that."""
         outputs = [Slot(f"node/{node.name}", Role.OUTPUT, node) for node in nodes]
-        stages = Stages(dataclasses.replace(self.captured, outputs=outputs), self.stages.options)
+        results: Tree = {"kind": "dict", "items": [(slot.name, {"tensor": slot.name}) for slot in outputs]}
+        stages = Stages(
+            dataclasses.replace(self.captured, outputs=outputs, results=results), self.stages.options
+        )
         stages.weights, stages.size_ranges = self.stages.weights, self.stages.size_ranges
         stages.embedded = self.stages.embedded
         # A wrong value may fail a later check, which would hide the very values that show the fault.

@@ -26,6 +26,7 @@ from exporter.runtimes import get_runtime
 from tests.conformance.in_process import run_here
 from tools.faults import FAULTS
 from tools.planting import in_lowering
+from tools.vendors import faulty
 
 
 def fuzz(target="onnx", runtime=None, expectations=None, modes=(), dtypes=(), **options):
@@ -140,7 +141,7 @@ def test_what_a_target_lacks_is_generated_only_on_request():
     assert space.dynamic is False and "float16" not in space.dtypes and "int64" in space.dtypes
     asked = space_of(Job("fuzz", "tpu-top", dtypes=("float16",), options={"dynamic": True}))
     assert (asked.dtypes, asked.dynamic) == (("float16",), True)
-    assert space_of(Job("fuzz", "onnx")) == Space()
+    assert space_of(Job("fuzz", "onnx")) == Space(format="onnx", synonyms=True)
 
 
 @pytest.mark.parametrize(
@@ -207,7 +208,7 @@ def test_the_command_shrinks_a_vendors_crash_and_replays_it(tmp_path, monkeypatc
         "--max-operators",
         "3",
     ]
-    run = subprocess.run([*command, "-n", "2", "--runtime", "crashing_vendor:runtime"], capture_output=True)
+    run = subprocess.run([*command, "-n", "4", "--runtime", "crashing_vendor:runtime"], capture_output=True)
     assert run.returncode == 1, run.stderr
     (folder,) = (tmp_path / "out" / "failures").iterdir()
     result = json.loads((folder / "result.json").read_text())
@@ -218,3 +219,14 @@ def test_the_command_shrinks_a_vendors_crash_and_replays_it(tmp_path, monkeypatc
 
 def test_the_operators_are_listed_by_family():
     assert "convolution: nn.Conv1d" in CliRunner().invoke(cli, ["fuzz", "--list-ops"]).output
+
+
+def test_a_known_cause_is_not_shrunk_again():
+    job = Job(
+        "fuzz", "onnx", modes=("forward",), options={"ops": ["sub", "sin"], "examples": 6, "dynamic": False}
+    )
+    first, *others = (it for it in run_here(job, faulty("Sub")) if it.verdict.is_failure)
+    assert {it.kind for it in others} == {first.kind}
+    assert (
+        first.reproducer.source.count("  # ") == 1 < max(it.reproducer.source.count("  # ") for it in others)
+    )

@@ -42,7 +42,7 @@ def on_refusal(monkeypatch, action):
 
 def test_each_kind_of_invalid_input_is_drawn_in_each_mode():
     space = Space(profiles=("invalid",), modes=ALL_MODES, max_operators=4)
-    cases = [numbered_case(0, number, space) for number in range(60)]
+    cases = [numbered_case(0, number, space) for number in range(90)]
     failures = " ".join(call.eager_failure for case in cases for call in prepare(case).invalid_calls)
     for kind in (
         "out of bounds",
