@@ -46,8 +46,9 @@ nightly:
 nightly-torch: $(VENV)/.installed-dev
 	$(if $(TORCH),$(BIN)/python -m pip install -q --upgrade '$(TORCH)')
 
+# As a module, so that the suite in tools/ can be imported.
 nightly-matrix: nightly-torch
-	$(BIN)/mlir-conformance matrix nightly.toml $(REPORT_FLAGS) $(addprefix --targets ,$(TARGETS)) \
+	$(BIN)/python -m conformance matrix nightly.toml $(REPORT_FLAGS) $(addprefix --targets ,$(TARGETS)) \
 		$(addprefix --shard ,$(SHARD)) $(addprefix --seed ,$(SEED)) $(NIGHTLY_ARGS)
 
 # timm's torchvision chooses its own release of torch, so the sweeps have an environment of their own.

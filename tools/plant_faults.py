@@ -5,6 +5,8 @@
 Every fault meets the examples of `fuzz` at its defaults, in order, until one fails. An example whose exported
 text is the same with and without the fault cannot show it, so it is counted but not run. A failure counts
 only if the example does not fail without the fault. Shrinking stops once no more steps can be removed.
+
+The module is also a suite for a matrix file, with the options `examples` and `faults`.
 """
 
 from __future__ import annotations
@@ -14,10 +16,11 @@ import contextlib
 import dataclasses
 import functools
 import json
+import math
 import statistics
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +28,8 @@ from conformance.expectations import load_expectations
 from conformance.generator import numbered_case
 from conformance.harness import oracle
 from conformance.harness.work import Context
-from conformance.jobs import Job
+from conformance.jobs import Item, Job
+from conformance.results import Result, Verdict
 from conformance.suites.fuzz import suite
 from conformance.suites.fuzz.examination import Examination
 from conformance.suites.fuzz.judging import judge, prepare
@@ -37,6 +41,7 @@ from .faults import FAULTS
 from .planting import Fault
 
 STATE_VERSION = 1
+DEFAULT_EXAMPLES = 2000
 REQUIRED_SHARE, MOST_OPERATORS = 0.95, 2
 
 
@@ -89,7 +94,13 @@ def try_example(number: int, faults: Sequence[Fault], context: Context) -> dict[
     return found
 
 
-def search(faults: Sequence[Fault], state: dict[str, Any], examples: int, seconds: float) -> None:
+def search(
+    faults: Sequence[Fault],
+    state: dict[str, Any],
+    examples: int,
+    seconds: float = math.inf,
+    on_example: Callable[[], None] = lambda: None,
+) -> None:
     deadline = time.monotonic() + seconds
     with contextlib.ExitStack() as stack:
         contexts = {}
@@ -100,6 +111,7 @@ def search(faults: Sequence[Fault], state: dict[str, Any], examples: int, second
             hidden = [fault for fault in faults if fault.name not in state["found"]]
             if not hidden:
                 break
+            on_example()
             for target in sorted({fault.target for fault in hidden}):
                 sought = [fault for fault in hidden if fault.target == target]
                 state["found"] |= try_example(state["next"], sought, contexts[target])
@@ -124,15 +136,35 @@ def summarize(faults: Sequence[Fault], state: dict[str, Any]) -> bool:
     return len(found) >= REQUIRED_SHARE * len(faults) and operators <= MOST_OPERATORS
 
 
+def plan(job: Job) -> Iterator[Item]:
+    """One item, since the faults share each example's trace."""
+    yield Item("planted faults")
+
+
+def run(item: Item, context: Context) -> Iterator[Result]:
+    """A fault that is not found is inconclusive. Too many of those fail the run."""
+    faults = [FAULTS[name] for name in context.job.options.get("faults", FAULTS)]
+    examples = context.job.options.get("examples", DEFAULT_EXAMPLES)
+    state: dict[str, Any] = {"seed": context.job.seed, "next": 0, "found": {}}
+    search(faults, state, examples, on_example=lambda: context.begin(item.name))
+    for fault in faults:
+        finding = state["found"].get(fault.name)
+        detail = f"found by example {finding['examples']}" if finding else f"not found in {examples} examples"
+        yield context.result(fault.name, Verdict.PASS if finding else Verdict.INCONCLUSIVE, detail=detail)
+    is_enough = len(state["found"]) >= REQUIRED_SHARE * len(faults)
+    detail = f"found {len(state['found'])} of {len(faults)}"
+    yield context.result(item.name, Verdict.PASS if is_enough else Verdict.INTERNAL_ERROR, detail=detail)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("faults", nargs="*", metavar="FAULT", help="all by default")
-    parser.add_argument("--examples", type=int, default=2000)
+    parser.add_argument("--examples", type=int, default=DEFAULT_EXAMPLES)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
         "--state", type=Path, help="a file that records progress, so that a later call can continue"
     )
-    parser.add_argument("--time", type=float, default=float("inf"), help="stop after this many seconds")
+    parser.add_argument("--time", type=float, default=math.inf, help="stop after this many seconds")
     options = parser.parse_args()
     if unknown := set(options.faults) - FAULTS.keys():
         parser.error(f"unknown fault {min(unknown)}; the faults are {', '.join(FAULTS)}")

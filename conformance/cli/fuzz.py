@@ -118,7 +118,7 @@ def command(
         get_target(target)
     options = {name: given.pop(name) for name in names}
     options["examples"] = DEFAULT_EXAMPLES if examples is None and given["time"] is None else examples
-    options |= {} if given["synonyms"] else {"no_synonyms": True}
+    options |= {} if given["synonyms"] else {"synonyms": False}
     job, out, resume = (
         make_job("fuzz", {}, given, expectations_for(given)),
         given["out"],

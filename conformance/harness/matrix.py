@@ -67,6 +67,7 @@ class _FuzzOptions(msgspec.Struct, forbid_unknown_fields=True):
     max_operators: _Count | None = None
     dynamic: _Flag | None = None
     shrink: _Flag | None = None
+    synonyms: _Flag | None = None
 
 
 class _OpsOptions(msgspec.Struct, forbid_unknown_fields=True):

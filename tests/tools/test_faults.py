@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import exporter
+from conformance.jobs import Job
+from tests.conformance.in_process import run_here
 from tools.faults import FAULTS
 
 X = torch.linspace(-1, 1, 6).reshape(2, 3)
@@ -87,3 +89,11 @@ def test_a_fault_changes_the_text_only_while_it_is_planted(name):
     with fault.planted():
         assert text() != sound
     assert text() == sound
+
+
+@pytest.mark.parametrize(
+    ("examples", "verdicts"), [(200, ["pass", "pass"]), (0, ["inconclusive", "internal-error"])]
+)
+def test_the_search_is_a_suite_that_fails_when_faults_stay_hidden(examples, verdicts):
+    job = Job("tools.plant_faults", seed=1, options={"faults": ["matmul-in-bfloat16"], "examples": examples})
+    assert [result.verdict for result in run_here(job)] == verdicts

@@ -1,7 +1,7 @@
 """Checks generated models.
 
 The options are `examples` (None for no end), `first`, `ops`, `profiles`, `max_operators`, `dynamic`,
-`shrink`, `no_synonyms`, `also` (more targets), and `replay`, which maps names to stored recipes.
+`shrink`, `synonyms`, `also` (more targets), and `replay`, which maps names to stored recipes.
 """
 
 from __future__ import annotations
@@ -43,7 +43,8 @@ def space_of(job: Job) -> Space:
         format=job.format,
         # A profile, an option or a plain export says which operators the user wants.
         synonyms=job.target == "onnx"
-        and not (job.plain or job.target_options or job.options.get("no_synonyms")),
+        and job.options.get("synonyms", True)
+        and not (job.plain or job.target_options),
         **{name: value for name, value in options.items() if value},
     )
 

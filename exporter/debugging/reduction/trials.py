@@ -26,6 +26,7 @@ _VARYING = (
         re.compile(r"0x[0-9a-f]+|-?(?<![a-z\d]{3})(?<!\b[if])(?<!\b[if]\d)\d+(\.\d+)?"),
         "N",
     ),  # But not in "int8".
+    (re.compile(r"\b(None|unk__N)\b|\?"), "N"),  # A dynamic size.
     (re.compile(r"N(\s*[,x]\s*N)+,?"), "N"),
     (re.compile(r"\s+"), " "),
 )
