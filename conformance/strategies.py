@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import hypothesis
 
 from exporter.runtimes import RuntimeSpec, get_runtime
+from exporter.runtimes.precision import with_precision
 from exporter.targets import get_target
 
 from .generator import Case
@@ -23,13 +24,16 @@ def assert_conforms(
     target: str = "stablehlo",
     runtime: RuntimeSpec = None,
     options: Mapping[str, str] | None = None,
+    *,
+    runtime_precision: str | None = None,
 ) -> None:
     """Export the case, run it in this process, and compare it with eager PyTorch.
 
     A case that is refused at export or cannot be judged is rejected, so Hypothesis does not count it.
     """
     __tracebackhide__ = True
-    prepared, runtime = prepare(case), get_runtime(runtime, get_target(target).format)
+    prepared = prepare(case)
+    runtime = with_precision(get_runtime(runtime, get_target(target).format), runtime_precision)
     outcome = as_refusal(prepared, oracle.judge_on(prepared, target, runtime, options))
     if outcome.verdict.is_failure:
         raise AssertionError(f"{outcome.verdict}: {outcome.report or outcome.detail}") from outcome.error

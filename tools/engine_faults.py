@@ -39,16 +39,16 @@ ADAPTERS = ROOT / "docs/examples/engines"
 _HEAD = """\
 # Faults found in engines
 
-`python -m tools.engine_faults` writes this page, by running each reproducer again. The suite found the faults, and
-reduced them; most were then given smaller or plainer data. Each module is valid, and the second runtime that is
-named gets it right. Only wrong results and crashes are listed, one entry for each cause: an engine's error message
-is a refusal. The causes are read from the results, and not from the engines' source. None has been reported to its
-engine's makers.
+`python -m tools.engine_faults` writes this page, by running each reproducer again. The suite found the
+faults, and reduced them; most were then given smaller or plainer data. Each module is valid, and the second
+runtime that is named gets it right. Only wrong results and crashes are listed, one entry for each cause: an
+engine's error message is a refusal. The causes are read from the results, and not from the engines' source.
+None has been reported to its engine's makers.
 
-The engines ran on an x86-64 processor with AVX-512, with their default optimisations. OpenVINO was told to compute
-in float32. XLA and IREE had the flags of [their runtimes](targets.md). TVM, tract and OpenCV ran through
-[these adapters](../how-to/backend.md#other-engines). A default export avoids some of these faults, by a
-[work-around](workarounds.md); `--plain` shows them.
+The engines ran on an x86-64 processor with AVX-512, with their default optimisations. OpenVINO was told to
+compute in float32. XLA and IREE had the flags of [their runtimes](targets.md). TVM, tract and OpenCV ran
+through [these adapters](../how-to/backend.md#other-engines). A default export avoids some of these faults, by
+a [work-around](workarounds.md); `--plain` shows them.
 """
 
 
@@ -99,11 +99,11 @@ def artifact_of(fault: Fault) -> Artifact:
 
 def run(fault: Fault, environments: Path) -> Trial:
     module = read_module(artifact := artifact_of(fault), [])
-    types = (module.types[name] for name in module.inputs)
+    types: Any = (module.types[name] for name in module.inputs)
     arguments = [
         np.array(values, dtype).reshape(shape)
         for values, (dtype, shape) in zip(fault.inputs, types, strict=True)
-    ]  # type: ignore[arg-type]
+    ]
     name, options = fault.engine, {"threads": "1"}
     if name not in BUILT_IN:
         name, options = f"on_{name}:runtime", {"python": str(environments / name / "bin/python")}
@@ -138,7 +138,8 @@ def section(fault: Fault, trial: Trial, engine: Engine) -> str:
     given = f"For {_shown(trial.arguments)}, " if trial.arguments else ""
     right = _shown([each.values for each in trial.expected])
     code = f"```{'text' if fault.is_onnx else 'mlir'}\n{fault.module.strip()}\n```"
-    return f"### {fault.title}\n\n{code}\n\n{given}{engine.title} {outcome(trial)}. `{fault.second_runtime}` gives {right}."
+    results = f"{given}{engine.title} {outcome(trial)}. `{fault.second_runtime}` gives {right}."
+    return f"### {fault.title}\n\n{code}\n\n{results}"
 
 
 def entry_of(folder: Path) -> str:

@@ -27,7 +27,7 @@ from conformance.suites.fuzz.suite import space_of
 from exporter.errors import ExportError
 from exporter.runtimes import get_runtime
 
-from .vendors import PAIR_FAULTS, SINGLE_FAULTS, Edited, faulty
+from .vendors import PAIR_FAULTS, QUICKEST, SINGLE_FAULTS, Edited, faulty
 
 MOST_OPERATORS = 3
 
@@ -41,7 +41,7 @@ def _changes(fault: Edited, module: bytes) -> bool:
 
 def search(faults: Sequence[Edited], job: Job, examples: int, stop_at_first: bool) -> dict[str, list[Result]]:
     found: dict[str, list[Result]] = {fault.name: [] for fault in faults}
-    with contextlib.closing(Context(job, get_runtime(None, job.target))) as sound:
+    with contextlib.closing(Context(job, get_runtime(QUICKEST[job.target], job.target))) as sound:
         contexts = {fault.name: Context(job, faulty(fault.name)) for fault in faults}
         for context in contexts.values():
             context.other_runtime = sound.other_runtime  # type: ignore[method-assign]

@@ -22,6 +22,8 @@ from exporter.runtimes import get_runtime
 from exporter.runtimes.base import Executable, Runtime
 from exporter.runtimes.plugin import PluginRuntime
 
+QUICKEST = {"onnx": "onnxruntime", "stablehlo": "interpreter"}
+
 
 @dataclasses.dataclass
 class Edited(Runtime):
@@ -38,7 +40,7 @@ class Edited(Runtime):
         edited = dataclasses.replace(
             artifact, files={**artifact.files, module: self.edit(artifact.read(module))}
         )
-        return get_runtime(None, self.target).load(edited, {**options, **self.options})
+        return get_runtime(QUICKEST[self.target], self.target).load(edited, {**options, **self.options})
 
 
 class Graph:
@@ -145,7 +147,7 @@ def _pair_in_stablehlo(first: str, second: str, wrong: str) -> Edited:
     return Edited(f"{first}-{second}", "stablehlo", (f"stablehlo.{first}", f"stablehlo.{second}"), edit)
 
 
-def _through_protocol(runtime: Edited) -> Runtime:
+def through_protocol(runtime: Edited) -> Runtime:
     """The runtime as a vendor would write it, whose exceptions the suite has to make sense of."""
 
     class Vendor:
@@ -239,7 +241,7 @@ def young(known: Collection[str], error: type[Exception] = NotImplementedError) 
                 raise error("too many axes, or a dynamic one")
         return binary
 
-    return _through_protocol(Edited("young", "onnx", (), refuse))
+    return through_protocol(Edited("young", "onnx", (), refuse))
 
 
 YOUNG_OPERATORS = """
@@ -251,4 +253,4 @@ FAULTS = {fault.name: fault for fault in (*SINGLE_FAULTS, *PAIR_FAULTS)}
 
 
 def faulty(name: str) -> Runtime:
-    return _through_protocol(FAULTS[name])
+    return through_protocol(FAULTS[name])

@@ -1,6 +1,6 @@
 """Generates models. The generator needs PyTorch, and nothing of the exporter but its errors."""
 
-from .builder import Admits, Avoid, rebuild
+from .builder import Avoid, Limits, rebuild
 from .case import Case
 from .operators import OPERATORS
 from .parts import ALL_PROFILES, DTYPES, FORMS, INVALID, MODES, PROFILES, SYMBOLS, Leaf, Move, Recipe, Step
@@ -16,11 +16,11 @@ __all__ = [
     "OPERATORS",
     "PROFILES",
     "SYMBOLS",
-    "Admits",
     "Aim",
     "Avoid",
     "Case",
     "Leaf",
+    "Limits",
     "Move",
     "Recipe",
     "Space",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import torch
 
@@ -22,8 +23,16 @@ from .values import Value
 
 # Given the facts about a step as keywords, says whether to leave it out.
 Avoid = Callable[..., bool]
-# Given the recipe whose last move is new, says whether the target can take that move.
-Admits = Callable[[Recipe], bool]
+
+
+class Limits(Protocol):
+    """What the target can take."""
+
+    def admits_step(self, recipe: Recipe, /) -> bool:
+        """Is about the recipe's last move."""
+
+    def admits_model(self, case: Case, /) -> bool:
+        """Steps that fit alone may not fit together, as when one value is returned twice."""
 
 
 class NotAdmitted(Unfit):
@@ -35,9 +44,9 @@ def takes(operator: Operator, dtype: str, kind: str) -> bool:
 
 
 class Builder:
-    def __init__(self, recipe: Recipe, avoid: Avoid | None = None, admits: Admits | None = None) -> None:
+    def __init__(self, recipe: Recipe, avoid: Avoid | None = None, limits: Limits | None = None) -> None:
         self.recipe = dataclasses.replace(recipe, moves=())
-        self.avoid, self.admits = avoid, admits
+        self.avoid, self.limits = avoid, limits
         self.pool: list[Value] = []
         self.moves: list[Move] = []
         self.leaves: list[Leaf] = []
@@ -106,7 +115,9 @@ class Builder:
         if followers and not any(self.fits(follower, results[0]) for follower in followers):
             raise Unfit("the next operator cannot take the result")
         move = dataclasses.replace(move, choices=tuple(draft.record))
-        if self.admits and not self.admits(dataclasses.replace(self.recipe, moves=(*self.moves, move))):
+        if self.limits and not self.limits.admits_step(
+            dataclasses.replace(self.recipe, moves=(*self.moves, move))
+        ):
             raise NotAdmitted
         self.moves.append(move)
         self.leaves += leaves

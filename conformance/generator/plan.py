@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from exporter.errors import UsageError
 
-from .builder import Admits, Avoid, Builder, NotAdmitted, takes
+from .builder import Avoid, Builder, Limits, NotAdmitted, takes
 from .case import Case
 from .choices import Below, Chooser
 from .declare import Operator
@@ -117,7 +117,7 @@ class Plan:
         below: Below,
         space: Space,
         avoid: Avoid | None = None,
-        admits: Admits | None = None,
+        limits: Limits | None = None,
         aim: Aim = Aim(),
     ) -> None:
         draw = Chooser(below)
@@ -144,7 +144,7 @@ class Plan:
             training,
             aim.form if profile == "plain" else "exact",
         )
-        self.builder = Builder(recipe, avoid, admits)
+        self.builder = Builder(recipe, avoid, limits)
         floats = [dtype for dtype in space.dtypes if kind_of(dtype) == "f"]
         self.main_dtype = draw.pick(*_weighted(floats or space.dtypes))
         if aim.form != "exact" and "float32" in floats and not draw.one_in(8):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from exporter.errors import UsageError
 
 from . import engine
-from .builder import Admits, Avoid
+from .builder import Avoid, Limits
 from .case import Case
 from .choices import Below
 from .guide import aim_of
@@ -22,7 +22,7 @@ from .plan import DEFAULT_MODES, Aim, Plan, Space
 
 # In a wider range Hypothesis favours small numbers and constants, which would starve most of the operators.
 _UNIFORM_BELOW = 100
-_ATTEMPTS = 50
+_ATTEMPTS, _EARLY_ATTEMPTS = 50, 3
 
 
 @functools.cache
@@ -57,10 +57,10 @@ def _cases(draw: st.DrawFn, space: Space, avoid: Avoid | None) -> Case:
 
 @st.composite
 def _aimed_cases(
-    draw: st.DrawFn, space: Space, avoid: Avoid | None, admits: Admits | None, aim: Aim
+    draw: st.DrawFn, space: Space, avoid: Avoid | None, limits: Limits | None, aim: Aim
 ) -> Case | None:
     below = _below(draw)
-    plan = Plan(below, space, avoid, admits, aim)
+    plan = Plan(below, space, avoid, limits, aim)
     for stages in aim.chains:
         plan.chain(below, stages)
     shortest = (space.max_operators + 3) // 4
@@ -75,12 +75,14 @@ def _aimed_cases(
 
 
 def aimed_case(
-    seed: str, space: Space, aim: Aim, avoid: Avoid | None = None, admits: Admits | None = None
+    seed: str, space: Space, aim: Aim, avoid: Avoid | None = None, limits: Limits | None = None
 ) -> Case:
-    """An aim that gives no model is dropped."""
+    """After a few attempts the aim is dropped, and it is enough that each step fits the limits."""
     source = random.Random(seed)
     for attempt in range(_ATTEMPTS):
-        if case := engine.generate(_aimed_cases(space, avoid, admits, aim if attempt < 3 else Aim()), source):
+        is_early = attempt < _EARLY_ATTEMPTS
+        case = engine.generate(_aimed_cases(space, avoid, limits, aim if is_early else Aim()), source)
+        if case and not (limits and is_early and not limits.admits_model(case)):
             return case
     raise UsageError(
         "every model of the chosen operators, dtypes and modes is invalid, is outside the target's profile "
@@ -93,12 +95,12 @@ def numbered_case(
     number: int,
     space: Space | None = None,
     avoid: Avoid | None = None,
-    admits: Admits | None = None,
+    limits: Limits | None = None,
 ) -> Case:
     """Case `number` of a run. It depends on the arguments alone, so a run can be split in any way."""
     space = space or Space()
     aim = Aim() if space.profiles == (INVALID,) else aim_of(seed, number, space)
-    return aimed_case(f"{seed}/{number}", space, aim, avoid, admits)
+    return aimed_case(f"{seed}/{number}", space, aim, avoid, limits)
 
 
 def cases(

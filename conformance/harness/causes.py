@@ -53,9 +53,12 @@ class Cause:
         reproducer = dataclasses.replace(reproducer, files={**reproducer.files, **files})
         if not trial.nodes:
             return dataclasses.replace(result, reproducer=reproducer)
+        verdict = Verdict.of_error(trial.error) if trial.error else Verdict.WRONG
+        whole = f"{trial.detail}\nthe whole module gives {result.verdict}: " * (verdict is not result.verdict)
         return dataclasses.replace(
             result,
-            verdict=Verdict.of_error(trial.error) if trial.error else Verdict.WRONG,
+            verdict=verdict,
+            detail=whole + result.detail,
             blame="runtime",
             group=self.group,
             target_operators=trial.operators,

@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 import warnings
 
-from conformance.generator import Admits, Recipe, rebuild
+from conformance.generator import Case, Recipe, rebuild
 from conformance.harness.work import Context
+from exporter.artifact.contents import Artifact
 from exporter.errors import UnsupportedError
 from exporter.modules import can_cut, operations
 from exporter.targets import get_target
@@ -15,33 +16,50 @@ from exporter.targets.profiles.restricted import Restricted
 from .judging import prepare
 
 
-def admits_of(context: Context) -> Admits | None:
-    """None if there is neither a profile nor an expectation that names the target's operators."""
-    job = context.job
-    scope = {"suite": job.suite, "target": job.format, "runtime": context.runtime_name}
-    entries = [entry for entry in job.expectations.about_target_operators if entry.is_about(scope)]
-    has_profile = isinstance(get_target(job.target), Restricted)
-    if not entries and not has_profile:
-        return None
-    needs_maker = any("after" in entry.when for entry in entries)
+class TargetLimits:
+    """A profile, and the expectations that name the target's operators. Without either, all is admitted."""
 
-    def admits(recipe: Recipe) -> bool:
+    def __init__(self, context: Context) -> None:
+        self._job = job = context.job
+        self._scope = {"suite": job.suite, "target": job.format, "runtime": context.runtime_name}
+        listed = job.expectations.about_target_operators if can_cut(job.format) else []
+        self._entries = [entry for entry in listed if entry.is_about(self._scope)]
+        self._has_profile = isinstance(get_target(job.target), Restricted)
+
+    def admits_step(self, recipe: Recipe) -> bool:
+        if not self._entries and not self._has_profile:
+            return True
         *earlier, move = recipe.moves
+        needs_maker = any("after" in entry.when for entry in self._entries)
         moves = (*(each for each in earlier if needs_maker and each.label == move.maker), move)
         # The optimizer's operators are the same whichever steps the model has.
         mode = "gradients" if recipe.mode == "train" else recipe.mode
-        if (case := rebuild(dataclasses.replace(recipe, moves=moves, mode=mode))) is None:
-            return True
+        case = rebuild(dataclasses.replace(recipe, moves=moves, mode=mode))
+        try:
+            artifact = case and self._export(case)
+        except UnsupportedError:
+            return not self._has_profile
+        return not (case and artifact and self._has_known_fault(case, artifact))
+
+    def admits_model(self, case: Case) -> bool:
+        try:
+            if self._has_profile:
+                self._export(case)
+        except UnsupportedError:
+            return False
+        return True
+
+    def _export(self, case: Case) -> Artifact | None:
         try:
             with warnings.catch_warnings(action="ignore"):
-                artifact = prepare(case).program_for(job.export_options).artifact
+                return prepare(case).program_for(self._job.export_options).artifact
         except UnsupportedError:
-            return not has_profile
-        except Exception:  # A fault of the exporter must show in the run.
-            return True
-        module, facts = artifact.manifest.module, {**scope, **recipe.facts}
-        listed = operations(module, artifact.read(module)) if entries and can_cut(job.format) else []
-        relevant = [entry for entry in entries if entry.names_any(case.operators)]
-        return not any(entry.covers(facts | each.facts) for entry in relevant for each in listed)
+            raise
+        except Exception:  # A fault of the exporter must show in the run, so the step stays.
+            return None
 
-    return admits
+    def _has_known_fault(self, case: Case, artifact: Artifact) -> bool:
+        module, facts = artifact.manifest.module, {**self._scope, **case.recipe.facts}
+        entries = [entry for entry in self._entries if entry.names_any(case.operators)]
+        listed = operations(module, artifact.read(module)) if entries else []
+        return any(entry.covers(facts | each.facts) for entry in entries for each in listed)

@@ -24,7 +24,7 @@ from . import DEFAULT_EXAMPLES
 from .examination import Examination
 from .judging import prepare
 from .replay import parse_recipe
-from .steering import admits_of
+from .steering import TargetLimits
 
 
 def space_of(job: Job) -> Space:
@@ -73,7 +73,7 @@ def run(item: Item, context: Context) -> Iterator[Result]:
         else:
             avoid = each.avoids
             case = numbered_case(
-                each.job.seed, item.data["number"], space_of(each.job), avoid, admits_of(each)
+                each.job.seed, item.data["number"], space_of(each.job), avoid, TargetLimits(each)
             )
         if case is None:
             yield each.result(item.name, Verdict.SKIPPED, detail="this release cannot build the stored model")

@@ -34,7 +34,8 @@ def find_reference(
     format: str, tested: str, passes_on: Callable[[Runtime], bool], named: Callable[[str], Runtime]
 ) -> tuple[Runtime, list[list[np.ndarray]]] | None:
     """Another built-in runtime on which a check passes, and the entry's arguments in each of its calls."""
-    for name in runtimes_for(format):
+    # XLA would compile a kernel for each intermediate value. The interpreter refuses a large module at once.
+    for name in sorted(runtimes_for(format), key=lambda name: name != "interpreter"):
         with contextlib.suppress(RuntimeUnavailable):
             if name != tested and passes_on(recorder := Recorder(reference := named(name))):
                 return reference, [arguments for arguments, _ in recorder.calls]
@@ -76,6 +77,7 @@ class _Search:
         self._bench, self._trials_left = bench, most_trials
         self._best = self._whole = whole
         self._least_error = min((whole.severity or math.inf) * _SHARE_OF_ERROR, _CLEAR_ERROR)
+        self._needed: Node | None = None  # Without it, the rest of the module passes.
         self._tried: set[tuple[Node, ...]] = set()
 
     @property
@@ -88,6 +90,7 @@ class _Search:
             worst = max(wrong, key=wrong.__getitem__)
             self._keep(module.ancestors([node for node in self._nodes if worst in node.makes]))
         self._bisect(lambda nodes, count: nodes[-count:])
+        self._needed = self._nodes[0]
         if not self._keep(self._nodes[:1]):
             self._keep(_fed_by_first(module, self._nodes))
             self._bisect(lambda nodes, count: nodes[:count])
@@ -121,10 +124,10 @@ class _Search:
         return fails
 
     def _fails(self, trial: Trial) -> bool:
-        """A wrong size or index can make a later operator raise, so a wrong value may stand in for an error.
-
-        Another error may not: an engine may lack what only a cut has, such as a shape that is an argument.
-        """
+        """Another error does not count: an engine may lack what only a cut has, such as a computed shape."""
+        if not trial.raised and self._whole.raised:
+            # A wrong size or index can make a later operator raise, and is then the fault.
+            return self._needed in trial.nodes and trial.severity == math.inf
         if not trial.raised:
             return bool(trial.wrong) and trial.severity >= self._least_error
         ours, first = trial.error, self._whole.error

@@ -50,6 +50,8 @@ def upstream_files(trial: Trial, launch: Launch) -> dict[str, bytes]:
         note = f"The module and its data take {size >> 20} MB, and the limit here is {MOST_BYTES >> 20} MB.\n"
         return {_TOO_LARGE_FILE: note.encode()}
     files = {path.name: path.read_bytes() for path in paths}
+    if len(trial.arguments) != len(manifest.inputs):  # No valid call is known.
+        return files
     is_onnx = manifest.module.endswith(".onnx")
     if is_onnx:
         files |= _test_data("input", manifest.inputs, trial.arguments)

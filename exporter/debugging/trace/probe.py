@@ -92,9 +92,9 @@ class Probe:
     def on_runtime(self, nodes: Sequence[fx.Node]) -> Iterator[tuple[fx.Node, Tensor]]:
         """Exports the graph with just these nodes as its results, and runs that."""
         outputs = [Slot(f"node/{node.name}", Role.OUTPUT, node) for node in nodes]
-        results: Tree = {"kind": "dict", "items": [(slot.name, {"tensor": slot.name}) for slot in outputs]}
+        tree: Tree = {"kind": "dict", "items": [(slot.name, {"tensor": slot.name}) for slot in outputs]}
         stages = Stages(
-            dataclasses.replace(self.captured, outputs=outputs, results=results), self.stages.options
+            dataclasses.replace(self.captured, outputs=outputs, results=tree), self.stages.options
         )
         stages.weights, stages.size_ranges = self.stages.weights, self.stages.size_ranges
         stages.embedded = self.stages.embedded

@@ -27,7 +27,7 @@ from exporter.errors import RuntimeCrash, RuntimeFailure, UsageError
 from exporter.modules import read_module
 from exporter.runtimes import get_runtime
 from exporter.runtimes.recording import Recorder
-from tools.vendors import Edited, faulty, on_nodes
+from tools.vendors import Edited, faulty, on_nodes, through_protocol
 
 
 class Net(nn.Module):
@@ -101,6 +101,20 @@ def test_an_operator_whose_error_does_not_reach_the_result_is_not_blamed():
 
     runtime = Edited("two faults", "onnx", (), on_nodes(edit))
     assert reduced(runtime, model=lambda x: (x.cos() > 0) * x.sin()).operators == ("Sin",)
+
+
+def test_a_wrong_value_stands_in_for_an_error_only_if_it_causes_it():
+    def edit(g, node):
+        if node.op_type == "Sub":
+            node.op_type = "Add"
+        if node.op_type == "Sin":
+            raise ValueError("no Sin")
+        g.keep(node)
+
+    runtime = through_protocol(Edited("two faults", "onnx", (), on_nodes(edit)))
+    assert reduced(runtime, model=lambda x: (x.sin() - x).exp()).operators == ("Sin",)
+    trial = reduced(runtime, model=lambda x: x[(x.flatten()[:2] * 0 + 5).long() - 5].exp(), plain=True)
+    assert trial.operators == ("Sub",) and not trial.raised
 
 
 def test_terms_that_cancel_are_no_fault_in_a_part():
