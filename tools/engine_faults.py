@@ -45,7 +45,7 @@ runtime that is named gets it right. Only wrong results and crashes are listed, 
 engine's error message is a refusal. The causes are read from the results, and not from the engines' source.
 None has been reported to its engine's makers.
 
-The engines ran on an x86-64 processor with AVX-512, with their default optimisations. OpenVINO was told to
+The engines ran on an x86-64 processor with AVX2, with their default optimisations. OpenVINO was told to
 compute in float32. XLA and IREE had the flags of [their runtimes](targets.md). TVM, tract and OpenCV ran
 through [these adapters](../how-to/backend.md#other-engines). A default export avoids some of these faults, by
 a [work-around](workarounds.md); `--plain` shows them.

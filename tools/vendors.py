@@ -205,7 +205,7 @@ def _rounding(name: str, bits: int, everywhere: bool, wrong: str = "") -> Edited
         def rounded(x: str) -> str:
             spread = g.Mul(x, 2.0 ** (24 - bits) + 1)  # Veltkamp's splitting keeps the leading bits.
             is_ordinary = g.And(g.Less(g.Abs(x), 1e30), g.Greater(g.Abs(x), 0.0))
-            return g.Where(g.Not(is_ordinary), x, g.Sub(spread, g.Sub(spread, x)))
+            return g.Where(is_ordinary, g.Sub(spread, g.Sub(spread, x)), x)
 
         if node.op_type in _PRODUCTS or (everywhere and node.op_type not in _SIZED_BY_FLOATS):
             node.input[:] = [rounded(each) if g.is_float32(each) else each for each in node.input]

@@ -21,7 +21,7 @@ from exporter.frontend.torch_private import (
     with_real_zeros,
 )
 
-from .tolerance import NARROWED, PRECISIONS, typical_and_scale
+from .tolerance import COMPUTED_IN_FLOAT32, NARROWED, PRECISIONS, coarser, typical_and_scale
 
 
 def _names(text: str) -> frozenset[str]:
@@ -48,6 +48,8 @@ _EXACT = _names(
     zeros zeros_like bernoulli normal rand rand_like randn randn_like uniform
     """
 )
+# Operators that may order equal values in any way. A narrow type makes close values equal.
+_UNTIED = _names("kthvalue median nanmedian topk")
 # Operators that round once, correctly, on every machine.
 _BASIC = _names("add sub rsub mul div reciprocal sqrt leaky_relu multilabel_margin_loss_forward")
 # Operators whose error in an element follows that element's own terms, and not the rest of the tensor.
@@ -225,6 +227,8 @@ class Perturbed(EagerMode):
 
     def run(self, op: Any, args: Any, kwargs: Any) -> Any:
         name = _name_of(op)
+        if name in _UNTIED and self._float32_as and _is_float(args[0]) and not schema_of(op).is_mutable:
+            return op(self._moved(args[0], 1), *args[1:], **kwargs)
         if _is_exact(op, args, kwargs):
             return op(*args, **kwargs)
         if name in _FUSED and not schema_of(op).is_mutable and (parts := library_decomposition(op)):
@@ -300,7 +304,7 @@ class Perturbed(EagerMode):
     def _move(self, tensor: torch.Tensor, steps: float, everywhere: bool) -> torch.Tensor:
         narrowed = self._is_narrowed(tensor)
         name = "float32" if narrowed else dtype_name(tensor.dtype)
-        if name == "float32" and self._float32_as not in (None, name):
+        if self._float32_as and name in COMPUTED_IN_FLOAT32 and coarser(name, self._float32_as) != name:
             name, steps = str(self._float32_as), 1  # Sums are still accumulated in float32.
         size = self._sign * steps * PRECISIONS[name].step
         if tensor.is_conj() or tensor.is_neg():

@@ -41,6 +41,8 @@ PRECISIONS = {
 PRECISIONS |= {f"complex{2 * bits}": PRECISIONS[f"float{bits}"] for bits in (16, 32, 64)}
 # No tensor has this type. It has float16's digits and float32's range.
 PRECISIONS["tf32"] = replace(PRECISIONS["float16"], tiny=PRECISIONS["float32"].tiny)
+# A runtime that computes float32 in a narrower type rounds these that coarsely too.
+COMPUTED_IN_FLOAT32 = ("float32", "complex64", "float16")
 # What these are judged as, where the target computes them in float32.
 NARROWED = {"float64": "float32", "complex128": "complex64"}
 
@@ -88,7 +90,7 @@ class Evidence:
         """A float32 tensor that is `computed_in` a half type may round like one, but not flush to zero."""
         self.eager = eager
         self.precision = PRECISIONS.get(dtype)
-        if computed_in and dtype == "float32":
+        if computed_in and dtype in COMPUTED_IN_FLOAT32 and coarser(dtype, computed_in) != dtype:
             self.precision = replace(
                 PRECISIONS[computed_in], tiny=PRECISIONS[dtype].tiny, negligible=PRECISIONS[dtype].negligible
             )
