@@ -7,6 +7,7 @@ from conformance.harness.work import Context
 from conformance.results import Verdict
 from exporter.compiler.stages import Stages
 from exporter.debugging.stage_runtimes import stage_runtime
+from exporter.errors import InvalidValue
 from exporter.runtimes import runtimes_for
 
 # What is at fault if this form of the graph is the first to be wrong.
@@ -19,7 +20,8 @@ def blame(case: oracle.Case, outcome: oracle.Outcome, context: Context) -> str:
         return "capture"
     if outcome.program is None:
         return _stage_that_raises(stages)
-    if outcome.verdict is Verdict.INTERNAL_ERROR:
+    # A valid call that fails a run-time check has a wrong value somewhere, like any wrong result.
+    if outcome.verdict is Verdict.INTERNAL_ERROR and not isinstance(outcome.error, InvalidValue):
         return "check"
     for stage, culprit in _CULPRITS.items():
         # The aten graph runs on eager's kernels, which raise their own errors for an invalid call.
