@@ -18,6 +18,7 @@ from hypothesis.errors import StopTest
 from hypothesis.internal.conjecture.data import ConjectureData
 from hypothesis.internal.conjecture.engine import ConjectureRunner, RunIsComplete
 from hypothesis.internal.conjecture.providers import HypothesisProvider
+from hypothesis.internal.conjecture.shrinker import sort_key
 from hypothesis.internal.escalation import InterestingOrigin
 
 Example = TypeVar("Example")
@@ -63,7 +64,9 @@ def shrink(
     """Tries ever smaller examples, starting from these choices. `fails` must keep the best one."""
 
     def test(data: ConjectureData) -> None:
-        if fails(_draw(data, strategy)):
+        example, best = _draw(data, strategy), runner.interesting_test_cases.get(_FAILURE)
+        # Some passes try a larger example on the way, which is not worth a compilation.
+        if (best is None or sort_key(data.nodes) < sort_key(best.nodes)) and fails(example):
             data.mark_interesting(_FAILURE)
 
     runner = ConjectureRunner(test, settings=_SETTINGS, random=random.Random(0), ignore_limits=True)
