@@ -30,6 +30,8 @@ class SliceCheck:
     ) -> None:
         self._calls, self._evidence, self._add_reference = calls, evidence, add_reference
         self._share = max(_LEAST_SHARE, _ROUNDINGS * calls.coarsest_step)
+        # Sixteen roundings of bfloat16 would hide a runtime that scales a result by a tenth.
+        self._whole_gain = _LEAST_SHARE if calls.computed_in != calls.manifest.precision else None
 
     def doubts(self, key: Key, actual: np.ndarray) -> bool:
         return self._in_doubt(key, actual) is not None
@@ -65,7 +67,10 @@ class SliceCheck:
         evidence = self._evidence[key]
         if not evidence.precision or not actual.size or actual.shape != evidence.eager.shape:
             return None
-        slices = Slices(actual, evidence, self._before(key, actual), self._share)
+        before = self._before(key, actual)
+        slices = Slices(
+            actual, evidence, before, self._share, None if before is not None else self._whole_gain
+        )
         return None if slices.judge().verdict == PASS else slices
 
     def _before(self, key: Key, actual: np.ndarray) -> np.ndarray | None:

@@ -23,6 +23,8 @@ _FEWEST_DUE, _FEWEST_CONFIRMED = 16, 4
 _STILL = 1 / 64
 # The weight of the distance between eager and its float64 run, as a sample of the noise.
 _REFERENCE_WEIGHT = 2
+# Drawn roundings are over twice as large as real ones, so half of their gain is still a wide margin.
+_WHOLE_NOISE = 0.5
 _BLOCK = 1 << 16
 _HUGE = 1e150  # Stands for a NaN or an infinity in a noisy run. Its square is finite.
 
@@ -54,9 +56,18 @@ class Slices:
     """
 
     def __init__(
-        self, actual: np.ndarray, evidence: Evidence, before: np.ndarray | None, share: float
+        self,
+        actual: np.ndarray,
+        evidence: Evidence,
+        before: np.ndarray | None,
+        share: float,
+        whole_gain: float | None = None,
     ) -> None:
-        """`before` is what an update replaces. An error under `share` of a slice needs no explanation."""
+        """`before` is what an update replaces. An error under `share` of a slice needs no explanation.
+
+        `whole_gain` is a smaller share for the gain of the whole tensor, in which noise averages out best.
+        """
+        self._whole_gain = whole_gain
         assert evidence.precision
         self._actual, self._evidence, self._before, self._share = actual, evidence, before, share
         self._precision: Precision = evidence.precision
@@ -101,6 +112,9 @@ class Slices:
         with np.errstate(all="ignore"):
             norm_limit = self._share * self._size + self._norm_slack + self._norm_noise
             gain_limit = self._share * self._confirmed + self._gain_slack + self._gain_noise
+            if self._whole_gain is not None:
+                noise = self._gain_noise[0] * _WHOLE_NOISE
+                gain_limit[0] = self._whole_gain * self._confirmed[0] + self._gain_slack[0] + noise
             by_norm = (self._error > norm_limit) & ~self._is_noise
             by_gain = (np.abs(self._gain) > gain_limit) & ~self._is_noise
         if (missed := by_norm | by_gain | (self._stalled & ~self._noise_stalls)).any():

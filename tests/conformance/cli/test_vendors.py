@@ -198,6 +198,9 @@ def test_a_narrow_runtime_is_judged_at_its_precision(harness, precision):
     assert verdict(precision) == "wrong"
     assert verdict(precision, runtime_precision=precision) == "pass"
     assert verdict(f"{precision}_wrong", runtime_precision=precision) == "wrong"
+    scaled = exporter.export(lambda x: names["model"](x) * 1.05, names["example_inputs"], target="onnx")
+    given = {"runtime": getattr(vendors, precision), "runtime_precision": precision}
+    assert exporter.check(scaled, names["model"], names["example_inputs"], **given).verdict == "wrong"
     with pytest.raises(UsageError, match="unknown runtime precision 'fp4'"):
         verdict(precision, runtime_precision="fp4")
 
