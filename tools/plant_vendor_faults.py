@@ -26,10 +26,12 @@ from conformance.suites.fuzz.judging import judge, prepare
 from conformance.suites.fuzz.suite import space_of
 from exporter.errors import ExportError
 from exporter.runtimes import get_runtime
+from exporter.runtimes.isolated import IsolatedRuntime
 
 from .vendors import PAIR_FAULTS, QUICKEST, SINGLE_FAULTS, Edited, faulty
 
 MOST_OPERATORS = 3
+TIMEOUT = 5.0  # A fault can make a loop endless.
 
 
 def _changes(fault: Edited, module: bytes) -> bool:
@@ -42,7 +44,9 @@ def _changes(fault: Edited, module: bytes) -> bool:
 def search(faults: Sequence[Edited], job: Job, examples: int, stop_at_first: bool) -> dict[str, list[Result]]:
     found: dict[str, list[Result]] = {fault.name: [] for fault in faults}
     with contextlib.closing(Context(job, get_runtime(QUICKEST[job.target], job.target))) as sound:
-        contexts = {fault.name: Context(job, faulty(fault.name)) for fault in faults}
+        contexts = {
+            fault.name: Context(job, IsolatedRuntime(faulty(fault.name), TIMEOUT)) for fault in faults
+        }
         for context in contexts.values():
             context.other_runtime = sound.other_runtime  # type: ignore[method-assign]
         for number in range(examples):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import io
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -128,6 +128,8 @@ class MlirModule(Module):
             if each != main
         }
         self._texts: dict[Node, str] = {}
+        self._operations: dict[Node, ir.Operation] = {}
+        self._parsed, self._state = module, state  # The operations live only as long as their module.
         constants: set[str] = set()
         for operation in body:
             walked = _walk(operation)
@@ -140,10 +142,24 @@ class MlirModule(Module):
                 constants.update(makes)
             is_support = not all(name in self.types and name not in constants for name in makes)
             inner = tuple(each for each in map(_describe, walked[1:]) if not each.is_structure)
-            printed = io.StringIO()
-            operation.print(state, printed)
-            self._texts[Node(_describe(operation), inner, reads, makes, is_support)] = printed.getvalue()
+            node = Node(_describe(operation), inner, reads, makes, is_support)
+            self._texts[node], self._operations[node] = self._text_of(operation), operation
         self.nodes = list(self._texts)
+
+    def _text_of(self, operation: ir.Operation) -> str:
+        printed = io.StringIO()
+        operation.print(self._state, printed)
+        return printed.getvalue()
+
+    def _write_bodies(self, node: Node, support: Sequence[Node]) -> Iterator[bytes]:
+        for block in (block for region in self._operations[node].regions for block in region):
+            *body, end = (each.operation for each in block)
+            if all(map(_tensor_type, (*block.arguments, *end.operands))):
+                own = {name: self._written_types[name] for name in self.inputs}
+                arguments = own | {each.get_name(self._state): str(each.type) for each in block.arguments}
+                lines = [*(self._texts[each] for each in support), *map(self._text_of, body)]
+                results = [(each.get_name(self._state), str(each.type)) for each in end.operands]
+                yield self._module_text(arguments, "\n".join(lines), results)
 
     def _write(
         self,
@@ -156,12 +172,23 @@ class MlirModule(Module):
         renamed, types = {name: f"%{names[name]}" for name in arguments}, self._written_types
         body = "\n".join(self._texts[node] for node in nodes)
         body = _VALUE.sub(lambda match: renamed.get(match[0], match[0]), body)
-        parameters = ", ".join(f"{renamed[name]}: {types[name]}" for name in arguments)
-        returned = ", ".join(types[name] for name in results)
-        end = f"return {', '.join(results)} : {returned}" if results else "return"
+        parameters = {renamed[name]: types[name] for name in arguments}
+        return {
+            self._manifest.module: self._module_text(
+                parameters, body, [(name, types[name]) for name in results]
+            )
+        }
+
+    def _module_text(
+        self, arguments: Mapping[str, str], body: str, results: Sequence[tuple[str, str]]
+    ) -> bytes:
+        """The arguments and results are names with their types."""
+        parameters = ", ".join(f"{name}: {type}" for name, type in arguments.items())
+        returned = ", ".join(type for _, type in results)
+        end = f"return {', '.join(name for name, _ in results)} : {returned}" if results else "return"
         text = f"func.func @main({parameters}) -> ({returned}) {{\n{body}\n{end}\n}}"
         unused = dict(self._functions)
         while called := [name for name in unused if re.search(rf"{re.escape(name)}(?![\w.$-])", text)]:
             text = "\n".join([text, *map(unused.pop, called)])
         # Printing it again numbers the values from zero.
-        return {self._manifest.module: str(ir.Module.parse(text, context())).encode()}
+        return str(ir.Module.parse(text, context())).encode()

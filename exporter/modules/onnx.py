@@ -129,14 +129,25 @@ class OnnxModule(Module):
             [tensor for tensor in self._model.graph.initializer if tensor.name in read],
         )
         _rename(graph, renamed, itertools.count())
-        model = helper.make_model(
-            graph, opset_imports=self._model.opset_import, ir_version=self._model.ir_version
-        )
+        model = self._model_of(graph)
         for tensor in model.graph.initializer:
             if onnx.external_data_helper.uses_external_data(tensor):
                 onnx.load_external_data_for_model(model, str(as_folder(self._artifact)))
         binary = model.SerializeToString()
         return {self._manifest.module: binary, self._manifest.text_file or "model.onnxtxt": _printer(binary)}
+
+    def _write_bodies(self, node: Node, support: Sequence[Node]) -> Iterator[bytes]:
+        outer = self._model.graph
+        for body in _subgraphs(self._protos[node]):
+            nodes = [*(self._protos[each] for each in support), *body.node]
+            stored = [*outer.initializer, *body.initializer]
+            graph = helper.make_graph(nodes, "main", [*outer.input, *body.input], body.output, stored)
+            yield self._model_of(graph).SerializeToString()
+
+    def _model_of(self, graph: onnx.GraphProto) -> onnx.ModelProto:
+        return helper.make_model(
+            graph, opset_imports=self._model.opset_import, ir_version=self._model.ir_version
+        )
 
     def _declared(self, name: str, values: Mapping[str, np.ndarray]) -> onnx.ValueInfoProto:
         dtype, shape = self.types[name]

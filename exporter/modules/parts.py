@@ -6,7 +6,7 @@ import abc
 import dataclasses
 import functools
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -148,6 +148,20 @@ class Module(abc.ABC):
         dtype, known = self.types[name]
         shape: tuple[Size, ...] = tuple("unknown" if size is None else size for size in known or ())
         return TensorSpec(label, role, dtype, shape)
+
+    def bodies(self) -> Iterator[Artifact]:
+        """Each region of each operator, as an entry function that takes the region's arguments after its own.
+
+        Only `read_module` can use such an artifact, since its manifest describes no arguments.
+        """
+        manifest = dataclasses.replace(self._manifest, inputs=(), outputs=())
+        for node in self.operators:
+            for content in self._write_bodies(node, self.with_support([node])[:-1]):
+                yield Artifact(manifest, {manifest.module: content}, {})
+
+    @abc.abstractmethod
+    def _write_bodies(self, node: Node, support: Sequence[Node]) -> Iterator[bytes]:
+        """For a module whose other operators the node does not depend on."""
 
     @abc.abstractmethod
     def _write(

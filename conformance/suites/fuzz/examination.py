@@ -89,7 +89,8 @@ class Examination:
         """The kind comes from the model as it was generated, so it never depends on what is known."""
         assert cause.trial
         operations = [node.operation for node in cause.trial.nodes]
-        suspects = self.case.labels_at((each.place, each.layer) for each in operations)
+        placed = [node.operation for node in cause.trial.holders] or operations
+        suspects = self.case.labels_at((each.place, each.layer) for each in placed)
         result = _narrowed(self._failure(cause), self.case, suspects)
         is_known = result.kind in self.context.known_kinds or self.context.job.expectations.explaining(result)
         if not shrink or is_known:

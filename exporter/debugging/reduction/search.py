@@ -9,7 +9,8 @@ from __future__ import annotations
 import contextlib
 import difflib
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -61,8 +62,40 @@ def reduce_failure(
             return None
         whole = bench.run(module.operators)
         if whole.error or whole.wrong:
-            return _Search(bench, whole, most_trials).run()
+            found = _Search(bench, whole, most_trials).run()
+            return _within(found, engines, most_trials) or found
     return None
+
+
+def _within(outer: Trial, engines: Engines, most_trials: int) -> Trial | None:
+    """An operator in the body of a failing loop, branch or reduction that clearly fails by itself too."""
+    if len(outer.nodes) != 1 or not outer.nodes[0].inner:
+        return None
+    for body in read_module(outer.artifact, outer.arguments).bodies():
+        module = read_module(body, [])
+        types = [module.types.get(name) for name in module.inputs[len(outer.arguments) :]]
+        if all(each and each.shape is not None and None not in each.shape for each in types):
+            arguments = [*outer.arguments, *_stand_ins(types, outer.arguments)]
+            inner = reduce_failure(body, [arguments], engines, most_trials)
+            if inner and (inner.severity >= _CLEAR_ERROR or _is_same_error(inner, outer)):
+                inner.holders = (*outer.nodes, *inner.holders)
+                return inner
+    return None
+
+
+def _stand_ins(types: Sequence[Any], operands: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
+    """Values for a body's arguments: elements of the operands, other ones for each, or else ones."""
+    for position, (dtype, shape) in enumerate(types):
+        alike = [each for each in operands if each.dtype.name == dtype and each.size]
+        alike = [each for each in alike if each.shape == shape] or [np.roll(each, position) for each in alike]
+        yield np.resize(alike[position % len(alike)], shape) if alike else np.ones(shape, dtype)
+
+
+def _is_same_error(one: Trial, other: Trial) -> bool:
+    if one.error is None or other.error is None or type(one.error) is not type(other.error):
+        return False
+    texts = error_text(one.error), error_text(other.error)
+    return difflib.SequenceMatcher(None, *texts, autojunk=False).ratio() >= _LEAST_LIKENESS
 
 
 def _bytes_of(module: Module) -> int:
@@ -130,13 +163,7 @@ class _Search:
             return self._needed in trial.nodes and trial.severity == math.inf
         if not trial.raised:
             return bool(trial.wrong) and trial.severity >= self._least_error
-        ours, first = trial.error, self._whole.error
-        if ours is None or first is None or type(ours) is not type(first):
-            return False
-        return (
-            difflib.SequenceMatcher(None, error_text(ours), error_text(first), False).ratio()
-            >= _LEAST_LIKENESS
-        )
+        return _is_same_error(trial, self._whole)
 
 
 def _fed_by_first(module: Module, nodes: list[Node]) -> list[Node]:

@@ -65,6 +65,7 @@ class Trial:
     arguments: Sequence[np.ndarray]
     expected: Sequence[Expectation]
     nodes: Sequence[Node] = ()  # Empty for a module that was not cut.
+    holders: Sequence[Node] = ()  # The loops and branches that the nodes were taken out of.
     error: RuntimeFailure | None = None
     refusal: RuntimeUnavailable | None = None
     actual: Sequence[np.ndarray] = ()

@@ -130,6 +130,29 @@ def test_terms_that_cancel_are_no_fault_in_a_part():
     assert sums and not any(bench.run([node]).wrong for node in sums)
 
 
+@pytest.mark.parametrize("target", ["onnx", "stablehlo"])
+def test_an_operator_in_a_loop_or_a_branch_is_taken_out_of_it(target):
+    def edit(binary):
+        model = onnx.load_from_string(binary)
+        inner = [node for outer in model.graph.node for each in outer.attribute for node in each.g.node]
+        for node in [*model.graph.node, *inner]:
+            node.op_type = "Ceil" if node.op_type == "Floor" else node.op_type
+        return model.SerializeToString()
+
+    def branch(x):
+        return (x * 3).floor().sin() if x.sum() < 100 else x
+
+    def loop(x):
+        start = (torch.tensor(0), x)
+        return torch.while_loop(lambda i, _: i < 3, lambda i, y: (i + 1, (y * 3).floor().sin()), start)[1]
+
+    runtime = Edited("inner", "onnx", (), edit) if target == "onnx" else faulty("floor")
+    for model in (branch, loop):
+        trial = reduced(runtime, target, model)
+        assert [name.lower().rpartition(".")[2] for name in trial.operators] == ["floor"]
+        assert len(trial.holders) == 1
+
+
 def test_a_right_runtime_leaves_nothing_to_reduce():
     assert reduced(get_runtime("onnx-reference", "onnx")) is None
 
