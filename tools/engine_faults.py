@@ -39,11 +39,15 @@ ADAPTERS = ROOT / "docs/examples/engines"
 _HEAD = """\
 # Faults found in engines
 
-`python -m tools.engine_faults` writes this page, by running each reproducer again. The suite found the
-faults, and reduced them; most were then given smaller or plainer data. Each module is valid, and the second
-runtime that is named gets it right. Only wrong results and crashes are listed, one entry for each cause: an
-engine's error message is a refusal. The causes are read from the results, and not from the engines' source.
-None has been reported to its engine's makers.
+`python -m tools.engine_faults` writes this page, by running each reproducer again. The modules are reduced
+ones, written out again with plain names and data. Each module is valid, and the second runtime that is named
+gets it right. Only wrong results and crashes are listed, one entry for each cause: an engine's error message
+is a refusal. The causes are read from the results, and not from the engines' source. None has been reported
+to its engine's makers.
+
+The specifications set no accuracy for functions, and say little of NaN and infinities. There, wrong means far
+from the second runtime and from the mathematical result. A wrapped integer overflow is not counted, unless
+the specification asks for it.
 
 The engines ran on an x86-64 processor with AVX2, with their default optimisations. OpenVINO was told to
 compute in float32. XLA and IREE had the flags of [their runtimes](targets.md). TVM, tract and OpenCV ran
