@@ -25,7 +25,7 @@ from exporter._support.stored import convert, read_document
 
 FORMAT_VERSION = 1
 REPORT_FILE = "report.json"
-_PACKAGES = ("export-mlir", "torch", "jaxlib", "onnxruntime", "iree-base-compiler")
+_PACKAGES = ("export-mlir", "torch", "jaxlib", "onnxruntime", "iree-base-compiler", "hypothesis")
 
 
 class Ending(enum.StrEnum):
