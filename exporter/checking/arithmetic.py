@@ -48,8 +48,8 @@ _EXACT = _names(
     zeros zeros_like bernoulli normal rand rand_like randn randn_like uniform
     """
 )
-# Operators that may order equal values in any way. A narrow type makes close values equal.
-_UNTIED = _names("kthvalue median nanmedian topk")
+# Exact operators whose result jumps when a narrow type moves an operand, or makes close values equal.
+_JUMPING = _names("kthvalue median nanmedian topk round searchsorted bucketize")
 # Operators that round once, correctly, on every machine.
 _BASIC = _names("add sub rsub mul div reciprocal sqrt leaky_relu multilabel_margin_loss_forward")
 # Operators whose error in an element follows that element's own terms, and not the rest of the tensor.
@@ -227,8 +227,8 @@ class Perturbed(EagerMode):
 
     def run(self, op: Any, args: Any, kwargs: Any) -> Any:
         name = _name_of(op)
-        if name in _UNTIED and self._float32_as and _is_float(args[0]) and not schema_of(op).is_mutable:
-            return op(self._moved(args[0], 1), *args[1:], **kwargs)
+        if name in _JUMPING and self._float32_as not in (None, "float32") and not schema_of(op).is_mutable:
+            return op(*_map(lambda arg: self._moved(arg, 1) if _is_float(arg) else arg, args), **kwargs)
         if _is_exact(op, args, kwargs):
             return op(*args, **kwargs)
         if name in _FUSED and not schema_of(op).is_mutable and (parts := library_decomposition(op)):

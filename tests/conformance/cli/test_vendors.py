@@ -183,6 +183,20 @@ example_inputs = (torch.randn(2, 3, 24) / 4,)
 """
 
 
+@pytest.mark.parametrize(
+    ("model", "values"),
+    [
+        (lambda x: x.round(decimals=1), [-2.5461, 0.3]),
+        (lambda x: x.kthvalue(1).indices, [1.2345, 1.2341, 3.0]),
+    ],
+)
+def test_a_jump_within_one_narrow_rounding_is_not_wrong(model, values):
+    program = exporter.export(model, (x := torch.tensor(values),), target="onnx")
+    report = exporter.check(program, model, (x,), runtime=vendors.bf16_everywhere, runtime_precision="bf16")
+    assert report.verdict != "wrong"
+    assert exporter.check(program, model, (x,), runtime=vendors.bf16_everywhere).verdict == "wrong"
+
+
 @pytest.mark.parametrize("precision", ["tf32", "bf16"])
 def test_a_narrow_runtime_is_judged_at_its_precision(harness, precision):
     Path("model.py").write_text(MODEL)
