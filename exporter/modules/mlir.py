@@ -71,7 +71,8 @@ def _describe(operation: ir.Operation) -> Operation:
     place, layer = _PLACE.search(location), _LAYER.search(location)
     owners = (operand.owner for operand in operation.operands)
     listed = () if _CONSTANT.fullmatch(operation.name) else operation.attributes
-    attributes = {name: _plain(operation.attributes[name]) for name in listed}
+    # A name with a dot is another dialect's annotation, and no part of the operation.
+    attributes = {name: _plain(operation.attributes[name]) for name in listed if "." not in name}
     if operation.regions and not operation.name.startswith(("builtin.", "func.")):
         body = (inner.operation.name for block in operation.regions[0] for inner in block)
         attributes["body"] = list(dict.fromkeys(body))[:-1]
