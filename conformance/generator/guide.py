@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -31,6 +31,7 @@ _AIMED_STEPS, _CHAIN_LENGTH = 3, 4
 # An aim may be missed, or met with data that hides a fault, so a goal keeps this share of its worth.
 _WORTH_KEPT = 0.3
 _WORTH_OF_RARE_OPERATORS = 0.1
+_FEWEST_HOLDERS = 2
 
 
 class Surveyed(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -137,7 +138,14 @@ def _epoch(seed: int, number: int, space: Space) -> _Epoch:
     if space.synonyms:
         respelled = survey_of(SYNONYMS)
         decks["synonyms"] = _Features([key for key in keys if key in respelled], respelled, random)
+        decks["rare"] = _Features(_with_rare_operators(keys, survey), {}, np.random.RandomState(seed % 2**32))
     return _Epoch(decks, _Pairs(keys, survey, random))
+
+
+def _with_rare_operators(keys: list[str], survey: dict[str, Surveyed]) -> list[str]:
+    holders = Counter(name for row in survey.values() for name in row.features if "." not in name)
+    rare = {name for name, count in holders.items() if count <= _FEWEST_HOLDERS}
+    return [key for key in keys if key in survey and not rare.isdisjoint(survey[key].features)]
 
 
 def aim_of(seed: int, number: int, space: Space) -> Aim:
@@ -156,6 +164,9 @@ def _next_aim(epoch: _Epoch, space: Space) -> Aim:
         if all(chains):  # A gradient would read the values between the operators, which prevents fusion.
             return Aim("plain", "forward", chains=chains, form="finite")
     if turn == "synonyms" and space.synonyms:
-        return Aim("plain", operators=epoch.decks[turn].deal(min(most, 2 * _AIMED_STEPS)), form=turn)
+        # Some of ONNX's own operators, such as GRU, are written only in a forward model.
+        is_forward = len(epoch.aims) // len(_TURNS) % 2
+        aimed = (*epoch.decks[turn].deal(2 * _AIMED_STEPS), *epoch.decks["rare"].deal(2 * is_forward))
+        return Aim("plain", "forward" if is_forward else None, aimed[:most], form=turn)
     profile = turn if turn in space.profiles else "plain"
     return Aim(profile, operators=epoch.decks[profile].deal(min(most, _AIMED_STEPS)))
