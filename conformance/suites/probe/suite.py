@@ -79,7 +79,9 @@ def run(item: Item, context: Context) -> Iterator[Result]:
         space = dataclasses.replace(space, dtypes=(space.dtypes[number // 2 % len(space.dtypes)],))
     case = prepare(numbered_case(job.seed, number // 2, space))
     reference = context.other_runtime(runtimes_for(job.format)[0])
-    outcome = oracle.judge_on(case, job.export_options, recorder := Recorder(reference), {"threads": "1"})
+    # A work-around can keep an operator such as Sigmoid out of the text, so the mixed models are plain.
+    options = dataclasses.replace(job.export_options, plain=job.plain or not number % 2)
+    outcome = oracle.judge_on(case, options, recorder := Recorder(reference), {"threads": "1"})
     if outcome.verdict is not Verdict.PASS or not outcome.program or not recorder.calls:
         return
     offered, arguments = _OFFERED.setdefault(context, _Offered()), recorder.calls[0][0]
