@@ -18,21 +18,26 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
-    from .api import export, export_gradients, export_train_step
+    from .api import export, export_entries, export_generator, export_gradients, export_train_step
     from .backend import compile_report
     from .checking.check import check
     from .checking.report import Report
     from .execution.compiled import CompiledGradients, CompiledProgram
-    from .execution.program import Program, load
+    from .execution.entries import CompiledEntries
+    from .execution.generation.generator import Generator
+    from .execution.program import EntriesProgram, Program, load
     from .execution.train_step import TrainStep
     from .frontend.extensions import register_custom_call, register_decomposition
 
 __all__ = [
     "ArtifactError",
     "CheckFailed",
+    "CompiledEntries",
     "CompiledGradients",
     "CompiledProgram",
+    "EntriesProgram",
     "ExportError",
+    "Generator",
     "InvalidValue",
     "ModelError",
     "Program",
@@ -45,6 +50,8 @@ __all__ = [
     "check",
     "compile_report",
     "export",
+    "export_entries",
+    "export_generator",
     "export_gradients",
     "export_train_step",
     "load",
@@ -54,14 +61,19 @@ __all__ = [
 
 # Imported on first use, so that the command line starts, and a saved artifact runs, without torch.
 _HOMES = {
+    "CompiledEntries": "execution.entries",
     "CompiledGradients": "execution.compiled",
     "CompiledProgram": "execution.compiled",
+    "EntriesProgram": "execution.program",
+    "Generator": "execution.generation.generator",
     "Program": "execution.program",
     "Report": "checking.report",
     "TrainStep": "execution.train_step",
     "check": "checking.check",
     "compile_report": "backend",
     "export": "api",
+    "export_entries": "api",
+    "export_generator": "api",
     "export_gradients": "api",
     "export_train_step": "api",
     "load": "execution.program",

@@ -9,13 +9,18 @@ from typing import Unpack
 
 import torch
 
+from exporter.artifact.generation import GeneratorParts
+from exporter.compiler.entries import EntriesStages
 from exporter.compiler.options import ExportKeywords, ExportOptions
 from exporter.compiler.stages import Stages, collector_paused
 from exporter.errors import SizeLimit, UsageError
 from exporter.execution.compiled import CompiledGradients, CompiledProgram
-from exporter.execution.program import Program
+from exporter.execution.entries import CompiledEntries
+from exporter.execution.generation.generator import Generator
+from exporter.execution.program import EntriesProgram, Program
 from exporter.execution.train_step import TrainStep
 from exporter.frontend.capture import Captured, capture_forward, capture_gradients
+from exporter.frontend.capture.entries import Example, capture_entries, examples_of
 from exporter.frontend.capture.training import StepSettings, ambient_autocast, capture_train_step
 from exporter.frontend.signatures import Arguments, DynamicShapes, LossFunction, Model
 from exporter.frontend.tensors import dtype_name
@@ -89,6 +94,67 @@ def export_train_step(
             capture_train_step, model, loss_fn, optimizer, args, labels, kwargs, dynamic_shapes, settings
         ),
     )
+
+
+def export_entries(
+    model: torch.nn.Module,
+    entries: Mapping[str, Arguments | Mapping[str, object]],
+    *,
+    dynamic_shapes: Mapping[str, DynamicShapes] | None = None,
+    **options: Unpack[ExportKeywords],
+) -> EntriesProgram[CompiledEntries]:
+    """Export several methods of one module, which share its weights and its state.
+
+    Args:
+        entries: For each method's name, its example inputs: a tuple of arguments or a dict of keywords.
+        dynamic_shapes: For each method that has dynamic sizes, those sizes in the form that `export` takes.
+    """
+    chosen = ExportOptions(**options)
+    return _export_entries(chosen, examples_of(model, entries, dynamic_shapes))
+
+
+def export_generator(
+    model: torch.nn.Module,
+    *,
+    max_length: int | None = None,
+    batch_size: int = 1,
+    chunk: int | None = None,
+    max_source_length: int | None = None,
+    tokenizer: object = None,
+    **options: Unpack[ExportKeywords],
+) -> EntriesProgram[Generator]:
+    """Export a transformers model that generates, with a cache of fixed size that is updated in place.
+
+    Args:
+        model: A decoder-only, encoder-decoder or speech model that has `generate`.
+        max_length: The most tokens in a sequence, with its prompt. The default is 512, or the model's own
+            limit if that is lower.
+        batch_size: The rows of each call. A larger batch runs in groups, and a smaller one is filled up.
+        chunk: The tokens of a prompt that one call takes. The default is 32, 8 with recurrent layers, and 4
+            after an encoder.
+        max_source_length: The most tokens for a text encoder. The default is `max_length`.
+        tokenizer: A tokenizer or a processor, to save with the artifact for `export-mlir generate`.
+    """
+    from exporter.frontend.generation import Sizes, plan_generator, text_files
+
+    chosen = ExportOptions(**options)
+    _ = chosen.resolved_target
+    files = {} if tokenizer is None else text_files(tokenizer)
+    plan = plan_generator(model, Sizes(max_length, batch_size, chunk, max_source_length))
+    with torch.no_grad():
+        return _export_entries(chosen, plan.examples, plan.parts(files))
+
+
+def _export_entries(
+    options: ExportOptions, examples: Mapping[str, Example], additions: GeneratorParts | None = None
+) -> EntriesProgram:
+    _ = options.resolved_target
+    with collector_paused():
+        stages = EntriesStages(capture_entries(examples, options.assume_example_path), options, additions)
+        program: EntriesProgram = EntriesProgram(stages.artifact, stages.weights)
+    for limit in stages.size_limits:
+        warnings.warn(limit, SizeLimit, stacklevel=3)
+    return program
 
 
 def _export(options: ExportOptions, capture: Callable[..., Captured]) -> Program:

@@ -8,13 +8,12 @@ from collections.abc import Mapping
 import numpy as np
 
 from exporter.artifact.contents import Artifact
-from exporter.artifact.folder import as_folder
+from exporter.artifact.folder import own_files
 from exporter.artifact.npz import write_npz
 
 
 def artifact_files(artifact: Artifact) -> dict[str, bytes]:
-    paths = as_folder(artifact).iterdir()
-    return {f"artifact/{path.name}": path.read_bytes() for path in paths if path.is_file()}
+    return {f"artifact/{path.name}": path.read_bytes() for path in own_files(artifact)}
 
 
 def named_npz(arrays: Mapping[str, np.ndarray]) -> bytes:

@@ -10,6 +10,7 @@ import os
 import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,22 +20,34 @@ from exporter._support.scratch import ScratchFolder
 from exporter._support.text import as_utf8
 from exporter.errors import ArtifactError
 
-from .contents import Artifact, Content, Origin, buffers_of, read_content
-from .manifest import FileListing, Manifest
-from .manifest_json import DEEPEST_MANIFEST, Damage, convert, from_json, require_known_version, to_json
+from .contents import Artifact, Content, Contents, Origin, buffers_of, read_content
+from .entries import EntriesArtifact, EntriesManifest
+from .manifest import FileListing, Manifest, TensorSpec
+from .manifest_json import (
+    DEEPEST_MANIFEST,
+    Damage,
+    convert,
+    entries_from_json,
+    from_json,
+    require_known_version,
+    to_json,
+)
 from .on_disk import LOCATIONS, Location, Stamp
 from .staging import STAGING_PREFIX, UnfinishedSwap, locked, publish, replace_one, staging_in, swap
 from .trained_state import mark_of, origin_of, would_lose_training
 from .weights import load_file, own_copy, read_weights, write_weights
 
+AnyContents = TypeVar("AnyContents", bound=Contents[Any])
+
 MANIFEST_FILE = "manifest.json"
 WEIGHTS_FILE = "weights.safetensors"
 # People edit the program by hand, so the manifest records the size of data files only.
 _EDITABLE_SUFFIXES = (".mlir", ".onnx", ".onnxtxt")
+_TELLING_KEYS = ({"target", "inputs", "outputs"}, {"target", "kind", "entries"})
 
 
 def write(
-    artifact: Artifact,
+    artifact: Contents[Any],
     folder: str | os.PathLike[str],
     *,
     overwrite: bool = False,
@@ -78,6 +91,13 @@ def check_destination(folder: str | os.PathLike[str], *, overwrite: bool = False
 
 
 def read(folder: str | os.PathLike[str]) -> Artifact:
+    """As `read_any`, for an artifact that must have one entry function."""
+    if isinstance(artifact := read_any(folder), EntriesArtifact):
+        raise ArtifactError(f"{folder} has several entries, and one entry function is needed here")
+    return artifact
+
+
+def read_any(folder: str | os.PathLike[str]) -> Artifact | EntriesArtifact:
     """The artifact as it is now: nothing that is later done to the folder changes it."""
     folder = Path(folder)
     if not folder.is_dir():
@@ -95,18 +115,22 @@ def read(folder: str | os.PathLike[str]) -> Artifact:
             raise ArtifactError(f"{folder} is not an artifact: it has no {MANIFEST_FILE}")
         with _blaming(path_of(MANIFEST_FILE)):
             data = _manifest_data(path_of(MANIFEST_FILE).parent)
-            manifest, listing = from_json(data), _listing(data)
-            if manifest.module not in listing.files:
-                raise Damage(f"its module {manifest.module!r} is not one of the folder's files")
-            if manifest.text_file is not None and manifest.text_file not in listing.files:
-                raise Damage(f"its text_file {manifest.text_file!r} is not one of the folder's files")
+            manifest: Any = (from_json if data["format_version"] == 1 else entries_from_json)(data)
+            listing = _listing(data)
+            for entry in _functions(manifest):
+                if entry.module not in listing.files:
+                    raise Damage(f"its module {entry.module!r} is not one of the folder's files")
+                if entry.text_file is not None and entry.text_file not in listing.files:
+                    raise Damage(f"its text_file {entry.text_file!r} is not one of the folder's files")
         stamp = Stamp(folder, _with_own_files(listing.files))
         files = {name: _read_file(path_of(name), size) for name, size in listing.files.items()}
         with _blaming(weights_file := path_of(WEIGHTS_FILE)):
             weights = read_weights(weights_file)
-            _check_weights(manifest, weights, set(listing.missing_weights))
         parsable = {name: _for_parsers(path_of(name), files[name]) for name in files}
-        artifact = Artifact(manifest, parsable, weights, origin_of(weights_file))
+        kind = Artifact if isinstance(manifest, Manifest) else EntriesArtifact
+        artifact = kind(manifest, parsable, weights, origin_of(weights_file))
+        with _blaming(weights_file):
+            _check_weights(artifact.stored_specs, weights, set(listing.missing_weights))
         if not unfinished and not stamp.is_current:
             raise ArtifactError(f"the files in {folder} changed while they were being read")
         if not unfinished and all(parsable[name] is content for name, content in files.items()):
@@ -114,7 +138,11 @@ def read(folder: str | os.PathLike[str]) -> Artifact:
     return artifact
 
 
-def locate(artifact: Artifact, *, private: bool = False) -> Location:
+def _functions(manifest: Manifest | EntriesManifest) -> list[Manifest]:
+    return [manifest] if isinstance(manifest, Manifest) else list(manifest.entries.values())
+
+
+def locate(artifact: Contents[Any], *, private: bool = False) -> Location:
     """The artifact's folder if unchanged, or else a temporary one that lives as long as the artifact.
 
     With `private`, never a folder of the user's.
@@ -133,7 +161,13 @@ def as_folder(artifact: Artifact) -> Path:
     return locate(artifact).stamp.folder
 
 
-def detached(artifact: Artifact, weights: Collection[str], *, files: bool) -> Artifact:
+def own_files(artifact: Contents[Any]) -> list[Path]:
+    """The artifact's files on disk, without any others that the user keeps in its folder."""
+    folder = locate(artifact).stamp.folder
+    return [folder / name for name in _with_own_files(artifact.files)]
+
+
+def detached(artifact: AnyContents, weights: Collection[str], *, files: bool) -> AnyContents:
     """The artifact with copies of the named weights and, if asked, of the files, which may embed some."""
     copy = dataclasses.replace(
         artifact,
@@ -147,7 +181,7 @@ def detached(artifact: Artifact, weights: Collection[str], *, files: bool) -> Ar
     return copy
 
 
-def _remember(artifact: Artifact, folder: Path, scratch: ScratchFolder | None = None) -> Location:
+def _remember(artifact: Contents[Any], folder: Path, scratch: ScratchFolder | None = None) -> Location:
     location = LOCATIONS[artifact] = Location(Stamp(folder, _with_own_files(artifact.files)), scratch)
     return location
 
@@ -161,7 +195,7 @@ def _nearest_existing(folder: Path) -> Path:
     return next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
 
 
-def _replace(artifact: Artifact, folder: Path, overwrite: bool, verify: Callable[[], None]) -> None:
+def _replace(artifact: Contents[Any], folder: Path, overwrite: bool, verify: Callable[[], None]) -> None:
     names = _with_own_files(artifact.files)
     with locked(folder):
         _finish_earlier_save(folder)
@@ -220,7 +254,8 @@ def _earlier_files(folder: Path) -> list[str]:
         return []
     try:
         names = [MANIFEST_FILE, WEIGHTS_FILE, *_listing(data := _manifest_data(folder)).files]
-        if {"target", "inputs", "outputs"} <= data.keys() and not any((folder / n).is_dir() for n in names):
+        is_manifest = any(keys <= data.keys() for keys in _TELLING_KEYS)
+        if is_manifest and not any((folder / n).is_dir() for n in names):
             return names
     except (Damage, FileNotFoundError, ValueError, RecursionError):
         pass
@@ -230,17 +265,18 @@ def _earlier_files(folder: Path) -> list[str]:
     )
 
 
-def _write_files(artifact: Artifact, folder: Path) -> None:
+def _write_files(artifact: Contents[Any], folder: Path) -> None:
     sizes: dict[str, int | None] = {}
+    modules = {entry.module for entry in _functions(artifact.manifest)}
     for name, content in artifact.files.items():
         write_content(content, folder / name)
-        editable = name == artifact.manifest.module or name.endswith(_EDITABLE_SUFFIXES)
+        editable = name in modules or name.endswith(_EDITABLE_SUFFIXES)
         sizes[name] = None if editable else (folder / name).stat().st_size
     write_weights(artifact.weights, folder / WEIGHTS_FILE, mark_of(artifact))
     data = to_json(artifact.manifest) | {"files": sizes}
     if missing := artifact.missing_weights:
         data["missing_weights"] = missing
-    (folder / MANIFEST_FILE).write_text(_one_item_per_line(data), encoding="utf-8")
+    (folder / MANIFEST_FILE).write_text(_one_item_per_line(data) + "\n", encoding="utf-8")
 
 
 def write_content(content: Content, path: Path) -> None:
@@ -251,14 +287,17 @@ def write_content(content: Content, path: Path) -> None:
         file.writelines(buffers_of(content) if isinstance(content, list) else [read_content(content)])
 
 
-def _one_item_per_line(data: Mapping[str, object]) -> str:
+def _one_item_per_line(data: Mapping[str, object], margin: str = "") -> str:
     def entry(key: str, value: object) -> str:
+        start = f"{margin}  {json.dumps(key)}: "
         if isinstance(value, (list, tuple)) and value:
-            items = ",\n".join(f"    {json.dumps(item)}" for item in value)
-            return f'  "{key}": [\n{items}\n  ]'
-        return f'  "{key}": {json.dumps(value)}'
+            items = ",\n".join(f"{margin}    {json.dumps(item)}" for item in value)
+            return f"{start}[\n{items}\n{margin}  ]"
+        if isinstance(value, dict) and (key == "entries" or "format_version" in value):
+            return start + _one_item_per_line(value, f"{margin}  ")
+        return start + json.dumps(value)
 
-    return "{\n" + ",\n".join(entry(key, value) for key, value in data.items()) + "\n}\n"
+    return "{\n" + ",\n".join(entry(key, value) for key, value in data.items()) + f"\n{margin}}}"
 
 
 @contextlib.contextmanager
@@ -303,8 +342,10 @@ def _for_parsers(path: Path, content: Content) -> Content:
         return as_utf8(content) if path.suffix == ".mlir" and isinstance(content, bytes) else content
 
 
-def _check_weights(manifest: Manifest, weights: Mapping[str, np.ndarray], absent: set[str]) -> None:
-    specs = {spec.name: spec for spec in manifest.signature.weights}
+def _check_weights(
+    stored: Collection[TensorSpec], weights: Mapping[str, np.ndarray], absent: set[str]
+) -> None:
+    specs = {spec.name: spec for spec in stored}
     if lacking := specs.keys() - weights.keys() - absent:
         raise Damage(f"it lacks {min(lacking)!r}, which the manifest lists")
     for name, array in weights.items():

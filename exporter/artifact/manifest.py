@@ -19,7 +19,6 @@ from .dtypes import COMPLEX_DTYPES, STORED_DTYPES, dtype_named
 from .sizes import Expression, Size, evaluate, symbols_in
 from .trees import Tree
 
-FORMAT_VERSION = 1
 KINDS = ("forward", "gradients", "train_step")
 
 if TYPE_CHECKING:
@@ -32,7 +31,7 @@ else:  # A type checker cannot read a Literal that is built from a table.
     LogicalDType = Literal[*STORED_DTYPES, *COMPLEX_DTYPES]
 
 
-def _doc(description: str) -> Meta:
+def doc(description: str) -> Meta:
     return Meta(description=description)
 
 
@@ -61,21 +60,21 @@ OUTPUT_ROLES = (Role.OUTPUT, Role.GRADIENT, Role.UPDATE, Role.SIZE, Role.CHECK)
 class FailureSpec:
     """A check that a call can fail, where PyTorch would raise an error."""
 
-    message: Annotated[str, _doc("What is wrong with the values.")]
-    place: Annotated[str, _doc("The model's line that needs the check.")]
+    message: Annotated[str, doc("What is wrong with the values.")]
+    place: Annotated[str, doc("The model's line that needs the check.")]
 
 
 @dataclass(frozen=True)
 class ValueCheck:
     """A range for the elements of an integer argument. The caller checks it, and the module does not."""
 
-    low: Annotated[Expression, _doc("The lowest valid value.")]
-    high: Annotated[Expression, _doc("The highest valid value.")]
-    place: Annotated[str, _doc("The model's line that uses the elements as indices.")]
-    also: Annotated[tuple[int, ...], _doc("Valid values outside the range, such as an ignored label.")] = ()
+    low: Annotated[Expression, doc("The lowest valid value.")]
+    high: Annotated[Expression, doc("The highest valid value.")]
+    place: Annotated[str, doc("The model's line that uses the elements as indices.")]
+    also: Annotated[tuple[int, ...], doc("Valid values outside the range, such as an ignored label.")] = ()
     part: Annotated[
         tuple[tuple[Expression, Expression, Annotated[int, Meta(ge=1)]], ...] | None,
-        _doc("The start, stop and step on each of the model's axes, if only those elements are checked."),
+        doc("The start, stop and step on each of the model's axes, if only those elements are checked."),
     ] = None
 
 
@@ -83,51 +82,52 @@ class ValueCheck:
 class TensorSpec:
     """One argument or result of the entry function."""
 
-    name: Annotated[str, _doc("Unique among the inputs, or among the outputs.")]
-    role: Annotated[Role, _doc("The caller gives each input and cotangent. The other arguments are weights.")]
-    dtype: Annotated[StoredDType, _doc("The dtype that the entry function takes or gives.")]
-    shape: Annotated[tuple[Size, ...], _doc("For each axis: a number, a symbol's name or an operation.")]
+    name: Annotated[str, doc("Unique among the inputs, or among the outputs.")]
+    role: Annotated[Role, doc("The caller gives each input and cotangent. The other arguments are weights.")]
+    dtype: Annotated[StoredDType, doc("The dtype that the entry function takes or gives.")]
+    shape: Annotated[tuple[Size, ...], doc("For each axis: a number, a symbol's name or an operation.")]
     of: Annotated[
         str | None,
-        _doc("For a gradient or an update, its input. For a cotangent, its output. For a size, its symbol."),
+        doc("For a gradient or an update, its input. For a cotangent, its output. For a size, its symbol."),
     ] = None
     logical_dtype: Annotated[
         LogicalDType | None,
-        _doc("The model's dtype, where `dtype` differs. A complex tensor gains a last axis of size 2."),
+        doc("The model's dtype, where `dtype` differs. A complex tensor gains a last axis of size 2."),
     ] = None
     logical_shape: Annotated[
         tuple[Expression, ...] | None,
-        _doc("The real shape, where `shape` holds upper bounds. The real elements start each axis."),
+        doc("The real shape, where `shape` holds upper bounds. The real elements start each axis."),
     ] = None
     reshaped_from: Annotated[
         tuple[Annotated[int, Meta(ge=0)], ...] | None,
-        _doc("The model's shape, where the target cannot hold it. An empty tensor is stored as one zero."),
+        doc("The model's shape, where the target cannot hold it. An empty tensor is stored as one zero."),
     ] = None
     value_range: Annotated[
         tuple[Expression, Expression] | None,
-        _doc("For an integer input that is used as an index: the lowest and the highest valid value."),
+        doc("For an integer input that is used as an index: the lowest and the highest valid value."),
     ] = None
     value_checks: Annotated[
         tuple[ValueCheck, ...],
-        _doc(
-            "All the checks on an input's or a weight's elements, also those that value_range cannot state."
-        ),
+        doc("All the checks on an input's or a weight's elements, also those that value_range cannot state."),
     ] = ()
     strides: Annotated[
         tuple[Expression, ...] | None,
-        _doc("For an input whose storage the model addresses: the strides that the results hold for."),
+        doc("For an input whose storage the model addresses: the strides that the results hold for."),
     ] = None
     storage_offset: Annotated[
-        Expression | None, _doc("With `strides`: the offset that the results hold for, if it matters.")
+        Expression | None, doc("With `strides`: the offset that the results hold for, if it matters.")
     ] = None
     failures: Annotated[
         tuple[FailureSpec, ...],
-        _doc("For a check: 0 means that the call is valid, and n that it failed the nth of these, from 1."),
+        doc("For a check: 0 means that the call is valid, and n that it failed the nth of these, from 1."),
     ] = ()
     rebinds: Annotated[
-        bool, _doc("For an update of a caller's input: the result replaces the tensor in its container.")
+        bool, doc("For an update of a caller's input: the result replaces the tensor in its container.")
     ] = False
-    aliases: Annotated[tuple[str, ...], _doc("The other names of a tied parameter or a shared buffer.")] = ()
+    in_place: Annotated[
+        bool, doc("For an update of disposable state: the result may be bound to its argument's memory.")
+    ] = False
+    aliases: Annotated[tuple[str, ...], doc("The other names of a tied parameter or a shared buffer.")] = ()
 
     @property
     def numpy_dtype(self) -> np.dtype:
@@ -169,11 +169,11 @@ class TensorSpec:
 class SymbolSpec:
     """A dynamic size and its range."""
 
-    name: Annotated[str, _doc("The name that shapes and guards use.")]
-    min: Annotated[int, _doc("The lowest valid value.")]
-    max: Annotated[int | None, _doc("The highest valid value, or null if there is no limit.")]
-    data_dependent: Annotated[bool, _doc("Whether the size is known only after the call.")] = False
-    note: Annotated[str | None, _doc("Why sizes below `min` are refused, unless the user asked for it.")] = (
+    name: Annotated[str, doc("The name that shapes and guards use.")]
+    min: Annotated[int, doc("The lowest valid value.")]
+    max: Annotated[int | None, doc("The highest valid value, or null if there is no limit.")]
+    data_dependent: Annotated[bool, doc("Whether the size is known only after the call.")] = False
+    note: Annotated[str | None, doc("Why sizes below `min` are refused, unless the user asked for it.")] = (
         None
     )
 
@@ -233,59 +233,58 @@ class Signature:
 class Manifest:
     """All that a caller must know about an artifact's entry function."""
 
-    target: Annotated[str, _doc("The format of the module, such as stablehlo or onnx.")]
-    kind: Annotated[Kind, _doc("What the entry function computes.")]
-    module: Annotated[str, _doc("The file that holds the entry function.")]
-    inputs: Annotated[tuple[TensorSpec, ...], _doc("The entry function's arguments, in order.")]
-    outputs: Annotated[tuple[TensorSpec, ...], _doc("The entry function's results, in order.")]
-    arguments: Annotated[Tree, _doc("The Python structure of the model's arguments.")]
-    results: Annotated[Tree, _doc("The Python structure of the model's result.")]
-    symbols: Annotated[tuple[SymbolSpec, ...], _doc("The dynamic sizes.")] = ()
+    target: Annotated[str, doc("The format of the module, such as stablehlo or onnx.")]
+    kind: Annotated[Kind, doc("What the entry function computes.")]
+    module: Annotated[str, doc("The file that holds the entry function.")]
+    inputs: Annotated[tuple[TensorSpec, ...], doc("The entry function's arguments, in order.")]
+    outputs: Annotated[tuple[TensorSpec, ...], doc("The entry function's results, in order.")]
+    arguments: Annotated[Tree, doc("The Python structure of the model's arguments.")]
+    results: Annotated[Tree, doc("The Python structure of the model's result.")]
+    symbols: Annotated[tuple[SymbolSpec, ...], doc("The dynamic sizes.")] = ()
     guards: Annotated[
-        tuple[Expression, ...], _doc("Conditions on the symbols. Where one is false, results may be wrong.")
+        tuple[Expression, ...], doc("Conditions on the symbols. Where one is false, results may be wrong.")
     ] = ()
     training: Annotated[
         dict[str, Any] | None,
-        _doc("For a training step: the optimizer's class, the clipping limits and the autocast dtype."),
+        doc("For a training step: the optimizer's class, the clipping limits and the autocast dtype."),
     ] = None
     precision: Annotated[
-        str | None, _doc("The half type that float32 is computed in, if one was asked for.")
+        str | None, doc("The half type that float32 is computed in, if one was asked for.")
     ] = None
     options: Annotated[
-        dict[str, Any] | None, _doc("The export options. Artifacts of export-mlir 0.1.0 lack this key.")
+        dict[str, Any] | None, doc("The export options. Artifacts of export-mlir 0.1.0 lack this key.")
     ] = None
-    versions: Annotated[dict[str, str], _doc("The versions of the packages that made the artifact.")] = field(
+    versions: Annotated[dict[str, str], doc("The versions of the packages that made the artifact.")] = field(
         default_factory=dict
     )
     notices: Annotated[
-        tuple[str, ...], _doc("One-line remarks for the user, such as that the model was in training mode.")
+        tuple[str, ...], doc("One-line remarks for the user, such as that the model was in training mode.")
     ] = ()
     workarounds: Annotated[
-        tuple[str, ...], _doc("The work-arounds for runtimes' faults that the module holds, by name.")
+        tuple[str, ...], doc("The work-arounds for runtimes' faults that the module holds, by name.")
     ] = ()
     exactness_rules: Annotated[
-        tuple[str, ...], _doc("The rules that make the module exact where its format promises less, by name.")
+        tuple[str, ...], doc("The rules that make the module exact where its format promises less, by name.")
     ] = ()
     may_differ: Annotated[
         dict[str, str],
-        _doc(
-            "For each work-around or exactness rule that was left out: where results may differ from eager."
-        ),
+        doc("For each work-around or exactness rule that was left out: where results may differ from eager."),
     ] = field(default_factory=dict)
     branches: Annotated[
-        tuple[str, ...], _doc("The model's lines whose conditions on data have become branches or loops.")
+        tuple[str, ...], doc("The model's lines whose conditions on data have become branches or loops.")
     ] = ()
     path_sizes: Annotated[
-        tuple[dict[str, int], ...], _doc("Where the model branches on its sizes: sizes that take each path.")
+        tuple[dict[str, int], ...], doc("Where the model branches on its sizes: sizes that take each path.")
     ] = ()
-    half_arithmetic: Annotated[bool, _doc("Whether operations take or give float16 or bfloat16.")] = False
+    half_arithmetic: Annotated[bool, doc("Whether operations take or give float16 or bfloat16.")] = False
     text_file: Annotated[
         str | None,
-        _doc("The file with the module as text. By default model.onnxtxt for ONNX, and else the module."),
+        doc("The file with the module as text. By default model.onnxtxt for ONNX, and else the module."),
     ] = None
-    format_version: Annotated[
-        int, Meta(ge=1, le=FORMAT_VERSION), _doc("A reader must refuse a version that it does not know.")
-    ] = FORMAT_VERSION
+    disposable_state: Annotated[
+        bool, doc("Whether a call that fails may leave the state invalid, so that it can update in place.")
+    ] = False
+    format_version: Annotated[Literal[1], doc("A reader must refuse a version that it does not know.")] = 1
 
     @cached_property
     def signature(self) -> Signature:
@@ -299,8 +298,8 @@ class FileListing:
 
     files: Annotated[
         dict[str, int | None],
-        _doc("The target's files, each with its size in bytes, or with null if it may be edited."),
+        doc("The target's files, each with its size in bytes, or with null if it may be edited."),
     ]
     missing_weights: Annotated[
-        tuple[str, ...], _doc("After an export from the meta device: the weights that have no value.")
+        tuple[str, ...], doc("After an export from the meta device: the weights that have no value.")
     ] = ()

@@ -12,7 +12,9 @@ import msgspec
 
 from exporter.errors import ArtifactError
 
-from .manifest import FORMAT_VERSION, INPUT_ROLES, OUTPUT_ROLES, Manifest, Role, SymbolSpec, TensorSpec
+from .entries import FORMAT_VERSION, EntriesManifest
+from .generation import DECODE, PREFILL
+from .manifest import INPUT_ROLES, OUTPUT_ROLES, Manifest, Role, SymbolSpec, TensorSpec
 from .sizes import Expression, is_expression, symbols_in
 from .trees import Tree
 
@@ -25,8 +27,12 @@ class Damage(Exception):
     """What is wrong with a stored file. The reader of the folder adds the file's name."""
 
 
-def to_json(manifest: Manifest) -> dict[str, Any]:
+def to_json(manifest: Manifest | EntriesManifest) -> dict[str, Any]:
     data = {field.name: getattr(manifest, field.name) for field in dataclasses.fields(manifest)}
+    if isinstance(manifest, EntriesManifest):
+        data["entries"] = {name: to_json(entry) for name, entry in manifest.entries.items()}
+        data["generation"] = msgspec.to_builtins(manifest.generation)
+        return {"format_version": manifest.format_version, **data}
     for key in ("inputs", "outputs", "symbols"):
         data[key] = [_without_defaults(spec) for spec in data[key]]
     for key in (
@@ -37,6 +43,7 @@ def to_json(manifest: Manifest) -> dict[str, Any]:
         "branches",
         "path_sizes",
         "half_arithmetic",
+        "disposable_state",
     ):
         if not data[key]:
             del data[key]
@@ -70,7 +77,36 @@ def convert(data: object, declaration: type[Declared]) -> Declared:
 
 def from_json(data: object) -> Manifest:
     """Raises Damage unless the manifest is complete and agrees with itself."""
-    manifest = convert(data, Manifest)
+    return _checked(convert(data, Manifest))
+
+
+def entries_from_json(data: object) -> EntriesManifest:
+    """As `from_json`, for version 2."""
+    manifest = convert(data, EntriesManifest)
+    if not manifest.entries:
+        raise Damage("it has no entries")
+    merged = {spec.name: spec for spec in manifest.weights}
+    for name, entry in manifest.entries.items():
+        if not name.isidentifier() or not entry.module.startswith(f"{name}."):
+            raise Damage(f"the entry {name!r} must have a plain name, which its module's file starts with")
+        if (entry.target, entry.kind) != (manifest.target, "forward"):
+            raise Damage(f"the entry {name!r} is not a forward function for {manifest.target}")
+        for spec in _checked(entry).signature.weights:
+            other = merged[spec.name]
+            if not spec.is_static or (spec.dtype, spec.shape) != (other.dtype, other.shape):
+                raise Damage(f"its entries do not agree on one fixed type for {spec.name!r}")
+    if unknown := set(manifest.zeros) - merged.keys():
+        raise Damage(f"its zeros name {min(unknown)!r}, which no entry takes")
+    if (manifest.kind == "generator") != (manifest.generation is not None):
+        raise Damage("a generator, and nothing else, has the key `generation`")
+    if generation := manifest.generation:
+        needed = {DECODE, PREFILL} if generation.chunk > 1 else {DECODE}
+        if lacking := needed - manifest.entries.keys():
+            raise Damage(f"the generator lacks the entry {min(lacking)!r}")
+    return manifest
+
+
+def _checked(manifest: Manifest) -> Manifest:
     inputs = _unique_names(manifest.inputs, "inputs")
     outputs = _unique_names(manifest.outputs, "outputs")
     symbols = _unique_names(manifest.symbols, "symbols")

@@ -6,10 +6,11 @@ import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from exporter._support.scratch import ScratchFolder
 
-from .contents import Artifact
+from .contents import Contents
 
 
 class Stamp:
@@ -40,4 +41,4 @@ class Location:
     scratch: ScratchFolder | None = None
 
 
-LOCATIONS: weakref.WeakKeyDictionary[Artifact, Location] = weakref.WeakKeyDictionary()
+LOCATIONS: weakref.WeakKeyDictionary[Contents[Any], Location] = weakref.WeakKeyDictionary()

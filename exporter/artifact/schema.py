@@ -11,28 +11,38 @@ from typing import Any
 
 import msgspec
 
+from .entries import EntriesManifest
 from .manifest import FileListing, Manifest
 from .sizes import OPERAND_COUNTS, OPERATORS
 
 
 @dataclass(frozen=True)
 class ManifestFile(FileListing, Manifest):
-    """The manifest.json of an export-mlir artifact. A reader should ignore keys that it does not know."""
+    """Version 1: one entry function."""
+
+
+@dataclass(frozen=True)
+class EntriesManifestFile(FileListing, EntriesManifest):
+    """Version 2: several entry functions that share their weights."""
 
 
 def manifest_schema() -> dict[str, Any]:
     """Describes each key by itself. That the keys agree, as in the symbols that shapes use, is beyond it."""
-    definitions = msgspec.json.schema(ManifestFile)["$defs"]
-    root = definitions.pop(ManifestFile.__name__)
-    root["required"].append("format_version")
+    files = (ManifestFile, EntriesManifestFile)
+    (single, several), definitions = msgspec.json.schema_components(files)
+    for file in files:
+        definitions[file.__name__]["required"].append("format_version")
     definitions["Tree"] |= {
         "description": "A nested Python value: a tensor, a constant or a container.",
         "anyOf": [{"required": keys} for keys in (["tensor"], ["value"], ["kind", "items"])],
     }
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
-        **root,
         "title": "manifest.json",
+        "description": "Describes an export-mlir artifact. A reader should ignore unknown keys.",
+        "if": {"properties": {"format_version": {"const": 2}}, "required": ["format_version"]},
+        "then": several,
+        "else": single,
         "$defs": definitions | {"Operation": _operation_schema()},
     }
 

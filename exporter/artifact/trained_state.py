@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from .contents import Artifact, Origin
+from .contents import Contents, Origin
 from .seed import SEED_NAME
 from .weights import read_metadata, read_weights
 
@@ -16,7 +17,7 @@ _MARK = "export-mlir.origin"
 _OPTIMIZER_PREFIX, _RATE_PREFIX, _COUNT_SUFFIX = "optimizer.", "optimizer.lr.", ".step"
 
 
-def mark_of(artifact: Artifact) -> dict[str, str]:
+def mark_of(artifact: Contents[Any]) -> dict[str, str]:
     """The metadata for the artifact's weights."""
     is_marked = artifact.manifest.kind == "train_step" and artifact.origin is not Origin.UNKNOWN
     return {_MARK: artifact.origin.value} if is_marked else {}
@@ -29,7 +30,7 @@ def origin_of(weights_file: Path) -> Origin:
         return Origin.UNKNOWN
 
 
-def would_lose_training(weights_file: Path, new: Artifact) -> bool:
+def would_lose_training(weights_file: Path, new: Contents[Any]) -> bool:
     """Whether a training step's file holds trained state, and `new` is a fresh export with other values."""
     if new.origin is Origin.TRAINING or (origin := origin_of(weights_file)) is Origin.EXPORT:
         return False

@@ -17,7 +17,7 @@ from exporter._support.progress import announce
 from exporter.artifact.call_checks import check_symbols
 from exporter.artifact.manifest import Role
 from exporter.errors import ExportError, ModelError
-from exporter.execution.program import Program
+from exporter.execution.program import EntriesProgram, Program
 from exporter.frontend.signatures import Model
 from exporter.frontend.tensors import dtype_name
 from exporter.runtimes import RuntimeSpec
@@ -93,6 +93,15 @@ class Running:
     def compile(self, *_: object) -> Running:
         return self
 
+    def __getitem__(self, entry: str) -> Any:
+        return self._compiled[entry]
+
+    def reset(self) -> None:
+        self._compiled.reset()
+
+    def sequences(self, rows: int) -> Any:
+        return self._compiled.sequences(rows)
+
     def run_named(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         self.results = self._compiled.run_named(tensors)
         return self.results
@@ -152,7 +161,7 @@ class Baseline:
 
     def check(
         self,
-        program: Program,
+        program: Program | EntriesProgram,
         runtime: RuntimeSpec = None,
         options: Mapping[str, str] | None = None,
         *,
@@ -170,7 +179,8 @@ class Baseline:
         ]
         for row in rows:  # A call that the program refuses gives no wrong result.
             shapes = {name: tuple(tensor.shape) for name, tensor in self.calls.inputs[row.call].items()}
-            check_symbols(program.manifest.signature, program.manifest.signature.sizes_from(shapes))
+            signature = self.calls.manifest_of(row.call).signature
+            check_symbols(signature, signature.sizes_from(shapes))
         if rows:
             return Report(tuple(rows))
         if not lazy:

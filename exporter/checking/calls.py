@@ -16,11 +16,11 @@ from exporter.artifact import trees
 from exporter.artifact.manifest import Manifest, Role, TensorSpec
 from exporter.artifact.seed import SEED_NAME
 from exporter.errors import UsageError
-from exporter.execution.program import Program
+from exporter.execution.program import EntriesProgram, Program
 from exporter.frontend import structure
 from exporter.frontend.capture.draws import SeededDraws, next_seed, numbered_streams
 from exporter.frontend.capture.modes import differentiate
-from exporter.frontend.capture.module_state import ModuleState
+from exporter.frontend.capture.module_state import ModuleState, Place
 from exporter.frontend.capture.session import STRAY_PREFIX
 from exporter.frontend.sandbox import WIDER, Copier, sandbox
 from exporter.frontend.signatures import Model
@@ -75,7 +75,7 @@ def narrows_float64(manifest: Manifest) -> bool:
     return any(spec.logical_dtype in NARROWED and spec.dtype == "float32" for spec in manifest.outputs)
 
 
-def initial_seed(program: Program) -> torch.Tensor | None:
+def initial_seed(program: Program | EntriesProgram) -> torch.Tensor | None:
     weights = program.artifact.weights
     return torch.tensor(weights[SEED_NAME]) if SEED_NAME in weights else None
 
@@ -116,6 +116,19 @@ class Calls:
         self.inputs += inputs
         self.cotangents += [{} for _ in inputs]
 
+    @property
+    def draws(self) -> bool:
+        """Whether a call draws random numbers, and so advances the seed."""
+        return SEED_NAME in self._updated
+
+    def draw_from(self, key: torch.Tensor, earlier_calls: int) -> None:
+        """Makes the first call draw as if that many calls had advanced the seed."""
+        self._key = next_seed(key, earlier_calls) if self.draws else None
+
+    def manifest_of(self, index: int) -> Manifest:
+        """The manifest of the function that the call goes to."""
+        return self.manifest
+
     def _name_inputs(self, args: Any, kwargs: Mapping[str, Any]) -> Tensors:
         tree = self.manifest.arguments
         named = trees.name_arguments(tree, args, kwargs)
@@ -149,6 +162,9 @@ class Calls:
     def own_state(self) -> Tensors:
         """The tensors that the model holds now, by the model's own names."""
         return ModuleState(self.model).tensors()
+
+    def state_places(self) -> list[Place]:
+        return ModuleState(self.model).tensor_places()
 
     def by_manifest_name(self, state: Mapping[str, torch.Tensor]) -> Tensors:
         return {self._state_names.get(name, name): tensor for name, tensor in state.items()}
@@ -293,7 +309,7 @@ class Calls:
                 tensors[spec.name] = self.cotangents[index][spec.of]
         return tensors
 
-    def run_program(self, compiled: Any, manifest: Manifest) -> Iterator[dict[Key, torch.Tensor]]:
+    def run_program(self, compiled: Any, manifest: Any) -> Iterator[dict[Key, torch.Tensor]]:
         for index in range(len(self.inputs)):
             results = compiled.run_named(self.program_inputs(index))
             # Eager has no name for a tensor in a closure. Its update shows in the outputs of later calls.

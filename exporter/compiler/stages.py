@@ -27,6 +27,7 @@ from exporter.frontend.capture import Captured
 from exporter.passes import Pass, PassRun, checks, run_passes
 from exporter.passes.float64 import remove_float64
 from exporter.passes.halves import has_halves
+from exporter.passes.shared_heads import group_queries
 from exporter.targets import TargetSpec
 from exporter.targets.base import Entry
 from exporter.targets.translate import legalization
@@ -50,8 +51,12 @@ def collector_paused() -> Iterator[None]:
 
 
 class Stages:
-    def __init__(self, captured: Captured, options: ExportOptions) -> None:
-        self.captured, self.options = captured, options
+    """`shared_state` is given for one of several entries, and names the weights that any of them updates."""
+
+    def __init__(
+        self, captured: Captured, options: ExportOptions, shared_state: frozenset[str] | None = None
+    ) -> None:
+        self.captured, self.options, self.shared_state = captured, options, shared_state
         self.target = options.resolved_target
         self.precision = Precision.of(options)
         # The passes that have run so far, in order.
@@ -71,7 +76,7 @@ class Stages:
 
     def with_options(self, options: ExportOptions) -> Stages:
         """The same model under options of the same precision, sharing the stages before legalisation."""
-        other = Stages(self.captured, options)
+        other = Stages(self.captured, options, self.shared_state)
         for name in ("lowering", "optimized", "size_ranges", "weights"):
             setattr(other, name, getattr(self, name))
         return other
@@ -106,7 +111,7 @@ class Stages:
 
     def _argument_checks(self, graph: ir.Graph) -> dict[ir.Node, list[checks.Demand]]:
         """The checks that the manifest states, so that the module has no result for them."""
-        updated = {slot.of for slot in self.captured.outputs if slot.role == Role.UPDATE}
+        updated = self.captured.updated.union(self.shared_state or ())
         slots = self.captured.inputs
         weights = {
             slot.name: self.weights.arrays.get(slot.name)
@@ -126,6 +131,7 @@ class Stages:
         return [
             Pass("leave-checks-to-caller", self._without_argument_checks),
             *self._float64_passes(),
+            *([Pass("group-queries", group_queries)] if self.shared_state else []),
             Pass("report-sizes", lambda graph: passes.report_sizes(graph, self.reported_sizes)),
             *legalization(self.target, self.options.keep, self.options.expand, self._failures, embedded),
         ]
@@ -180,12 +186,13 @@ class Stages:
     def embedded(self) -> dict[str, np.ndarray]:
         """The read-only weights that go into the module."""
         by_default = self.target.embeds_weights and self.captured.kind == "forward" and self.weights.complete
-        if not (by_default or self.options.embed_weights):
+        # Entries take their weights as arguments, so that one copy serves them all.
+        if not ((by_default and self.shared_state is None) or self.options.embed_weights):
             return {}
         if not self.weights.complete:
             raise UsageError("weights on the meta device have no values to embed")
         # A gradient or an update names its input, which must then be an argument.
-        named = {slot.of for slot in self.captured.outputs}
+        named = {slot.of for slot in self.captured.outputs}.union(self.shared_state or ())
         fixed = [slot.name for slot in self.captured.inputs if slot.role not in (*CALLER_ROLES, Role.STATE)]
         chosen = {name: self.weights.arrays[name] for name in fixed if name not in named}
         total = sum(array.nbytes for array in chosen.values())
@@ -262,6 +269,7 @@ class Stages:
                 embedded,
                 updates,
                 frozenset(self.options.keep),
+                self_contained=self.shared_state is not None,
             )
             announce(f"writing {self.target.name}")
             with final.scope.frozen(), self.choices.in_force():

@@ -13,6 +13,7 @@ from exporter.artifact.manifest import Role
 from exporter.errors import UsageError
 from exporter.runtimes.base import Executable
 from exporter.runtimes.session import Call, Session, prepare_call
+from exporter.runtimes.weight_store import WeightStore
 
 from . import libraries
 from .libraries import Tensor
@@ -39,12 +40,18 @@ class CompiledProgram:
         precision: The half type that the runtime's options make it compute float32 in, or None.
     """
 
-    def __init__(self, artifact: Artifact, executable: Executable) -> None:
+    def __init__(
+        self,
+        artifact: Artifact,
+        executable: Executable,
+        weights: WeightStore | None = None,
+        state: State | None = None,
+    ) -> None:
         self.manifest = artifact.manifest
         self.notes, self.precision = executable.notes, executable.precision
         self._signature = artifact.manifest.signature
-        self._session = Session(artifact, executable)
-        self.state = State(self._session)
+        self._session = Session(artifact, executable, weights)
+        self.state = State(self._session.weights) if state is None else state
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
         """The model's result, in the model's own structure.

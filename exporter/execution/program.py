@@ -9,11 +9,15 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from exporter._support.progress import announce
 from exporter.artifact import folder as folders
-from exporter.artifact.contents import Artifact
+from exporter.artifact.contents import Artifact, Contents
+from exporter.artifact.entries import EntriesArtifact, EntriesManifest
 from exporter.artifact.manifest import Manifest
 from exporter.runtimes import RuntimeSpec, get_runtime
+from exporter.runtimes.base import Runtime
 
 from .compiled import CompiledGradients, CompiledProgram
+from .entries import CompiledEntries
+from .generation.generator import Generator
 from .train_step import TrainStep
 
 if TYPE_CHECKING:
@@ -21,48 +25,30 @@ if TYPE_CHECKING:
     from exporter.compiler.weights import Weights
 
 Compiled = TypeVar("Compiled", bound=CompiledProgram, covariant=True)
+Entries = TypeVar("Entries", bound=CompiledEntries, covariant=True)
+Held = TypeVar("Held", bound=Contents[Any])
 
 _COMPILED_BY_KIND: dict[str, Callable[..., Any]] = {
     "forward": CompiledProgram,
     "gradients": CompiledGradients,
     "train_step": TrainStep,
+    "entries": CompiledEntries,
+    "generator": Generator,
 }
 
 
-class Program(Generic[Compiled]):
-    """Verified text for one target, with its weights and its manifest.
-
-    The export functions and `load` make one. The type parameter is the class that `compile` gives.
-    """
-
-    def __init__(self, artifact: Artifact, weights: Weights | None = None) -> None:
+class _Exported(Generic[Held]):
+    def __init__(self, artifact: Held, weights: Weights | None = None) -> None:
         self._artifact = artifact
         # Set only if the artifact has weights in the model's own memory.
         self._weights = weights if weights and weights.shared else None
 
-    @staticmethod
-    def of(stages: Stages) -> Program[Any]:
-        """The program that the compiler's stages end in."""
-        return Program(stages.artifact, stages.weights)
-
     @property
-    def artifact(self) -> Artifact:
+    def artifact(self) -> Held:
         """The manifest, files and weights. Raises if weights that the model still holds have changed."""
         if self._weights:
             self._weights.require_unchanged(read=False)
         return self._artifact
-
-    @property
-    def manifest(self) -> Manifest:
-        """The entry function's inputs, outputs and valid sizes, as manifest.json holds them."""
-        return self._artifact.manifest
-
-    @property
-    def text(self) -> str:
-        """The target's `text_file`: the MLIR, or the textual form of the ONNX."""
-        module = self.manifest.module
-        default = f"{module}txt" if f"{module}txt" in self._artifact.files else module
-        return self._artifact.read(self.manifest.text_file or default).decode()
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the artifact, whole or not at all, to a new or empty folder or over an earlier artifact.
@@ -77,6 +63,49 @@ class Program(Generic[Compiled]):
         """
         announce("saving")
         folders.write(self.artifact, Path(folder), overwrite=overwrite, verify=self._require_unchanged)
+
+    def _to_compile(self, runtime: Runtime) -> Held:
+        """The artifact, with no part of it in the model's memory."""
+        announce(f"compiling for {runtime.name}")
+        artifact = self.artifact
+        artifact.require_weights()
+        if self._weights is None:
+            return artifact
+        keeps_files = runtime.keeps_files or artifact.manifest.kind == "train_step"  # A step saves them.
+        return folders.detached(artifact, self._weights.shared, files=keeps_files)
+
+    def _require_unchanged(self) -> None:
+        """Comes after the shared weights have been copied, so that no change can slip in between."""
+        if self._weights:
+            self._weights.require_unchanged()
+
+    def __repr__(self) -> str:
+        manifest = self._artifact.manifest
+        return f"<{type(self).__name__}: {manifest.kind} for {manifest.target}>"
+
+
+class Program(_Exported[Artifact], Generic[Compiled]):
+    """Verified text for one target, with its weights and its manifest.
+
+    The export functions and `load` make one. The type parameter is the class that `compile` gives.
+    """
+
+    @staticmethod
+    def of(stages: Stages) -> Program[Any]:
+        """The program that the compiler's stages end in."""
+        return Program(stages.artifact, stages.weights)
+
+    @property
+    def manifest(self) -> Manifest:
+        """The entry function's inputs, outputs and valid sizes, as manifest.json holds them."""
+        return self._artifact.manifest
+
+    @property
+    def text(self) -> str:
+        """The target's `text_file`: the MLIR, or the textual form of the ONNX."""
+        module = self.manifest.module
+        default = f"{module}txt" if f"{module}txt" in self._artifact.files else module
+        return self._artifact.read(self.manifest.text_file or default).decode()
 
     def compile(self, runtime: RuntimeSpec = None, options: Mapping[str, str] | None = None) -> Compiled:
         """A function that is called like the model, and runs the exported text on a runtime.
@@ -96,29 +125,56 @@ class Program(Generic[Compiled]):
             ArtifactError: The program was exported without weights.
         """
         chosen = get_runtime(runtime, self.manifest.target)
-        announce(f"compiling for {chosen.name}")
-        artifact = self.artifact
-        artifact.require_weights()
-        if self._weights:
-            keeps_files = chosen.keeps_files or self.manifest.kind == "train_step"  # A step saves them.
-            artifact = folders.detached(artifact, self._weights.shared, files=keeps_files)
+        artifact = self._to_compile(chosen)
         executable = chosen.load(artifact, dict(options or {}))
         self._require_unchanged()
         return _COMPILED_BY_KIND[self.manifest.kind](artifact, executable)
 
-    def _require_unchanged(self) -> None:
-        """Comes after the shared weights have been copied, so that no change can slip in between."""
-        if self._weights:
-            self._weights.require_unchanged()
 
-    def __repr__(self) -> str:
-        return f"<Program: {self.manifest.kind} for {self.manifest.target}>"
+class EntriesProgram(_Exported[EntriesArtifact], Generic[Entries]):
+    """Several entry functions for one target, with the weights and the state that they share.
+
+    `export_entries`, `export_generator` and `load` make one. The type parameter is the class that `compile`
+    gives.
+    """
+
+    @property
+    def manifest(self) -> EntriesManifest:
+        """The manifest of each entry, and a generator's settings, as manifest.json holds them."""
+        return self._artifact.manifest
+
+    @property
+    def text(self) -> str:
+        """The text of each entry, after a comment with its name."""
+        mark = "#" if self.manifest.target == "onnx" else "//"
+        return "\n".join(f"{mark} entry {name}\n{self.entry(name).text}" for name in self.manifest.entries)
+
+    def entry(self, name: str) -> Program[CompiledProgram]:
+        """One entry as a program of its own, with its own state. Saved, it is an artifact of version 1."""
+        return Program(self._artifact.entry(name), self._weights)
+
+    def compile(self, runtime: RuntimeSpec = None, options: Mapping[str, str] | None = None) -> Entries:
+        """The entries on a runtime, as `CompiledEntries` or a `Generator`, with one copy of the weights.
+
+        The arguments and the errors are those of `Program.compile`. A vendor's runtime gets each entry as an
+        artifact of version 1.
+        """
+        chosen = get_runtime(runtime, self.manifest.target)
+        artifact = self._to_compile(chosen)
+        executables = {
+            name: chosen.load(artifact.entry(name), dict(options or {})) for name in self.manifest.entries
+        }
+        self._require_unchanged()
+        return _COMPILED_BY_KIND[self.manifest.kind](artifact, executables)
 
 
-def load(folder: str | os.PathLike[str]) -> Program[Any]:
-    """Open a saved artifact. This runs none of the model's code, and does not need torch.
+def load(folder: str | os.PathLike[str]) -> Any:
+    """Open a saved artifact, as a `Program` or an `EntriesProgram`.
+
+    This runs none of the model's code, and does not need torch.
 
     Raises:
         ArtifactError: The folder is not an artifact, is damaged, or has a newer format.
     """
-    return Program(folders.read(Path(folder)))
+    artifact = folders.read_any(Path(folder))
+    return Program(artifact) if isinstance(artifact, Artifact) else EntriesProgram(artifact)

@@ -10,7 +10,7 @@ from exporter.artifact import storage
 from exporter.artifact.manifest import TensorSpec
 from exporter.artifact.seed import SEED_NAME, seed_words
 from exporter.errors import UsageError
-from exporter.runtimes.session import Session
+from exporter.runtimes.weight_store import WeightStore
 
 from . import libraries
 from .libraries import Library, Tensor
@@ -25,16 +25,16 @@ class State(MutableMapping[str, Tensor]):
     Setting `rng.seed` to an integer seeds the random operators. No entry can be added or deleted.
     """
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        weights = session.signature.weights
+    def __init__(self, store: WeightStore) -> None:
+        self._store = store
+        weights = store.specs
         self._specs = {spec.name: spec for spec in weights}
         self._specs |= {alias: spec for spec in weights for alias in spec.aliases}
         self._library: Library | None = None
 
     def arrays(self) -> dict[str, np.ndarray]:
         """The state as the artifact stores it, without aliases. The arrays are valid until the next call."""
-        return self._session.stored_weights()
+        return self._store.stored()
 
     def __getitem__(self, name: str) -> Tensor:
         return self._read(name, self._library or libraries.default_library())
@@ -47,7 +47,7 @@ class State(MutableMapping[str, Tensor]):
             value = _from_number(spec, value)
         elif libraries.is_tensor(value) and not value.ndim:
             value = _from_number(spec, value.item())
-        self._session.write(spec, libraries.to_session(spec, value))
+        self._store.write(spec, libraries.to_session(spec, value))
 
     def __delitem__(self, name: str) -> None:
         raise UsageError(f"{name!r} cannot be deleted: the program needs all of its state")
@@ -62,7 +62,7 @@ class State(MutableMapping[str, Tensor]):
         return len(self._specs)
 
     def _read(self, name: str, library: Library) -> Tensor:
-        return library.from_session(self._specs[name], self._session.read(self._specs[name]))
+        return library.from_session(self._specs[name], self._store.read(self._specs[name]))
 
     def _follow_call(self, library: Library | None) -> Library:
         """The library of a call's results. A call without tensors keeps that of the call before."""

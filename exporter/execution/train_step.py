@@ -52,8 +52,8 @@ class TrainStep(CompiledProgram):
         Args:
             overwrite: Lets a fresh export that has taken no step replace a training checkpoint.
         """
-        with self._session.lock:
-            origin = Origin.TRAINING if self._session.advanced else self._origin
+        with self._session.weights.lock:
+            origin = Origin.TRAINING if self._session.weights.advanced else self._origin
             artifact = Artifact(self.manifest, self._files, self.state.arrays(), origin)
             folders.write(artifact, Path(folder), overwrite=overwrite)
 
@@ -62,9 +62,11 @@ class TrainStep(CompiledProgram):
 
         Like `save`, this leaves the earlier file or the new one, whenever the process or the machine dies.
         """
-        with self._session.lock:
+        with self._session.weights.lock:
             own = (spec.name for spec in self._signature.with_role(Role.STATE))
-            write_changes(self.state.arrays(), {*own, *self._signature.updates, *self._session.written}, file)
+            write_changes(
+                self.state.arrays(), {*own, *self._signature.updates, *self._session.weights.written}, file
+            )
 
     def load_changes(self, file: str | os.PathLike[str]) -> None:
         """Resume from a file of `save_changes`.
@@ -72,8 +74,8 @@ class TrainStep(CompiledProgram):
         Raises:
             ArtifactError: The file is damaged, or is from another program or other frozen weights.
         """
-        with self._session.lock:
-            self._session.write_stored(read_changes(self.state.arrays(), file))
+        with self._session.weights.lock:
+            self._session.weights.write_stored(read_changes(self.state.arrays(), file))
 
     def write_back(
         self, model: Callable[..., object], optimizer: torch.optim.Optimizer | None = None
@@ -81,7 +83,7 @@ class TrainStep(CompiledProgram):
         """Copy the state into the model and the optimizer, so that eager PyTorch can go on from here."""
         from .write_back import write_state  # It imports torch, which taking steps does not need.
 
-        with self._session.lock:
+        with self._session.weights.lock:
             state = {name: self.state._read(name, torch_library()) for name in self.state}
         with deferred_interrupts():
             write_state(state, model, optimizer)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from exporter.artifact.containers import open_container
 from exporter.artifact.trees import Leaf, Tree, child_path, leaves, unflatten
 from exporter.errors import UsageError
 
+from .methods import module_of
 from .tensors import SYMBOLIC
 
 Tensors = dict[str, torch.Tensor]
@@ -81,12 +82,13 @@ def flatten_arguments(
     args: Sequence[object],
     kwargs: Mapping[str, object] | None = None,
     labels: tuple[object, ...] = (),
+    reserved: Iterable[str] = (),
 ) -> tuple[Tensors, Tree]:
     """The call's tensors by manifest name, and the tree of its arguments by their names in `forward`."""
-    taken: set[str] = set()
-    if isinstance(model, torch.nn.Module):
-        taken.update(name for name, _ in model.named_parameters(remove_duplicate=False))
-        taken.update(name for name, _ in model.named_buffers(remove_duplicate=False))
+    taken = set(reserved)
+    if (module := module_of(model)) is not None:
+        taken.update(name for name, _ in module.named_parameters(remove_duplicate=False))
+        taken.update(name for name, _ in module.named_buffers(remove_duplicate=False))
     names = _positional_names(model, len(args))
     if labels:
         names = [*names[: len(args)], unique_name("labels", {*names[: len(args)], *(kwargs or {})})]

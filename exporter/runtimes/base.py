@@ -20,7 +20,7 @@ class Executable(abc.ABC):
 
     Values that outlive a call, such as weights, stay in the runtime's own form: `put` makes such a handle,
     `run` takes and gives handles, and `get` reads one. `run` leaves its arguments as they were, unless
-    `consumes_weights`. It never writes to an array that was given to `put`.
+    `consumes_weights`. It never writes to an array that was given to `put`, unless `overwrites_arrays`.
     """
 
     # What the user should know about this compilation, one line each.
@@ -29,6 +29,8 @@ class Executable(abc.ABC):
     precision: str | None = None
     # Whether a `run` that succeeds may use up the handles of the weights that its results update.
     consumes_weights = False
+    # Whether an update of disposable state is written into the array that its argument was `put` from.
+    overwrites_arrays = False
     # Whether several threads may be in `run` at once.
     thread_safe = False
 
@@ -43,7 +45,8 @@ class Executable(abc.ABC):
         """Run on all the entry's arguments, in order. A failure is a RuntimeFailure."""
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return [self.get(result) for result in self.run([self.put(array) for array in arrays])]
+        handles = [self.put(array.copy() if self.overwrites_arrays else array) for array in arrays]
+        return [self.get(result) for result in self.run(handles)]
 
 
 class Runtime(abc.ABC):

@@ -47,6 +47,9 @@ class _OrtExecutable(Executable):
         self._session = session
         self._inputs = [spec.name for spec in artifact.manifest.inputs]
         self._outputs = [spec.name for spec in artifact.manifest.outputs]
+        # For each result that is written over an argument: that argument's name.
+        self._bound = {spec.name: spec.of or "" for spec in artifact.manifest.outputs if spec.in_place}
+        self.consumes_weights = self.overwrites_arrays = artifact.manifest.disposable_state
 
     def put(self, array: np.ndarray) -> ort.OrtValue:
         array = np.require(array, requirements=["C", "A"])
@@ -64,9 +67,25 @@ class _OrtExecutable(Executable):
     def run(self, arguments: Sequence[ort.OrtValue]) -> list[ort.OrtValue]:
         feeds = dict(zip(self._inputs, arguments, strict=True))
         try:
+            if self.overwrites_arrays:
+                return self._run_bound(feeds)
             return self._session.run_with_ort_values(self._outputs, feeds)
         except Exception as error:  # ONNX Runtime's errors share no narrower base.
             raise RuntimeFailure(f"onnxruntime failed: {error}") from error
+
+    def _run_bound(self, feeds: Mapping[str, ort.OrtValue]) -> list[ort.OrtValue]:
+        binding = self._session.io_binding()
+        for name, value in feeds.items():
+            binding.bind_ortvalue_input(name, value)
+        for name in self._outputs:
+            if name in self._bound:
+                binding.bind_ortvalue_output(name, feeds[self._bound[name]])
+            else:
+                binding.bind_output(name)
+        self._session.run_with_iobinding(binding)
+        # The argument's own value keeps its array alive, and the binding's view of it does not.
+        results = zip(self._outputs, binding.get_outputs(), strict=True)
+        return [feeds[self._bound[name]] if name in self._bound else value for name, value in results]
 
 
 class _NoResults(Executable):

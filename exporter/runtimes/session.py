@@ -7,7 +7,6 @@ model's dtype or the stored one. A result has the stored dtype.
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -16,13 +15,13 @@ import numpy as np
 
 from exporter._support.interrupts import deferred_interrupts
 from exporter.artifact import padding, storage
-from exporter.artifact.call_checks import check_values
 from exporter.artifact.contents import Artifact
 from exporter.artifact.manifest import Role, Signature, TensorSpec
 from exporter.artifact.sizes import describe_shape
 from exporter.errors import RuntimeFailure, UsageError, WrongShape
 
 from .base import Executable, Handle
+from .weight_store import WeightStore
 
 Results: TypeAlias = dict[str, np.ndarray]
 
@@ -53,26 +52,25 @@ class Session:
     """A compiled entry function with its weights, which stay in the runtime from call to call.
 
     A call is a transaction: however it ends, the weights are wholly those before it or wholly those after.
+    Only disposable state, such as a generator's cache, is lost when a call fails.
 
     Attributes:
-        lock: While a thread holds it, no other changes the weights.
-        call_lock: What a call holds: `lock`, or nothing where calls cannot disturb one another.
-        advanced: Whether a weight that calls update has been given a new value.
-        written: The weights that the caller has set.
+        weights: The weights, which the sessions of one module's entries share.
+        call_lock: What a call holds: the weights' lock, or nothing where calls cannot disturb one another.
     """
 
-    def __init__(self, artifact: Artifact, executable: Executable) -> None:
+    def __init__(
+        self, artifact: Artifact, executable: Executable, weights: WeightStore | None = None
+    ) -> None:
         self.signature = signature = artifact.manifest.signature
-        self._executable = executable
-        for spec in signature.weights:
-            check_values(spec, artifact.weights[spec.name], {})
-        self._weights = {spec.name: executable.put(artifact.weights[spec.name]) for spec in signature.weights}
-        self._updates = {name: spec for name, spec in signature.updates.items() if name in self._weights}
-        self.lock = threading.RLock()
-        concurrent = executable.thread_safe and not signature.updates
-        self.call_lock = contextlib.nullcontext() if concurrent else self.lock
-        self.advanced = False
-        self.written: set[str] = set()
+        self._executable, self._is_disposable = executable, artifact.manifest.disposable_state
+        self.weights = weights or WeightStore(
+            signature.weights, artifact.weights, executable, signature.updates
+        )
+        own = {spec.name for spec in signature.weights}
+        self._updates = {name: spec for name, spec in signature.updates.items() if name in own}
+        concurrent = executable.thread_safe and not signature.updates and not self.weights.state
+        self.call_lock = contextlib.nullcontext() if concurrent else self.weights.lock
 
     def run(
         self, call: Call, *, with_state: bool = False, write_inputs: Callable[[Results], None] | None = None
@@ -85,7 +83,10 @@ class Session:
         # Between a run that consumes the weights and the commit, only the results hold the state.
         consumes = self._executable.consumes_weights
         with self.call_lock, deferred_interrupts() if consumes else contextlib.nullcontext():
-            handles = self._execute(call)
+            arguments = self._arguments(call)
+            self.weights.lost = self._is_disposable
+            names = (spec.name for spec in self.signature.outputs)
+            handles = dict(zip(names, self._executable.run(arguments), strict=True))
             state = {name: handles.pop(spec.name) for name, spec in self._updates.items()}
             try:
                 results = self._accept(handles, call)
@@ -93,58 +94,22 @@ class Session:
                     results[spec.name] = self._copy(spec, state[name])
             except MemoryError:
                 if consumes:
-                    self._commit(state)
+                    self.weights.commit(state)
                 raise
             if state or write_inputs:
                 with contextlib.nullcontext() if consumes else deferred_interrupts():
                     if write_inputs:
                         write_inputs(results)
-                    self._commit(state)
+                    self.weights.commit(state)
+            self.weights.lost = False
         return {spec.name: results[spec.name] for spec in self.signature.outputs if spec.name in results}
 
-    def read(self, weight: TensorSpec) -> np.ndarray:
-        """A copy of the weight's present value."""
-        with self.lock:
-            return self._copy(weight, self._weights[weight.name])
-
-    def write(self, weight: TensorSpec, array: np.ndarray) -> None:
-        """Give the weight a copy of the array as its value."""
-        array = storage.to_stored(weight, array)
-        if array.dtype != weight.numpy_dtype:
-            raise UsageError(f"{weight.name} is {array.dtype}, but the program takes {weight.model_dtype}")
-        if array.shape != weight.shape:
-            raise UsageError(
-                f"{weight.name} has shape {list(weight.shape)}, and cannot be set to {list(array.shape)}"
-            )
-        self.write_stored({weight.name: array})
-
-    def write_stored(self, arrays: Mapping[str, np.ndarray]) -> None:
-        """Gives all these weights copies of the arrays, which are as an artifact stores them, or none."""
-        for weight in self.signature.weights:
-            if weight.name in arrays:
-                check_values(weight, arrays[weight.name], {})
-        with self.lock:
-            self._commit({name: self._executable.put(np.array(x, order="C")) for name, x in arrays.items()})
-            self.written.update(arrays)
-
-    def stored_weights(self) -> dict[str, np.ndarray]:
-        """The weights as an artifact stores them. The arrays are valid until the next call."""
-        with self.lock:
-            return {name: self._executable.get(handle) for name, handle in self._weights.items()}
-
-    def _commit(self, values: Mapping[str, Handle]) -> None:
-        self.advanced |= not self._updates.keys().isdisjoint(values)
-        self._weights |= values
-
-    def _execute(self, call: Call) -> dict[str, Handle]:
-        arguments = [
-            self._executable.put(call.stored[spec.name])
-            if spec.name in call.stored
-            else self._weights[spec.name]
+    def _arguments(self, call: Call) -> list[Handle]:
+        weights = self.weights.handles
+        return [
+            self._executable.put(call.stored[spec.name]) if spec.name in call.stored else weights[spec.name]
             for spec in self.signature.inputs
         ]
-        names = (spec.name for spec in self.signature.outputs)
-        return dict(zip(names, self._executable.run(arguments), strict=True))
 
     def _accept(self, handles: Mapping[str, Handle], call: Call) -> Results:
         """Reads results out of the runtime, checks them, and cuts off their padding.

@@ -59,7 +59,7 @@ def compiler_flags(options: Mapping[str, str]) -> dict[str, bool | int | str]:
 def _may_update_in_place(artifact: Artifact) -> bool:
     """Whether nothing can undo a call once XLA has begun to write the updates over the old weights."""
     signature = artifact.manifest.signature
-    return (
+    return artifact.manifest.disposable_state or (
         bool(signature.updates)
         and not signature.can_refuse_results
         and not any(spec.name in signature.updates for spec in signature.caller_inputs)
@@ -110,6 +110,7 @@ class _XlaExecutable(Executable):
         signature = artifact.manifest.signature
         self._updated = [at for at, spec in enumerate(signature.inputs) if spec.name in signature.updates]
         self.consumes_weights = _may_update_in_place(artifact)
+        self._is_disposable = artifact.manifest.disposable_state
         fixed = {spec.name for spec in signature.weights} - signature.updates.keys()
         self._has_convolutions = b"stablehlo.convolution" in artifact.read(artifact.manifest.module)
         self._fixed = [at for at, spec in enumerate(signature.inputs) if spec.name in fixed]
@@ -149,7 +150,7 @@ class _XlaExecutable(Executable):
         compiled, arguments = self._compiled(arguments), list(arguments)
         for place, order in compiled.orders.items():
             arguments[place] = self._laid_out(place, arguments[place], order)
-        in_place = self.consumes_weights and compiled.will_succeed()
+        in_place = self._is_disposable or (self.consumes_weights and compiled.will_succeed())
         # XLA copies a donated buffer, and does not consume it, while NumPy has a view of it.
         views = [] if in_place else [np.asarray(arguments[at]) for at in self._updated]
         try:

@@ -32,6 +32,8 @@ class Entry:
     updates: Mapping[int, str] = field(default_factory=dict)
     # Composites that the user asked to see whole, even where the target has no operator for them.
     keep: frozenset[str] = frozenset()
+    # Whether the files will be renamed, so that none may refer to another by name.
+    self_contained: bool = False
 
 
 class Target(abc.ABC):

@@ -10,6 +10,7 @@ Settings = dict[str, Any]
 
 VOCABULARY = 128
 _WIDTH, _HEADS, _EXPERTS, _LAYERS = 64, 4, 4, 2
+_WINDOW, _WINDOWS = 8, ("sliding_window", "attention_chunk_size", "attention_window_size", "window_size")
 
 _DEPTH = re.compile(r"(.*_)?(num_|n_)?\w*(layers?|depth|blocks)")
 _NOT_A_DEPTH = re.compile(
@@ -49,6 +50,17 @@ def variants(defaults: Settings) -> Iterator[Settings]:
     for keeps_image in (False, True):
         for narrow in (_uniform, _divided(16), _divided(4), _unchanged):
             yield _shrunk(defaults, narrow, keeps_image, {})
+
+
+def with_narrow_windows(settings: Settings) -> Settings:
+    return {
+        key: with_narrow_windows(value)
+        if isinstance(value, dict)
+        else min(value, _WINDOW)
+        if key in _WINDOWS and type(value) is int
+        else value
+        for key, value in settings.items()
+    }
 
 
 def _uniform(key: str, value: int, settings: Settings) -> int:

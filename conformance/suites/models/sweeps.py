@@ -21,11 +21,13 @@ from exporter.frontend.sandbox import sandbox
 from . import shrinking
 from .build import randomise
 
-LIBRARIES = ("transformers", "timm")
+# Each sweep, with its library. `causal` has the language models of transformers with their heads, to generate.
+LIBRARIES = {"transformers": "transformers", "timm": "timm", "causal": "transformers"}
 # Some of timm's families have one model, with no setting that makes it smaller.
 _MOST_PARAMETERS = {"transformers": 40_000_000, "timm": 140_000_000}
 _SIZE_WORDS = ("zepto", "atto", "femto", "pico", "nano", "micro", "xxs", "mini", "tiny", "xs", "small")
 _CANDIDATES = 4
+_PROMPT_LENGTH = 11
 # Each of timm's families takes some of these.
 _SHALLOW: list[dict[str, Any]] = [
     {"depth": 2},
@@ -44,17 +46,21 @@ class Built(NamedTuple):
     other_inputs: list[dict[str, Any]]
 
 
-def names(library: str) -> list[str]:
-    if library == "timm":
+def names(sweep: str) -> list[str]:
+    if sweep == "timm":
         return [f"timm/{family}" for family in importlib.import_module("timm").list_modules()]
-    known = importlib.import_module("transformers.models.auto.modeling_auto").MODEL_MAPPING_NAMES
-    return [f"transformers/{name}" for name in known]
+    tables = importlib.import_module("transformers.models.auto.modeling_auto")
+    known = tables.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if sweep == "causal" else tables.MODEL_MAPPING_NAMES
+    return [f"{sweep}/{name}" for name in known]
 
 
 def build(name: str, dtype: str = "float32", seed: int = 0) -> Built:
     """In evaluation mode, with the library's default settings but for the sizes."""
-    library, _, key = name.partition("/")
-    recipe = _timm if library == "timm" else _transformers
+    sweep, _, key = name.partition("/")
+    library, recipe = (
+        LIBRARIES[sweep],
+        {"timm": _timm, "transformers": _transformers, "causal": _causal}[sweep],
+    )
     reason = "it has too many parameters"
     with sandbox(), warnings.catch_warnings(action="ignore"), _quiet(library):
         try:
@@ -119,6 +125,23 @@ def _transformers(library: Any, key: str) -> Recipe:
             lambda settings=settings: library.AutoModel.from_config(kind.from_dict(copy.deepcopy(settings))),  # type: ignore[misc]
             config_inputs.working_inputs,
         )
+
+
+def _causal(library: Any, key: str) -> Recipe:
+    """Windows are made narrower than the prompts, and an encoder's stack is told that it is a decoder."""
+
+    def prompts(model: Any) -> dict[str, Any]:
+        tokens = torch.randint(3, min(model.get_input_embeddings().weight.shape[0], 60), (2, _PROMPT_LENGTH))
+        mask = (torch.arange(_PROMPT_LENGTH) >= torch.tensor([[0], [4]])).long()
+        model.generate(input_ids=tokens, attention_mask=mask, max_new_tokens=2, do_sample=False)
+        return {"input_ids": tokens, "attention_mask": mask}
+
+    kind = library.CONFIG_MAPPING[key]
+    for shrunk in shrinking.variants(kind().to_dict()):
+        as_decoder = shrunk | {"is_decoder": True} if "is_decoder" in shrunk else shrunk
+        for settings in (shrinking.with_narrow_windows(as_decoder), as_decoder):
+            config = functools.partial(lambda settings: kind.from_dict(copy.deepcopy(settings)), settings)
+            yield lambda config=config: library.AutoModelForCausalLM.from_config(config()), prompts  # type: ignore[misc]
 
 
 def _timm(library: Any, family: str) -> Recipe:

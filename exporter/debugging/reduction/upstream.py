@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from exporter._support.disk import writing
-from exporter.artifact.folder import as_folder
+from exporter.artifact.folder import own_files
 from exporter.artifact.manifest import TensorSpec
 from exporter.artifact.npz import write_npz
 from exporter.errors import UsageError
@@ -38,7 +38,7 @@ class Launch:
 def upstream_files(trial: Trial, launch: Launch) -> dict[str, bytes]:
     """By relative path. They are an artifact too."""
     manifest = trial.artifact.manifest
-    paths = [path for path in as_folder(trial.artifact).iterdir() if path.is_file()]
+    paths = own_files(trial.artifact)
     expected = [
         each.values.astype(spec.numpy_dtype)
         for spec, each in zip(manifest.outputs, trial.expected, strict=False)

@@ -66,3 +66,12 @@ class Captured:
     # whose conditions hold.
     paths: list[Captured] = field(default_factory=list)
     training: dict[str, Any] | None = None
+    # The weights whose values Python has got.
+    read_weights: set[str] = field(default_factory=set)
+    # Whether a call leaves other Python state than it found.
+    changes_python: bool = False
+
+    @property
+    def updated(self) -> set[str]:
+        """The names of the arguments that a call updates."""
+        return {slot.of or "" for slot in self.outputs if slot.role is Role.UPDATE}

@@ -56,13 +56,17 @@ def capture_forward(
     assume_example_path: bool = False,
 ) -> Captured:
     announce("tracing the model")
+    return trace_forward(make_call(model, args, kwargs, dynamic_shapes, assume_example_path))
+
+
+def trace_forward(call: Call) -> Captured:
     grad_enabled = torch.is_grad_enabled()
 
     def body(session: Session) -> structure.Tree:
         with torch.set_grad_enabled(grad_enabled), expecting_no_gradients():
             return session.add_results(session.decisions.run(session.run_model))[1]
 
-    return capture("forward", make_call(model, args, kwargs, dynamic_shapes, assume_example_path), body)
+    return capture("forward", call, body)
 
 
 def capture_gradients(

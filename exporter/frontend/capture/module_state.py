@@ -11,7 +11,17 @@ from typing import Any
 import torch
 
 from exporter.artifact.manifest import Role
-from exporter.frontend.reach import ABSENT, Link, Reached, Variables, forward_of, is_project_class, walk
+from exporter.frontend.methods import Method, module_of
+from exporter.frontend.reach import (
+    ABSENT,
+    Link,
+    Reached,
+    Variables,
+    forward_of,
+    is_library,
+    is_project_class,
+    walk,
+)
 from exporter.frontend.source_files import is_project_code
 from exporter.frontend.torch_private import has_script_attributes
 
@@ -49,7 +59,7 @@ class _Holder:
 
 def reachable_modules(model: object) -> dict[str, torch.nn.Module]:
     """A module's own tree, or the modules that a function names, by path."""
-    roots = {"": model} if isinstance(model, torch.nn.Module) else _named_by(model)
+    roots = _named_by(model) if (owner := module_of(model)) is None else {"": owner}
     seen: set[torch.nn.Module] = set()
     return {
         path: module
@@ -87,9 +97,14 @@ class ModuleState:
         roots = [
             Reached(place.original, key=place.name) for place in self._places() if place.role is Role.CONSTANT
         ]
-        methods = dict.fromkeys(forward_of(module) for module in self.modules.values())
-        roots += [Reached(method, key="globals") for method in methods]
-        walk([*roots, Reached(model)], self._enter_outer)
+        methods = list(dict.fromkeys(forward_of(module) for module in self.modules.values()))
+        if isinstance(model, Method):
+            roots += [Reached(value, key=name) for name, value in model.held.items()]
+            methods.append(getattr(model.function, "__func__", model.function))
+        named = [Reached(method, key="globals") for method in methods]
+        walk([*roots, *named, *([] if isinstance(model, Method) else [Reached(model)])], self._enter_outer)
+        # After the user's own objects, which have the first claim to a tensor's name.
+        walk(roots, self._enter_package_object)
 
     def _remember(self, container: object, prefix: str, role: Role | None) -> bool:
         """False if the container is known already, or is no container."""
@@ -119,6 +134,18 @@ class ModuleState:
             return self._remember(value, step.prefix, None)
         is_plain = isinstance(value, (types.MethodType, types.FunctionType, types.SimpleNamespace))
         return is_plain or is_project_class(type(value))
+
+    def _enter_package_object(self, step: Reached) -> bool:
+        """Follow the attributes of any object that a module holds, such as a cache of transformers."""
+        value = step.value
+        if isinstance(value, (torch.Tensor, torch.nn.Module, Variables)) or callable(value):
+            return False
+        if not isinstance(value, (list, dict)):
+            return not is_library(type(value))
+        is_state = len(value) <= _LONGEST_OUTER and step.key not in _MODULE_FIELDS
+        if is_state and any(isinstance(item, torch.Tensor) for _, item in _items(value)):
+            self._remember(value, step.prefix, None)
+        return is_state
 
     def _places(self) -> list[Place]:
         return [

@@ -16,6 +16,7 @@ from torch import fx
 
 from exporter.artifact.manifest import Role
 from exporter.frontend import stores, torch_private
+from exporter.frontend.methods import named_roots
 from exporter.frontend.snapshot import ATOMS, BOUND_BUILTINS, Snapshot, Spot, Store, rebuilt
 from exporter.frontend.tensors import SYMBOLIC
 from exporter.ir import Inexpressible
@@ -54,7 +55,7 @@ class LeftTensor:
 @contextlib.contextmanager
 def state_before(call: Call) -> Iterator[State]:
     """The state that the first call starts from. Afterwards the user's objects are as they were."""
-    roots = [("", call.model), ("loss_fn", call.loss_fn), ("optimizer", call.optimizer)]
+    roots = [*named_roots(call.model), ("loss_fn", call.loss_fn), ("optimizer", call.optimizer)]
     original = Snapshot(roots)
     try:
         yield State(roots, Snapshot(roots) if put_stand_ins(original) else original)

@@ -20,6 +20,7 @@ from exporter.artifact.seed import SEED_NAME
 from exporter.errors import UsageError
 from exporter.frontend import structure, torch_private
 from exporter.frontend.extensions import user_composites
+from exporter.frontend.methods import module_of
 from exporter.frontend.raising import raising_nodes
 from exporter.frontend.reach import ABSENT
 from exporter.frontend.tensors import region_of
@@ -53,6 +54,17 @@ _NUMBER_DTYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torc
 
 
 @dataclass
+class Sharing:
+    """What the traces of one module's entries have in common."""
+
+    # By id: each tensor that no known place holds, which keeps its id in use, and its name.
+    strays: dict[int, tuple[torch.Tensor, str]] = field(default_factory=dict)
+
+    def name_of(self, stray: torch.Tensor) -> str:
+        return self.strays.setdefault(id(stray), (stray, f"{STRAY_PREFIX}{len(self.strays)}"))[1]
+
+
+@dataclass
 class Call:
     """The model and the example call to trace."""
 
@@ -73,6 +85,7 @@ class Call:
     changing_weights: set[str] = field(default_factory=set)  # Those that Python reads, and the call updates.
     unrolled_loops: set[Hashable] = field(default_factory=set)  # Those that `chosen_places` runs.
     symbolic_calls: SymbolicCalls = field(default_factory=SymbolicCalls)
+    sharing: Sharing | None = None  # Only for one of several entries.
 
 
 class Session:
@@ -110,7 +123,7 @@ class Session:
         outer = [place for place in places if place.role is None or is_fixed_sparse(place.original)]
         self._outer_names = {id(place.original): place.name for place in reversed(outer)}
         examples, self.arguments = structure.flatten_arguments(
-            call.model, call.args, call.kwargs, call.labels
+            call.model, call.args, call.kwargs, call.labels, [place.name for place in places if call.sharing]
         )
         self.accelerator = accelerator_of([*examples.values(), *(place.original for place in places)])
         self.recorder.device = self.accelerator or "cpu"
@@ -202,7 +215,10 @@ class Session:
         return self.traced[self._names[id(tensor)]]
 
     def stand_in_of(self, tensor: torch.Tensor) -> torch.Tensor:
-        name = self._outer_names.get(id(tensor), f"{STRAY_PREFIX}{len(self._names)}")
+        name = self._names.get(id(tensor)) or self._outer_names.get(id(tensor))
+        if name is None:
+            sharing = self.call.sharing
+            name = sharing.name_of(tensor) if sharing else f"{STRAY_PREFIX}{len(self._names)}"
         if is_fixed_sparse(tensor):
             return self.calls.sparse.stand_in(
                 tensor, lambda part, key: self.adopt(part, f"{name}.{key}", Role.CONSTANT)
@@ -210,7 +226,7 @@ class Session:
         return self.adopt(tensor, name, Role.CONSTANT)
 
     def _adopt_place(self, place: Place, role: Role) -> torch.Tensor:
-        owned = isinstance(self.call.model, torch.nn.Module) or role is not Role.PARAMETER
+        owned = module_of(self.call.model) is not None or role is not Role.PARAMETER
         traced = self.adopt(place.original, place.name, role if owned else Role.CONSTANT)
         slot = self.inputs[self._names[id(place.original)]]
         if role is not Role.CONSTANT and place.name != slot.name:
@@ -325,7 +341,10 @@ class Session:
         updated = set()
         for name, slot in list(self.inputs.items()):
             final = rebound.get(name, self.written.get(name, self.traced[name]))
-            if self.node_of(final) is slot.node or (slot.role is Role.CONSTANT and not slot.node.users):
+            # What one entry only sets, another may read.
+            is_shared = self.call.sharing is not None and _have_one_type(final, self.traced[name])
+            is_unread = slot.role is Role.CONSTANT and not slot.node.users and not is_shared
+            if self.node_of(final) is slot.node or is_unread:
                 continue
             rebinds = slot.role is Role.INPUT and name in rebound
             if rebinds and self.node_of(self.traced[name]) is not slot.node:
@@ -355,8 +374,12 @@ class Session:
         """Of several places that hold one tensor, the first decides what the next call gets."""
         finals: dict[str, torch.Tensor] = {}
         for place in self._held:
-            name, now = self.name_of(place.original), place.get()
-            if name is None or now is place.original:
+            now = place.get()
+            if self.call.sharing and isinstance(now, torch.Tensor) and now is not place.original:
+                self.stand_in_of(
+                    place.original
+                )  # Another entry may read the place, though this one does not.
+            if (name := self.name_of(place.original)) is None or now is place.original:
                 continue
             if not isinstance(now, torch.Tensor):
                 if self.inputs[name].node.users:
@@ -406,7 +429,14 @@ class Session:
         outputs = list(self.outputs.values())
         graph = self.recorder.graph
         graph.output([slot.node for slot in outputs])
-        inputs = [slot for slot in self.inputs.values() if slot.role is not Role.CONSTANT or slot.node.users]
+        # An entry takes only the weights that it uses or updates, since most may belong to the others.
+        optional = (Role.CONSTANT, Role.PARAMETER, Role.BUFFER) if self.call.sharing else (Role.CONSTANT,)
+        updated = {slot.of for slot in outputs}
+        inputs = [
+            slot
+            for slot in self.inputs.values()
+            if slot.role not in optional or slot.node.users or slot.name in updated
+        ]
         inputs.sort(key=lambda slot: INPUT_ROLES.index(slot.role))
         self.sizes.settle()
         wide = {slot.name for slot in inputs if slot.role is not Role.STATE and holds_float64(slot.value)}
@@ -414,6 +444,7 @@ class Session:
             kind, graph, inputs, outputs, self.arguments, results, self.sizes, self.fake_mode, self.calls.log,
             notices=self.notices, own_float64=OwnFloat64(wide, self.calls.own_float64.lines),
             storage_lines=self.calls.storage_lines, branches=self.decisions.branches,
+            read_weights={slot.name for slot in self.reads.weights},
         )  # fmt: skip
 
 

@@ -15,6 +15,7 @@ import torch
 
 from exporter.artifact.manifest import INPUT_ROLES
 from exporter.errors import ExportError, ModelError, UnsupportedError, UsageError
+from exporter.frontend.methods import module_of
 from exporter.frontend.structure import Tree, unique_name
 from exporter.ir import Inexpressible, Origin
 
@@ -79,7 +80,7 @@ def capture(kind: str, call: Call, body: Body) -> Captured:
         refuse_fixed_sizes(captured)
     for path in captured.paths:
         _share_inputs(captured, path)
-    if isinstance(call.model, torch.nn.Module) and call.model.training and kind != "train_step":
+    if (module := module_of(call.model)) is not None and module.training and kind != "train_step":
         captured.notices.append(
             "the model is in training mode and is exported in that mode; call .eval() first for inference"
         )
@@ -115,6 +116,8 @@ def _share_inputs(captured: Captured, path: Captured) -> None:
             captured.inputs.append(dataclasses.replace(slot, name=name))
     captured.inputs.sort(key=lambda slot: INPUT_ROLES.index(slot.role))
     captured.own_float64.lines.update(path.own_float64.lines)
+    captured.read_weights |= path.read_weights
+    captured.changes_python |= path.changes_python
 
 
 @dataclass
@@ -146,6 +149,7 @@ class _Tracer:
 
     def _capture_with(self, decisions: Callable[[], Decisions]) -> Captured:
         captured, outcome = self.trace(Start(self.state), decisions())
+        captured.changes_python = outcome is not None
         if outcome is not None and not self.call.symbolic_calls.are_wanted:
             captured.notices += later_calls.follow(
                 outcome,

@@ -69,7 +69,7 @@ class OnnxTarget(Target):
         return f"ONNX has this from opset {first}, and the export is for opset {self._opset}" if first else ""
 
     def emit(self, entry: Entry) -> dict[str, Content]:
-        return write_model(entry, self._opset, self.options[SINGLE_FILE])
+        return write_model(entry, self._opset, self.options[SINGLE_FILE] or entry.self_contained)
 
 
 TARGET = OnnxTarget()

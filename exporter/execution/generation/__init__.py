@@ -1,0 +1,1 @@
+"""Generation from a compiled artifact, on NumPy arrays. Needs neither PyTorch nor transformers."""
