@@ -56,7 +56,7 @@ nightly-sweeps:
 	$(PYTHON) -m venv $(VENV)-sweeps
 	$(VENV)-sweeps/bin/python -m pip install -q -e '.[transformers,timm]' pytest
 	$(VENV)-sweeps/bin/python -m pytest -q tests/exporter/frontend/capture/test_vision_operators.py
-	$(VENV)-sweeps/bin/mlir-conformance models transformers timm --modes forward --out $(OUT)-sweeps \
+	$(VENV)-sweeps/bin/mlir-conformance models transformers timm causal --modes forward --out $(OUT)-sweeps \
 		--expectations nightly-sweeps.toml $(addprefix --target ,$(TARGET)) $(addprefix --shard ,$(SHARD))
 
 nightly-merge: $(VENV)/.installed

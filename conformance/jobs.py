@@ -15,7 +15,7 @@ from exporter.runtimes import RUNTIME_PRECISIONS, runtimes_for
 from exporter.runtimes.command import CommandRuntime
 from exporter.targets import format_of, get_target
 
-GENERATING_SUITES = ("fuzz", "ops", "models")  # Those that export models, and so need PyTorch.
+GENERATING_SUITES = ("fuzz", "ops", "models", "sequences")  # Those that export models, and need PyTorch.
 ERRORS = "errors"  # The mode in which the ops suite runs the calls that PyTorch expects to raise.
 MODES = ("forward", "gradients", "train", ERRORS)
 _FORM = ("plain", "without", "target_options")

@@ -14,7 +14,7 @@ from exporter._support.termination import raising_on_termination
 from exporter.errors import ExportError
 
 # Each is a module of this package that defines `command`.
-COMMANDS = ("fuzz", "ops", "models", "probe", "matrix", "merge", "freeze", "replay")
+COMMANDS = ("fuzz", "ops", "models", "sequences", "probe", "matrix", "merge", "freeze", "replay")
 
 
 class _Commands(click.Group):

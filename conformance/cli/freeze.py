@@ -48,7 +48,7 @@ class _Freezing(Progress):
     multiple=True,
     callback=comma_separated,
     default=["fuzz"],
-    help="The suites to take cases from: any of fuzz, ops, models.",
+    help="The suites to take cases from: any of fuzz, ops, models, sequences.",
 )
 @click.option(
     "--examples",
@@ -56,7 +56,7 @@ class _Freezing(Progress):
     metavar="N",
     type=click.IntRange(min=1),
     default=200,
-    help="How many models the fuzz suite generates.",
+    help="How many models the fuzz and sequences suites generate.",
 )
 @click.option(
     "--samples",
@@ -95,6 +95,7 @@ def command(corpus: Path | None, out: Path | None, suites: tuple[str, ...], **gi
         "fuzz": {"examples": given["examples"], "ops": given["ops"], "shrink": False},
         "ops": {"samples": given["samples"], "ops": given["ops"]},
         "models": {"models": given["models"]},
+        "sequences": {"examples": given["examples"], "shrink": False},
     }
     jobs = [make_job(suite, options[suite], given, load_expectations(), freeze=True) for suite in suites]
     writer, settings = (

@@ -21,7 +21,8 @@ def command(models: tuple[str, ...], list_only: bool, **shared: Any) -> None:
     MODELS are model files, folders of them, or built-in architectures by name, pattern or family. Without
     them, all the transformers architectures run, at small sizes and with random weights. The family
     torchvision has ten classifiers, and needs that package. transformers and timm sweep every architecture
-    of that library, and a pattern such as transformers/qwen* some of them.
+    of that library, and a pattern such as transformers/qwen* some of them. causal sweeps transformers'
+    language models as generators.
     A model file is executed as Python.
     """
     if list_only:

@@ -58,6 +58,14 @@ def generate(strategy: st.SearchStrategy[Example], source: random.Random) -> Exa
     return None
 
 
+def generate_with_choices(
+    strategy: st.SearchStrategy[Example], source: random.Random
+) -> tuple[Example, list[Choice]]:
+    """For a strategy whose examples are small. `shrink` starts from the choices."""
+    data = ConjectureData(random=source, provider=_WithoutConstants)
+    return _draw(data, strategy), list(data.choices)  # type: ignore[arg-type]
+
+
 def shrink(
     strategy: st.SearchStrategy[Example], choices: Sequence[Choice], fails: Callable[[Example], bool]
 ) -> None:

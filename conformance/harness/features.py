@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from exporter.artifact.contents import Artifact
+from exporter.artifact.entries import EntriesArtifact
 from exporter.modules import Operation, operations
 from exporter.targets import TARGET_NAMES
 
@@ -13,8 +14,10 @@ Features = Mapping[str, tuple[str, ...]]
 _LONGEST_WORD = 32
 
 
-def features_of(artifact: Artifact) -> Features:
+def features_of(artifact: Artifact | EntriesArtifact) -> Features:
     """For each operator its dtypes, such as "int8", and its attributes, such as "mode=wrap" or "group>1"."""
+    if isinstance(artifact, EntriesArtifact):
+        return joined(features_of(artifact.entry(name)) for name in artifact.manifest.entries)
     manifest = artifact.manifest
     if manifest.target not in TARGET_NAMES:
         return {}

@@ -58,6 +58,7 @@ class _Run(msgspec.Struct, forbid_unknown_fields=True):
     fuzz: _Table = {}
     ops: _Table = {}
     models: _Table = {}
+    sequences: _Table = {}
 
 
 class _FuzzOptions(msgspec.Struct, forbid_unknown_fields=True):
@@ -80,9 +81,15 @@ class _ModelsOptions(msgspec.Struct, forbid_unknown_fields=True):
     models: _Names | None = None
 
 
+class _SequencesOptions(msgspec.Struct, forbid_unknown_fields=True):
+    examples: _Count | None = None
+    shrink: _Flag | None = None
+
+
 _SUITE_OPTIONS: dict[str, type[msgspec.Struct]] = {
     "fuzz": _FuzzOptions,
     "ops": _OpsOptions,
+    "sequences": _SequencesOptions,
     "models": _ModelsOptions,
 }
 _LISTS_OF_NAMES = ("ops", "profiles", "models")

@@ -6,16 +6,18 @@ import functools
 import re
 import traceback
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from conformance.jobs import Job
 from conformance.results import Verdict
 from exporter._support.disk import full_disk_behind
+from exporter.artifact.contents import Artifact
 from exporter.checking.baseline import Baseline
 from exporter.checking.calls import Key, narrows_float64
 from exporter.checking.compare import Expectation
@@ -33,6 +35,7 @@ from exporter.frontend.capture.training import StepSettings, capture_train_step
 from exporter.frontend.sandbox import sandbox
 from exporter.frontend.signatures import DynamicShapes, LossFunction, Model
 from exporter.passes.checks.departures import RUN_TIME_CHECKS
+from exporter.runtimes.recording import Recorder
 
 from .features import Features, features_of
 from .invalid_calls import BadRefusal, InvalidCall, WithInvalidCalls
@@ -42,6 +45,15 @@ from .work import Context
 _CAPTURES = {"forward": capture_forward, "gradients": capture_gradients}
 MODES = tuple(_CAPTURES)
 Expected = dict[Key, Expectation]
+
+
+class FrozenPart(NamedTuple):
+    """One entry function, its calls' arguments and results, and what to expect of them at a precision."""
+
+    name: str
+    artifact: Artifact
+    calls: list[tuple[list[np.ndarray], list[np.ndarray]]]
+    expected: Callable[[str | None], Expected]
 
 
 @dataclass(eq=False)
@@ -73,10 +85,14 @@ class Case:
     def _capture(self) -> Captured:
         return _CAPTURES[self.mode](self.model, tuple(self.args), dict(self.kwargs), self.dynamic_shapes)
 
-    def stages_for(self, target: str | ExportOptions) -> Stages:
+    def options_for(self, target: str | ExportOptions) -> ExportOptions:
         options = Job("", target).export_options if isinstance(target, str) else target
         if self.without:
-            options = replace(options, without=tuple(dict.fromkeys([*options.without, *self.without])))
+            return replace(options, without=tuple(dict.fromkeys([*options.without, *self.without])))
+        return options
+
+    def stages_for(self, target: str | ExportOptions) -> Stages:
+        options = self.options_for(target)
         self._stages = self._stages.with_options(options) if self._stages else Stages(self.captured, options)
         return self._stages
 
@@ -102,6 +118,11 @@ class Case:
         """What any right runtime gives in each call of the latest check, if it computes in `precision`."""
         assert self.baseline
         return self.baseline.computed_in(precision).expectations()
+
+    def frozen_parts(self, program: Program, recorder: Recorder) -> Iterator[FrozenPart]:
+        """What a corpus keeps of the case, after its check has passed on the recorder."""
+        expected = functools.partial(self.expectations, program, recorder, recorder.options)
+        yield FrozenPart("", program.artifact, recorder.calls, expected)
 
     @functools.cached_property
     def eager_failure(self) -> str:
@@ -229,8 +250,8 @@ def judge_on(
             with collector_paused():  # The check leaves large tensors in cycles, so it needs the collector.
                 stages = case.stages_for(target)
                 program = case.program_of(stages)
-            is_unchecked = RUN_TIME_CHECKS.name in program.manifest.may_differ
-            calls = () if valid_only or is_unchecked else case.invalid_calls
+            is_checked = case.invalid_calls and RUN_TIME_CHECKS.name not in program.manifest.may_differ
+            calls = case.invalid_calls if is_checked and not valid_only else ()
             report = case.check(WithInvalidCalls(program, calls) if calls else program, runtime, options)
         except BadRefusal as error:
             return Outcome(Verdict.WRONG, str(error), "", stages, program, error=error)

@@ -26,6 +26,7 @@ SUITES = {
     "fuzz": "conformance.suites.fuzz.suite",
     "ops": "conformance.suites.ops.suite",
     "models": "conformance.suites.models.suite",
+    "sequences": "conformance.suites.sequences.suite",
     "probe": "conformance.suites.probe.suite",
     "replay": "conformance.suites.corpus.suite",
 }

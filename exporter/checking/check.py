@@ -97,7 +97,7 @@ def check(
             return _with_notes(Baseline(several).check(program, runtime, options), notes)
         if program.manifest.kind != "train_step":
             calls = calls_of(program, model, args, kwargs, others, seed)
-            notes = [fast_path_note(calls)] if explore else []
+            notes = list(filter(None, [fast_path_note(calls)])) if explore else []
             if explore:
                 further = FurtherCalls(calls)
                 calls.add_calls(further.inputs)
@@ -118,7 +118,7 @@ def check(
     return _with_notes(report, [note])
 
 
-def _with_notes(report: Report, notes: Iterable[str]) -> Report:
+def _with_notes(report: Report, notes: Iterable[str | None]) -> Report:
     return dataclasses.replace(report, notes=(*report.notes, *filter(None, notes)))
 
 

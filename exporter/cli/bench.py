@@ -13,6 +13,7 @@ from exporter.errors import ExportError, UnsupportedError, UsageError
 from exporter.runtimes import BUILT_IN, runtimes_for
 from exporter.targets import TARGET_NAMES, format_of
 
+from .entries import entry_option, functions_of
 from .export import OUTCOMES
 from .failures import show_error
 from .options import (
@@ -69,12 +70,14 @@ _SLOW_BY_DESIGN = ("interpreter", "reference", "simulator")
     metavar="N",
     help="How many calls to time.  [default: as many as fit in 2 s, at least 5]",
 )
+@entry_option
 @mode_options
 @source_options
 def command(
     terminal: Terminal,
     source: Source,
     mode: Mode,
+    entry: str | None,
     targets: tuple[str, ...],
     runtimes: tuple[str, ...],
     runtime_command: str | None,
@@ -85,7 +88,10 @@ def command(
 ) -> int:
     """Time the model in eager PyTorch and on each runtime, and check each result."""
     contenders = _contenders(targets, runtimes, runtime_command, options)
-    file = source.load()
+    file = source.load(mode)
+    if mode.has_entries(file) and entry is None:
+        raise UsageError("bench times one function; choose it with --entry")
+    _, file = next(functions_of(file, mode, ExportOptions(), entry))
     import torch
 
     from exporter.debugging.timing import Plan, torch_threads

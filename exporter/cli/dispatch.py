@@ -22,6 +22,7 @@ PROGRAM = "export-mlir"
 COMMANDS = {
     "export": "Export a model and check it (the default).",
     "run": "Run a saved artifact, without the model file.",
+    "generate": "Continue a prompt with a saved generator.",
     "inspect": "Show a model's graph, work and memory, and which targets can take it.",
     "trace": "Show every node beside eager PyTorch, and name the first that diverges.",
     "bench": "Time eager PyTorch beside each runtime.",

@@ -33,7 +33,7 @@ from .terminal import Terminal, byte_size, printable
 
 if TYPE_CHECKING:
     from exporter.checking.report import Report
-    from exporter.execution.program import Program
+    from exporter.execution.program import EntriesProgram, Program
     from exporter.frontend.modelfile import ModelFile
     from exporter.runtimes.base import Runtime
 
@@ -72,7 +72,8 @@ _EPILOG = "\n".join([
 @click.option("--no-check", is_flag=True, help="Do not run the result and compare it with eager PyTorch.")
 @click.option(
     "--steps", type=click.IntRange(1), metavar="N",
-    help="With --train: how many steps to check, shown beside eager's losses.  [default: 2]",
+    help="With --train: how many steps to check, shown beside eager's losses.  [default: 2]  "
+    "With --generate: how many tokens to check after each prompt.  [default: 6]",
 )  # fmt: skip
 @click.version_option(package_name="export-mlir", message="export-mlir %(version)s")
 def command(
@@ -93,15 +94,16 @@ def command(
     hf:NAME or timm:NAME for a pretrained model.
     A model file is executed as Python.
     """
-    if steps is not None and (no_check or not mode.train):
+    if steps is not None and (no_check or not (mode.train or mode.generate)):
         raise click.BadParameter(
-            "this option needs --train, and cannot be used with --no-check", param_hint="--steps"
+            "this option needs --train or --generate, and cannot be used with --no-check",
+            param_hint="--steps",
         )
     folder = _destination(output, overwrite, source, mode, export_options)
     if folder is None:
         terminal.reserve_stdout()
     runtime = None if no_check else choice.resolve_or_defer(format_of(export_options.target))
-    file = source.load()
+    file = source.load(mode)
     program, remarks = _export(file, mode, export_options)
     notices = [*file.notices, *program.manifest.notices, *remarks]
     terminal.notices(notices)
@@ -125,16 +127,33 @@ def command(
     return result["exit_code"]
 
 
-def _export(file: ModelFile, mode: Mode, export_options: ExportOptions) -> tuple[Program, list[str]]:
+def _export(
+    file: ModelFile, mode: Mode, export_options: ExportOptions
+) -> tuple[Program | EntriesProgram, list[str]]:
     """The program, and a line on the nodes that work-arounds added to it."""
     from exporter.compiler.added_nodes import added_by_workarounds
-    from exporter.compiler.stages import Stages, collector_paused
-    from exporter.execution.program import Program
+    from exporter.compiler.entries import EntriesStages
+    from exporter.compiler.stages import collector_paused
+    from exporter.execution.program import EntriesProgram, Program
+    from exporter.frontend.capture.entries import capture_entries
 
+    program: Program | EntriesProgram
     with collector_paused():
-        stages = Stages(mode.capture(file, export_options), export_options)
-        program, count = Program.of(stages), added_by_workarounds(stages)
-    names = ", ".join(program.manifest.workarounds)
+        if mode.has_entries(file):
+            examples, parts = mode.entries(file)
+            captures = capture_entries(examples, export_options.assume_example_path)
+            whole = EntriesStages(captures, export_options, parts)
+            program, functions = (
+                EntriesProgram(whole.artifact, whole.weights),
+                list(whole.entries.values()),
+            )
+        else:
+            functions = [mode.stages(file, export_options)]
+            program = Program.of(functions[0])
+        count = sum(map(added_by_workarounds, functions))
+    names = ", ".join(
+        dict.fromkeys(name for each in functions for name in each.artifact.manifest.workarounds)
+    )
     line = f"work-arounds added {count} node{'s' * (count != 1)} ({names}); --plain leaves them out"
     return program, [line] * bool(count)
 
@@ -142,6 +161,7 @@ def _export(file: ModelFile, mode: Mode, export_options: ExportOptions) -> tuple
 def default_folder(source: Source, mode: Mode, export_options: ExportOptions) -> Path:
     name = re.sub(r"\.(py|pt2)(?=:|$)", "", Path(source.model).name).replace(":", "-")
     parts = [name, export_options.resolved_target.name, *[mode.kind] * (mode.kind != "forward")]
+    parts += ["generator"] * mode.generate
     return Path("out", "-".join(parts))
 
 
@@ -159,12 +179,19 @@ def _destination(
     return folder
 
 
-def _deliver(terminal: Terminal, program: Program, folder: Path | None, overwrite: bool) -> dict[str, Any]:
+def _deliver(
+    terminal: Terminal, program: Program | EntriesProgram, folder: Path | None, overwrite: bool
+) -> dict[str, Any]:
     from exporter.artifact.folder import MANIFEST_FILE, WEIGHTS_FILE
     from exporter.artifact.manifest_json import to_json
 
     manifest = to_json(program.manifest)
-    result = {key: manifest[key] for key in ("target", "kind", "inputs", "outputs", "symbols")}
+    shown = ("inputs", "outputs", "symbols")
+    result = {key: manifest[key] for key in ("target", "kind", *shown) if key in manifest}
+    if "entries" in manifest:
+        result["entries"] = {
+            name: {key: each[key] for key in shown} for name, each in manifest["entries"].items()
+        }
     if folder is None:
         if not terminal.json:
             terminal.write(program.text)
@@ -182,23 +209,24 @@ def _deliver(terminal: Terminal, program: Program, folder: Path | None, overwrit
 
 def _check(
     terminal: Terminal,
-    program: Program,
+    program: Program | EntriesProgram,
     file: ModelFile,
     runtime: Runtime | RuntimeUnavailable,
     choice: RuntimeChoice,
     keywords: dict[str, Any],
 ) -> dict[str, Any]:
     from exporter.checking.check import ON_SECOND_RUNTIME, SECOND_RUNTIME, check
+    from exporter.execution.program import Program
 
     try:
         if isinstance(runtime, RuntimeUnavailable):
             raise runtime
         if _lacks_values(program, file):
             raise RuntimeUnavailable("the model is on the meta device and has no weights; pass --no-check")
-        if not program.manifest.outputs:
+        if isinstance(program, Program) and not program.manifest.outputs:
             raise RuntimeUnavailable("the model returns no tensor, so there is nothing to compare")
         report = check(
-            program, file.model, file.args, file.kwargs,
+            program, file.model, file.entry_calls or file.entries or file.args, file.kwargs,
             runtime=runtime if choice.runtime or choice.runtime_command else None,
             options=choice.options, other_inputs=file.other_inputs, **keywords,
         )  # fmt: skip
@@ -206,7 +234,8 @@ def _check(
         error = full_disk_behind(caught) or caught
         label = "exported, but not checked" if error.exit_code != 1 else "exported, but the runtime failed"
         description = show_error(terminal, error, label=label)
-        if isinstance(error, UsageError) and file.other_inputs and not program.manifest.symbols:
+        is_static = isinstance(program, Program) and not program.manifest.symbols
+        if isinstance(error, UsageError) and file.other_inputs and is_static:
             terminal.notices(["other_inputs of other sizes need dynamic_shapes, or --dynamic"])
         return {"runtime": getattr(runtime, "name", None), "exit_code": error.exit_code, "error": description}
     code, colour, sentence = OUTCOMES[report.verdict]
@@ -221,7 +250,7 @@ def _check(
     return {"runtime": name, "check": report.to_json(), "exit_code": code}
 
 
-def _lacks_values(program: Program, file: ModelFile) -> bool:
+def _lacks_values(program: Program | EntriesProgram, file: ModelFile) -> bool:
     from exporter.frontend.structure import flatten
 
     tensors, _ = flatten((file.args, file.kwargs), "")

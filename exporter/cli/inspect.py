@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -13,6 +13,7 @@ from exporter.errors import UnsupportedError
 from exporter.targets import TARGET_NAMES
 
 from . import inspect_tables
+from .entries import entry_option, for_each_function, functions_of
 from .options import (
     Mode,
     Source,
@@ -23,6 +24,9 @@ from .options import (
 )
 from .output_file import output_file
 from .terminal import Terminal
+
+if TYPE_CHECKING:
+    from exporter.frontend.modelfile import ModelFile
 
 STAGES = ("aten", "decomposed", "ir", "optimized", "legal", "text")
 
@@ -48,6 +52,7 @@ STAGES = ("aten", "decomposed", "ir", "optimized", "legal", "text")
 @click.option("--depth", type=click.IntRange(0), metavar="N", help="List modules down to this depth.")
 @click.option("--all", "whole", is_flag=True, help="Do not shorten the tables.")
 @click.option("-o", "--html", metavar="FILE", help="Write a picture of the graph, as one HTML page.")
+@entry_option
 @export_flags
 @mode_options
 @source_options
@@ -63,40 +68,47 @@ def command(
     depth: int | None,
     whole: bool,
     html: str | None,
+    entry: str | None,
 ) -> int:
     """Show a model's operators, work and memory, what is folded and fused, and which targets can take it.
 
     Every target is tried, unless --target names one. The model is not run.
     """
     page = None if html is None else output_file(html, "--html", ".html")
-    file = source.load()
-    from exporter.compiler.stages import Stages, collector_paused
+    file = source.load(mode)
+    terminal.notices(file.notices)
+    from exporter.compiler.stages import collector_paused
     from exporter.debugging.inspection import listing, listing_after, pass_report, render_page, survey
 
-    result: dict[str, Any] = {"model": source.model}
-    shows_tables = not (listed or after or lists_passes)
-    with collector_paused():
-        stages = Stages(mode.capture(file, export_options), export_options)
-        terminal.notices([*file.notices, *dict.fromkeys(stages.captured.notices)])
-        for stage in STAGES if "all" in listed else listed:
-            text = result.setdefault("listings", {})[stage] = listing(stages, stage)
-            terminal.say(f"// {stage}\n{text}\n" if len(listed) > 1 or after or "all" in listed else text)
-        for name in after:
-            text = result.setdefault("after", {})[name] = listing_after(stages, name)
-            terminal.say(f"// after {name}\n{text}\n" if listed or len(after) > 1 else text)
-        if page or terminal.json or shows_tables:
-            is_default = click.get_current_context().get_parameter_source("target").name == "DEFAULT"  # type: ignore[union-attr]
-            result |= survey(stages, TARGET_NAMES if is_default else [str(export_options.target)])
-        report = pass_report(stages) if lists_passes or terminal.json else {}
-    if lists_passes:
-        inspect_tables.show_passes(terminal, report)
-    if shows_tables:
-        inspect_tables.show(terminal, result, nodes=nodes, depth=depth, whole=whole)
-    if page:
-        if result["graph"] is None:
-            raise UnsupportedError(f"there is no graph to draw: {result['targets'][0]['message']}")
-        html = render_page(Path(source.model).name, result | {"listings": None, "after": None})
-        write_whole(page, lambda path: path.write_text(html, encoding="utf-8"))
-        terminal.warn(f"wrote {page}", style="")
-    terminal.result(result | report | {"exit_code": 0})
-    return 0
+    def show(function_name: str, function: ModelFile) -> dict[str, Any]:
+        result: dict[str, Any] = {"model": source.model}
+        shows_tables = not (listed or after or lists_passes)
+        with collector_paused():
+            stages = mode.stages(function, export_options)
+            terminal.notices(dict.fromkeys(stages.captured.notices))
+            for stage in STAGES if "all" in listed else listed:
+                text = result.setdefault("listings", {})[stage] = listing(stages, stage)
+                terminal.say(f"// {stage}\n{text}\n" if len(listed) > 1 or after or "all" in listed else text)
+            for name in after:
+                text = result.setdefault("after", {})[name] = listing_after(stages, name)
+                terminal.say(f"// after {name}\n{text}\n" if listed or len(after) > 1 else text)
+            if page or terminal.json or shows_tables:
+                is_default = click.get_current_context().get_parameter_source("target").name == "DEFAULT"  # type: ignore[union-attr]
+                result |= survey(stages, TARGET_NAMES if is_default else [str(export_options.target)])
+            report = pass_report(stages) if lists_passes or terminal.json else {}
+        if lists_passes:
+            inspect_tables.show_passes(terminal, report)
+        if shows_tables:
+            inspect_tables.show(terminal, result, nodes=nodes, depth=depth, whole=whole)
+        if page:
+            if result["graph"] is None:
+                raise UnsupportedError(f"there is no graph to draw: {result['targets'][0]['message']}")
+            html = render_page(Path(source.model).name, result | {"listings": None, "after": None})
+            own_page = (
+                page.with_suffix(f".{function_name}{page.suffix}") if function_name and not entry else page
+            )
+            write_whole(own_page, lambda path: path.write_text(html, encoding="utf-8"))
+            terminal.warn(f"wrote {own_page}", style="")
+        return result | report | {"exit_code": 0}
+
+    return for_each_function(terminal, functions_of(file, mode, export_options, entry), show)

@@ -16,8 +16,11 @@ from exporter.runtimes import BUILT_IN, RUNTIME_PRECISIONS, get_runtime
 from exporter.targets import TARGET_NAMES, format_of
 
 if TYPE_CHECKING:
+    from exporter.artifact.generation import GeneratorParts
+    from exporter.compiler.stages import Stages
     from exporter.execution.program import Program
     from exporter.frontend.capture import Captured
+    from exporter.frontend.capture.entries import Example
     from exporter.frontend.modelfile import ModelFile
     from exporter.runtimes.base import Runtime
 
@@ -87,7 +90,7 @@ class Source:
     eval_mode: bool
     seed: int
 
-    def load(self) -> ModelFile:
+    def load(self, mode: Mode) -> ModelFile:
         """The file stays active until the command ends."""
         from exporter._support.progress import announce
 
@@ -95,8 +98,12 @@ class Source:
         from exporter.frontend.modelfile import load_model_file
 
         values = dataclasses.asdict(self)
-        file = load_model_file(values.pop("model"), **values)
+        file = load_model_file(values.pop("model"), **values, generates=mode.generate)
         click.get_current_context().with_resource(file.active())
+        if mode.generate:  # transformers generates without gradients.
+            import torch
+
+            click.get_current_context().with_resource(torch.no_grad())
         return file
 
 
@@ -126,7 +133,7 @@ source_options = _group(
 
 @dataclass(frozen=True)
 class Mode:
-    """What is computed: the model's outputs, its gradients too, or a whole training step."""
+    """What is computed: the model's outputs, its gradients too, a whole training step, or generation."""
 
     gradients: bool
     train: bool
@@ -136,8 +143,18 @@ class Mode:
     loss_scale: float
     accumulate: int | None
     trust_exported_program: bool
+    generate: bool
+    max_length: int | None
+    batch_size: int | None
+    chunk: int | None
+    max_source_length: int | None
 
     def __post_init__(self) -> None:
+        if self.generate and self.kind != "forward":
+            raise UsageError("--generate cannot be used with --gradients or --train")
+        for name in ("max_length", "batch_size", "chunk", "max_source_length"):
+            if getattr(self, name) is not None and not self.generate:
+                raise UsageError(f"--{name.replace('_', '-')} needs --generate")
         for name in ("clip_grad_norm", "clip_grad_value", "autocast", "accumulate"):
             if getattr(self, name) is not None and not self.train:
                 raise UsageError(f"--{name.replace('_', '-')} needs --train")
@@ -158,11 +175,40 @@ class Mode:
             raise UsageError(f"{file.path.name} has a `loss_fn`, so --train needs `example_labels` too")
         return {"loss_fn": file.loss_fn, "optimizer": file.optimizer, "labels": file.example_labels}
 
-    def capture(self, file: ModelFile, options: ExportOptions) -> Captured:
+    def has_entries(self, file: ModelFile) -> bool:
+        return self.generate or file.entries is not None
+
+    def entries(self, file: ModelFile) -> tuple[dict[str, Example], GeneratorParts | None]:
+        from exporter.frontend.capture.entries import examples_of
+
+        if not self.generate:
+            if self.kind != "forward":
+                raise UsageError("`example_entries` are forward calls; leave out --gradients and --train")
+            return examples_of(file.model, file.entries, file.dynamic_shapes), None
+        if file.dynamic_shapes is not None:
+            raise UsageError("a generator has fixed sizes; give --max-length in place of dynamic sizes")
+        from exporter.frontend.generation import Sizes, plan_generator, text_files
+
+        files = {} if file.tokenizer is None else text_files(file.tokenizer)
+        sizes = Sizes(self.max_length, self.batch_size or 1, self.chunk, self.max_source_length)
+        plan = plan_generator(file.model, sizes)
+        return plan.examples, plan.parts(files)
+
+    def stages(self, file: ModelFile, options: ExportOptions) -> Stages:
+        """Of a model with one function, or of one of its entries."""
+        from exporter.compiler.stages import Stages
+
+        return Stages(self._capture(file, options), options, file.shared_state)
+
+    def _capture(self, file: ModelFile, options: ExportOptions) -> Captured:
         from exporter.api import require_trust
         from exporter.frontend.capture import capture_forward, capture_gradients
+        from exporter.frontend.capture.entries import Example, capture_entry
         from exporter.frontend.capture.training import StepSettings, capture_train_step
 
+        if file.shared_state is not None:
+            example = Example(file.model, file.args, file.kwargs, file.dynamic_shapes)
+            return capture_entry(example, file.shared_state, options.assume_example_path)
         if self.kind != "forward":
             require_trust(file.model, self.trust_exported_program, "--trust-exported-program")
         call: dict[str, Any] = {
@@ -182,11 +228,11 @@ class Mode:
         return capture_forward(file.model, **call)
 
     def export(self, file: ModelFile, options: ExportOptions) -> Program:
-        from exporter.compiler.stages import Stages, collector_paused
+        from exporter.compiler.stages import collector_paused
         from exporter.execution.program import Program
 
         with collector_paused():
-            return Program.of(Stages(self.capture(file, options), options))
+            return Program.of(self.stages(file, options))
 
 
 mode_options = _group(
@@ -217,6 +263,23 @@ mode_options = _group(
     click.option(
         "--trust-exported-program", is_flag=True,
         help="Allow gradients of a .pt2 file, which has lost its custom backward functions and weight tying.",
+    ),
+    click.option("--generate", is_flag=True, help="Export a transformers model as a generator."),
+    click.option(
+        "--max-length", type=click.IntRange(2), metavar="N",
+        help="With --generate: the most tokens in a sequence.  [default: 512, or the model's limit]",
+    ),
+    click.option(
+        "--batch-size", type=click.IntRange(1), metavar="N",
+        help="With --generate: the rows of each call.  [default: 1]",
+    ),
+    click.option(
+        "--chunk", type=click.IntRange(1), metavar="N",
+        help="With --generate: the tokens of a prompt that one call reads.  [default: up to 32]",
+    ),
+    click.option(
+        "--max-source-length", type=click.IntRange(1), metavar="N",
+        help="With --generate: the length of the encoder's input.  [default: --max-length]",
     ),
 )  # fmt: skip
 

@@ -19,6 +19,8 @@ from .terminal import Terminal
 if TYPE_CHECKING:
     import numpy as np
 
+    from exporter.artifact.contents import Artifact
+    from exporter.artifact.entries import EntriesArtifact
     from exporter.artifact.input_files import Uint16Meaning
     from exporter.artifact.manifest import TensorSpec
 
@@ -33,6 +35,11 @@ LARGEST_IN_JSON = 4096  # Elements.
     help="An .npz or .safetensors file of inputs by name, or an .npy file of one input. Repeatable.",
 )  # fmt: skip
 @click.option(
+    "--entry", "entries", multiple=True, metavar="NAME[=FILE]",
+    help="Of several entries, the one to call, on the inputs in FILE or else on --inputs. "
+    "Repeat it for a series of calls that share their state.",
+)  # fmt: skip
+@click.option(
     "--uint16", type=click.Choice(["numbers", "bits"]),
     help="Whether uint16 arrays for float inputs hold numbers, or the bits of bfloat16 numbers.",
 )  # fmt: skip
@@ -44,31 +51,51 @@ def command(
     terminal: Terminal,
     folder: str,
     inputs: tuple[str, ...],
+    entries: tuple[str, ...],
     uint16: Uint16Meaning | None,
     outputs: str | None,
     choice: RuntimeChoice,
 ) -> int:
-    """Run the artifact in DIR once. A cotangent that is left out is all ones."""
-    from exporter.artifact.folder import read
+    """Run the artifact in DIR once. A cotangent that is left out is all ones.
+
+    After a series of entries, the results are those of the last.
+    """
+    from exporter.artifact.entries import EntriesArtifact
+    from exporter.artifact.folder import read_any
     from exporter.artifact.input_files import inputs_from_files
     from exporter.artifact.npz import write_npz
     from exporter.artifact.storage import to_numpy
     from exporter.runtimes.session import Session, prepare_call
+    from exporter.runtimes.weight_store import WeightStore
 
-    artifact = read(Path(folder).expanduser())
+    artifact = read_any(Path(folder).expanduser())
     artifact.require_weights()
-    manifest = artifact.manifest
-    destination = None if outputs is None else _destination(outputs, inputs)
-    given, notices = inputs_from_files(manifest.signature, inputs, uint16)
-    call = prepare_call(manifest.signature, given)
+    series = _series(artifact, entries, inputs)
+    functions = {
+        name: artifact.entry(name) if isinstance(artifact, EntriesArtifact) else artifact
+        for name, _ in series
+    }
+    destination = None if outputs is None else _destination(outputs, (*inputs, *entries))
+    calls, notices = [], []
+    for name, files in series:
+        given, remarks = inputs_from_files(functions[name].manifest.signature, files, uint16)
+        calls.append((name, prepare_call(functions[name].manifest.signature, given)))
+        notices += remarks
     terminal.notices(notices)
-    runtime = choice.resolve(manifest.target)
+    runtime = choice.resolve(artifact.manifest.target)
     announce(f"compiling for {runtime.name}")
-    executable = runtime.load(artifact, choice.options)
-    terminal.notices(executable.notes)
-    notices = [*notices, *executable.notes]
+    executables = {name: runtime.load(function, choice.options) for name, function in functions.items()}
+    remarks = list(dict.fromkeys(note for executable in executables.values() for note in executable.notes))
+    terminal.notices(remarks)
+    notices += remarks
     announce("running")
-    arrays = Session(artifact, executable).run(call, with_state=True)
+    shared = None
+    if isinstance(artifact, EntriesArtifact):
+        whole, first = artifact.manifest, executables[series[0][0]]
+        shared = WeightStore(whole.weights, artifact.starting_values(), first, whole.state)
+    for name, call in calls:
+        arrays = Session(functions[name], executables[name], shared).run(call, with_state=True)
+    manifest = functions[series[-1][0]].manifest
     results = {spec.name: to_numpy(spec, arrays[spec.name]) for spec in manifest.outputs}
     if destination is not None:
         write_whole(destination, lambda path: write_npz(path, results))
@@ -80,6 +107,19 @@ def command(
         {"runtime": runtime.name, "outputs": rows, "file": file, "notices": notices, "exit_code": 0}
     )
     return 0
+
+
+def _series(
+    artifact: Artifact | EntriesArtifact, entries: tuple[str, ...], inputs: tuple[str, ...]
+) -> list[tuple[str, tuple[str, ...]]]:
+    """Each call's entry, which has no name if the artifact has one function, and its files."""
+    names = list(getattr(artifact.manifest, "entries", ()))
+    if entries and not names:
+        raise UsageError("the artifact has one function, so leave out --entry")
+    if not entries and len(names) > 1:
+        raise UsageError(f"the artifact has the entries {', '.join(names)}; choose one with --entry")
+    parts = [entry.partition("=") for entry in entries or names or [""]]
+    return [(name, (file,) if file else inputs) for name, _, file in parts]
 
 
 def _destination(outputs: str, inputs: tuple[str, ...]) -> Path:

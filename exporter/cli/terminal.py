@@ -77,6 +77,19 @@ class Terminal:
         self._stdout.write(text if text.endswith("\n") else f"{text}\n")
         self._stdout.flush()
 
+    def stream(self, pieces: Iterable[str]) -> str:
+        """Shows each piece of a text as it comes, and gives the whole."""
+        text, encoding = "", self._out.encoding
+        for piece in pieces:
+            text += piece
+            if not self.json:
+                self._stop_progress()
+                self._stdout.write(printable(piece).encode(encoding, "backslashreplace").decode(encoding))
+                self._stdout.flush()
+        if not text.endswith("\n"):
+            self.say()
+        return text
+
     def reserve_stdout(self) -> None:
         """From now on `say` goes to standard error, which leaves standard output to `write`."""
         self._out = self._err

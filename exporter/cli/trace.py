@@ -15,6 +15,7 @@ from exporter.compiler.options import ExportOptions
 from exporter.errors import RuntimeFailure
 from exporter.targets import format_of
 
+from .entries import entry_option, for_each_function, functions_of
 from .export import OUTCOMES, default_folder, show_report
 from .options import (
     Mode,
@@ -49,6 +50,7 @@ _ADVICE_ROUNDS = 4
     metavar="DIR",
     help="The folder to write the reproducer to.  [default: out/MODEL-TARGET-reproducer]",
 )
+@entry_option
 @export_flags
 @mode_options
 @source_options
@@ -62,20 +64,32 @@ def command(
     choice: RuntimeChoice,
     runtime_precision: str | None,
     output: str | None,
+    entry: str | None,
 ) -> int:
     """Show each node's range, values and error on the runtime, and name the first node that diverges.
 
     With --precision, also show what overflows or is flushed to zero, and propose a fix.
     """
     runtime = choice.resolve(format_of(export_options.target))
-    file = source.load()
-    from exporter.debugging.trace.table import header_and_cells
+    file = source.load(mode)
     from exporter.runtimes.precision import with_precision
 
     runtime = with_precision(runtime, runtime_precision)
     folder = Path(output or f"{default_folder(source, mode, export_options)}-reproducer").expanduser()
-    attempt = _Attempt(file, mode, export_options, runtime, choice.options, source.seed)
-    terminal.notices([*file.notices, *attempt.stages.artifact.manifest.notices])
+    terminal.notices(file.notices)
+
+    def show(name: str, function: ModelFile) -> dict[str, Any]:
+        attempt = _Attempt(function, mode, export_options, runtime, choice.options, source.seed)
+        return _show_trace(terminal, attempt, choice, folder / name)
+
+    return for_each_function(terminal, functions_of(file, mode, export_options, entry), show)
+
+
+def _show_trace(terminal: Terminal, attempt: _Attempt, choice: RuntimeChoice, folder: Path) -> dict[str, Any]:
+    from exporter.debugging.trace.table import header_and_cells
+
+    runtime, export_options = attempt.runtime, attempt.export_options
+    terminal.notices(attempt.stages.artifact.manifest.notices)
     try:
         found = attempt.trace()
     except RuntimeFailure:
@@ -97,8 +111,7 @@ def command(
     if export_options.half_dtype and not attempt.report.passed:
         result["proposal"] = _propose(terminal, attempt, found)
     code = 1 if found.divergence and not export_options.half_dtype else code
-    terminal.result(result | {"exit_code": code})
-    return code
+    return result | {"exit_code": code}
 
 
 @dataclasses.dataclass
@@ -113,12 +126,10 @@ class _Attempt:
     seed: int
 
     def __post_init__(self) -> None:
-        from exporter.compiler.stages import Stages, collector_paused
+        from exporter.compiler.stages import collector_paused
 
         with collector_paused():
-            self.stages: Stages = Stages(
-                self.mode.capture(self.file, self.export_options), self.export_options
-            )
+            self.stages: Stages = self.mode.stages(self.file, self.export_options)
 
     @functools.cached_property
     def report(self) -> Report:

@@ -46,8 +46,9 @@ def _attention(node: ir.Node, _: Uses) -> Replacement | None:
     def build(query: Value, keys: Value, values: Value, *bias: Value) -> Value:
         scores = (*query.shape[:-1], keys.shape[-2])
         offsets = _by_group(ir.broadcast(bias[0], scores), keys) if bias else None
-        operands = (_by_group(operand, keys) for operand in (query, keys, values))
-        return ir.reshape(ir.attention(*operands, offsets, node.attrs["scale"]), node.output.shape)
+        grouped = [_by_group(operand, keys) for operand in (query, keys, values)]
+        result = ir.attention(grouped[0], grouped[1], grouped[2], offsets, node.attrs["scale"])
+        return ir.reshape(result, node.output.shape)
 
     return build, (query, keys, values, *bias)
 

@@ -12,18 +12,31 @@ from exporter.artifact.contents import Artifact
 from .base import Executable, Runtime
 
 
-class Recorder(Runtime, Executable):
-    """Keeps what the entry function of the latest program took and gave."""
+class Recording(Executable):
+    """Keeps what an entry function took and gave."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self.name, self._runtime = runtime.name, runtime
+    def __init__(self, executable: Executable) -> None:
+        self._executable, self.precision = executable, executable.precision
         self.calls: list[tuple[list[np.ndarray], list[np.ndarray]]] = []
-
-    def load(self, artifact: Artifact, options: Mapping[str, str]) -> Executable:
-        self._executable, self.calls, self.options = self._runtime.load(artifact, options), [], options
-        self.precision = self._executable.precision
-        return self
 
     def run(self, arguments: Sequence[Any]) -> list[Any]:
         self.calls.append(([np.array(each) for each in arguments], self._executable(arguments)))
         return self.calls[-1][1]
+
+
+class Recorder(Runtime):
+    """Has a recording of each entry function that it has loaded, in order."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.name, self._runtime = runtime.name, runtime
+        self.recordings: list[Recording] = []
+
+    def load(self, artifact: Artifact, options: Mapping[str, str]) -> Executable:
+        self.options = options
+        self.recordings.append(Recording(self._runtime.load(artifact, options)))
+        return self.recordings[-1]
+
+    @property
+    def calls(self) -> list[tuple[list[np.ndarray], list[np.ndarray]]]:
+        """Those of the latest function."""
+        return self.recordings[-1].calls if self.recordings else []

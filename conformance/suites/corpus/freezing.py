@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from conformance.harness import oracle
+from conformance.harness.features import features_of
 from conformance.harness.work import Context, get_suite
 from conformance.jobs import Item
 from conformance.results import Reproducer, Result, Verdict
@@ -44,10 +45,16 @@ class _FreezingContext(Context):
 
     def judged(self, case: oracle.Case, outcome: oracle.Outcome) -> None:
         # A pass on a real runtime shows that the module is right, and that the tolerances can be met.
-        if outcome.verdict is Verdict.PASS and (files := _files(case, outcome, self._recorder)):
-            name = self._item.name + f" #{len(self.frozen) + 1}" * bool(self.frozen)
-            fields = self._fields | {"reproducer": Reproducer(files=files), "ran": outcome.ran}
-            self.frozen.append(self.result(name, Verdict.PASS, **fields))
+        parts = case.frozen_parts(outcome.program, self._recorder) if outcome.program else ()
+        for part in parts if outcome.verdict is Verdict.PASS else ():
+            if files := _files(part, self._recorder.recordings[-1].precision):
+                suffix = f" {part.name}" if part.name else f" #{len(self.frozen) + 1}" * bool(self.frozen)
+                fields = self._fields | {
+                    "reproducer": Reproducer(files=files),
+                    "ran": features_of(part.artifact),
+                }
+                self.frozen.append(self.result(self._item.name + suffix, Verdict.PASS, **fields))
+        self._recorder.recordings.clear()
 
 
 def run(item: Item, context: Context) -> Iterator[Result]:
@@ -65,15 +72,16 @@ def run(item: Item, context: Context) -> Iterator[Result]:
     yield from inner.frozen
 
 
-def _files(case: oracle.Case, outcome: oracle.Outcome, recorder: Recorder) -> dict[str, bytes] | None:
+def _files(part: oracle.FrozenPart, recorded_in: str | None) -> dict[str, bytes] | None:
     """The inputs of each call, and what to expect of a float32 runtime and of each narrower one."""
-    assert outcome.program
-    outputs = outcome.program.manifest.outputs
-    files = artifact_files(outcome.program.artifact)
+    outputs, files = part.artifact.manifest.outputs, artifact_files(part.artifact)
+    files |= {
+        f"inputs{call}.npz": positional_npz(arguments) for call, (arguments, _) in enumerate(part.calls)
+    }
     described = [Output(spec.name, spec.dtype, spec.logical_shape is not None) for spec in outputs]
     for name, precision in {"": None, **RUNTIME_PRECISIONS}.items():
-        expectations = case.expectations(outcome.program, recorder, recorder.options, precision)
-        for call, (arguments, results) in enumerate(recorder.calls):
+        expectations = part.expected(precision)
+        for call, (_, results) in enumerate(part.calls):
             expected = []
             for spec, result in zip(outputs, results, strict=True):
                 key = Key(call, spec.role, spec.of or spec.name)
@@ -87,9 +95,8 @@ def _files(case: oracle.Case, outcome: oracle.Outcome, recorder: Recorder) -> di
                     expected.append(_as_stored(spec, expectations[key]))
                 else:  # An update of a tensor in a closure, for which eager has no name.
                     return None
-            if precision == recorder.precision and judge(results, described, expected)[0] != PASS:
+            if precision == recorded_in and judge(results, described, expected)[0] != PASS:
                 return None
-            files[f"inputs{call}.npz"] = positional_npz(arguments)
             files[expected_file(call, name)] = named_npz(
                 {
                     f"{field}_{position}": computable(array).reshape(array.shape)

@@ -57,9 +57,9 @@ def run(item: Item, context: Context) -> Iterator[Result]:
     result = dataclasses.replace(
         result, reproducer=Reproducer(command=(*command, *job.runtime_arguments[2:]))
     )
+    inputs, expected = case.calls[case.deciding_call]  # The second runtime's replay decides anew.
     cause = find_cause(artifact, verdict, lambda other: _replay(case, artifact, other, {})[0], context)
     if not cause.trial:
-        inputs, expected = case.calls[case.deciding_call]
         cause = Cause(Trial(artifact, _typed(case, inputs), expected))
     yield cause.explain(result, context)
 

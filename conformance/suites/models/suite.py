@@ -13,11 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from conformance.harness import oracle
+from conformance.harness.entry_cases import EntriesCase, GeneratorCase, cause_in_entries
 from conformance.harness.failing_call import cause_of
 from conformance.harness.work import Context
 from conformance.jobs import Item, Job
 from conformance.results import Reproducer, Result, Verdict
 from exporter.errors import ExportError, UsageError
+from exporter.frontend.capture.entries import examples_of
 from exporter.frontend.modelfile import load_model_file
 
 from . import sweeps
@@ -26,7 +28,7 @@ from .build import build
 
 _DTYPES = ("float32", "float64", "float16", "bfloat16")
 # Tells a model file from the modules beside it that it imports.
-_GIVES_INPUTS = re.compile(rb"\b(example_inputs|get_inputs)\b")
+_GIVES_INPUTS = re.compile(rb"\b(example_inputs|get_inputs|example_entries)\b")
 _SOURCE = """\
 from conformance.suites.models.build import build
 
@@ -37,6 +39,7 @@ from conformance.suites.models.sweeps import build
 
 model, example_inputs, other_inputs = build({name!r}, {dtype!r}, seed={seed})
 """
+_GENERATE = "generate"  # The one mode of the causal sweep.
 _UNBUILT = "the recipe cannot build it"
 
 
@@ -50,7 +53,7 @@ def plan(job: Job) -> Iterator[Item]:
     for kind, name in found:
         folder, files = _files_of(name) if kind == "file" else ("", ())
         for dtype in [""] if kind == "file" else dtypes:
-            for mode in modes:
+            for mode in [_GENERATE] if kind == "sweep" and name.startswith("causal/") else modes:
                 data = {"kind": kind, "name": name, "dtype": dtype, "mode": mode}
                 yield Item(" ".join(filter(None, [name, dtype, mode])), data, folder, files)
 
@@ -58,7 +61,7 @@ def plan(job: Job) -> Iterator[Item]:
 def _resolve(name: str) -> list[tuple[str, str]]:
     path, library = Path(name), name.partition("/")[0]
     if library in sweeps.LIBRARIES and not path.exists():
-        _require(library, name)
+        _require(sweeps.LIBRARIES[library], name)
         if not (swept := fnmatch.filter(sweeps.names(library), name if "/" in name else "*")):
             raise UsageError(f"{library} has no architecture {name.partition('/')[2]!r}")
         return [("sweep", key) for key in swept]
@@ -120,13 +123,16 @@ def run(item: Item, context: Context) -> Iterator[Result]:
         fields: dict[str, Any] = {"detail": outcome.detail, "group": outcome.cause, "ran": outcome.ran}
         fields["reproducer"] = _reproducer(kind, name, dtype, mode, job) if verdict.is_failure else None
         result = context.result(name, verdict, dtype=dtype, mode=mode, **fields)
-        if verdict.is_failure and isinstance(case, oracle.Case):
+        if verdict.is_failure and isinstance(case, EntriesCase):
+            result = cause_in_entries(case, outcome, context).explain(result, context)
+        elif verdict.is_failure and isinstance(case, oracle.Case):
             result = cause_of(case, outcome, context).explain(result, context)
     yield dataclasses.replace(result, seconds=time.perf_counter() - started)
 
 
 def _reproducer(kind: str, name: str, dtype: str, mode: str, job: Job) -> Reproducer:
-    flags = (*["--gradients"] * (mode == "gradients"), *job.export_arguments)
+    own = {"gradients": ["--gradients"], _GENERATE: ["--generate", *GeneratorCase.FLAGS]}
+    flags = (*own.get(mode, ()), *job.export_arguments)
     if kind == "file":
         return Reproducer(command=("export-mlir", str(Path(name).absolute()), *flags))
     source = (_SWEPT_SOURCE if kind == "sweep" else _SOURCE).format(name=name, dtype=dtype, seed=job.seed)
@@ -141,6 +147,8 @@ def _built_case(kind: str, name: str, dtype: str, mode: str, seed: int) -> oracl
         )
     except sweeps.CannotBuild as error:
         return oracle.Outcome(Verdict.SKIPPED, f"{_UNBUILT}: {error}", _UNBUILT)
+    if mode == _GENERATE:
+        return GeneratorCase(model, (), inputs, seed=seed)
     return oracle.Case(model, (), inputs, mode, None, others, seed, nan_is_evidence=False)
 
 
@@ -155,5 +163,11 @@ def _case_of_file(
     except ExportError as error:
         return oracle.Outcome(Verdict.INTERNAL_ERROR, str(error), f"{Path(spec).name} does not load")
     stack.enter_context(file.active())
+    if file.entries is not None:
+        if mode != "forward":
+            return oracle.Outcome(Verdict.SKIPPED, "entries have no gradients")
+        examples = examples_of(file.model, file.entries, file.dynamic_shapes)
+        series = file.entry_calls or [*file.entries.items()] * 2
+        return EntriesCase(file.model, (), seed=seed, examples=examples, series=[*series, *file.other_inputs])
     given = (file.args, file.kwargs, mode, file.dynamic_shapes, file.other_inputs, seed)
     return oracle.Case(file.model, *given, nan_is_evidence=False)

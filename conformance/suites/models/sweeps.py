@@ -21,7 +21,7 @@ from exporter.frontend.sandbox import sandbox
 from . import shrinking
 from .build import randomise
 
-# Each sweep, with its library. `causal` has the language models of transformers with their heads, to generate.
+# Each sweep, with its library. `causal` has transformers' language models with their heads.
 LIBRARIES = {"transformers": "transformers", "timm": "timm", "causal": "transformers"}
 # Some of timm's families have one model, with no setting that makes it smaller.
 _MOST_PARAMETERS = {"transformers": 40_000_000, "timm": 140_000_000}

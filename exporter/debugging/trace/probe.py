@@ -94,7 +94,9 @@ class Probe:
         outputs = [Slot(f"node/{node.name}", Role.OUTPUT, node) for node in nodes]
         tree: Tree = {"kind": "dict", "items": [(slot.name, {"tensor": slot.name}) for slot in outputs]}
         stages = Stages(
-            dataclasses.replace(self.captured, outputs=outputs, results=tree), self.stages.options
+            dataclasses.replace(self.captured, outputs=outputs, results=tree),
+            self.stages.options,
+            self.stages.shared_state,
         )
         stages.weights, stages.size_ranges = self.stages.weights, self.stages.size_ranges
         stages.embedded = self.stages.embedded

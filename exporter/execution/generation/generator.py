@@ -20,7 +20,7 @@ from exporter.runtimes.session import Session, prepare_call
 
 from .prompts import input_names
 from .search import Search
-from .whisper import WhisperSearch
+from .whisper import search_for
 
 _TOKENS = TensorSpec("tokens", Role.OUTPUT, "int64", ())
 
@@ -86,10 +86,8 @@ class Generator(CompiledEntries):
             raise UsageError(f"{names[0]} is given both by position and by name")
         if (config := keywords.pop("generation_config", None)) is not None:
             keywords = {**_settings_in(config), **keywords}
-        assert self.manifest.generation
-        kind = Search if self.manifest.generation.languages is None else WhisperSearch
         library = libraries.common_library(filter(libraries.is_tensor, tensors.values()))
-        return kind(self.manifest, tensors, keywords), library or libraries.NUMPY
+        return search_for(self.manifest, tensors, keywords), library or libraries.NUMPY
 
     def _new_cache(self) -> EntryCall:
         weights = self._weights.with_own_state(self._start)

@@ -23,6 +23,7 @@ class Search:
 
     Attributes:
         tokens: The rows so far, with their prompts.
+        end: The length at which the search stops, if the rows have not ended before.
     """
 
     def __init__(
@@ -39,14 +40,14 @@ class Search:
                 f"the prompt has {length} tokens, and the generator was exported with max_length={room}, "
                 "which leaves no room for another; shorten it, or export with a greater max_length"
             )
-        self._end = self._last_length(length)
-        if self._end <= length:
+        self.end = self._last_length(length)
+        if self.end <= length:
             raise UsageError(
-                f"the prompt has {length} tokens, and max_length is {self._end}; pass max_new_tokens"
+                f"the prompt has {length} tokens, and max_length is {self.end}; pass max_new_tokens"
             )
-        if self._end > room and (keywords.get("max_new_tokens") or keywords.get("max_length")):
+        if self.end > room and (keywords.get("max_new_tokens") or keywords.get("max_length")):
             raise UsageError(
-                f"the prompt's {length} tokens and {self._end - length} new ones are more than the "
+                f"the prompt's {length} tokens and {self.end - length} new ones are more than the "
                 f"exported max_length={room}; ask for at most {room - length}, or export a greater one"
             )
 
@@ -75,13 +76,13 @@ class Search:
             sequences.encode(self.prompt.source)
         logits = self._read_prompt(sequences)
         mask = self.prompt.mask if self.prompt.source is None else np.ones_like(self.tokens)
-        chooser, active = Chooser(settings, mask, self._end), np.ones(len(self.tokens), bool)
+        chooser, active = Chooser(settings, mask, self.end), np.ones(len(self.tokens), bool)
         while True:
             chosen = np.where(active, chooser.choose(logits, self.tokens), settings.padding or 0)
             self.tokens = np.concatenate([self.tokens, chosen[:, None]], 1)
             active &= ~np.isin(chosen, settings.eos_token_id)
             yield chosen
-            if not active.any() or self.tokens.shape[1] == self._end:
+            if not active.any() or self.tokens.shape[1] == self.end:
                 return
             if self.tokens.shape[1] == self.generation.max_length:
                 raise UsageError(

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from exporter.artifact.entries import EntriesManifest
 from exporter.artifact.sequences import Sequences
 from exporter.errors import UsageError
 
@@ -21,6 +22,11 @@ OWN_SETTINGS = (
 )  # fmt: skip
 _TO_DETECT = -1
 _DEFAULT_LENGTH = 20
+
+
+def search_for(manifest: EntriesManifest, tensors: Mapping[str, Any], keywords: Mapping[str, Any]) -> Search:
+    assert manifest.generation
+    return (Search if manifest.generation.languages is None else WhisperSearch)(manifest, tensors, keywords)
 
 
 class WhisperSearch(Search):

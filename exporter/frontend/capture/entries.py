@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,7 @@ from exporter._support.progress import announce
 from exporter.artifact.manifest import CALLER_ROLES, Role
 from exporter.errors import ExportError, ModelError, Refusal, UnsupportedError, UsageError
 from exporter.frontend.methods import Method
+from exporter.frontend.modelfile.scope import users_code
 from exporter.frontend.tensors import region_of
 
 from .captured import Captured, Slot
@@ -36,6 +37,11 @@ class Example:
     kwargs: dict[str, Any] = field(default_factory=dict)
     dynamic_shapes: Any = None
 
+    def run(self) -> None:
+        """Advances the eager model's state by this call."""
+        with torch.no_grad(), users_code("the entry"):
+            self.method(*self.args, **self.kwargs)
+
 
 def examples_of(
     model: torch.nn.Module, entries: Mapping[str, Any], dynamic_shapes: Any
@@ -55,17 +61,25 @@ def examples_of(
     return examples
 
 
+def _call_of(example: Example, sharing: Sharing, assume_example_path: bool) -> Call:
+    call = make_call(
+        example.method, example.args, example.kwargs, example.dynamic_shapes, assume_example_path
+    )
+    return dataclasses.replace(call, sharing=sharing)
+
+
+def capture_entry(example: Example, state: Collection[str], assume_example_path: bool) -> Captured:
+    """One entry as `capture_entries` gives it. `state` names the weights that any entry updates."""
+    call = _call_of(example, Sharing(), assume_example_path)
+    call.changing_weights.update(state)
+    return trace_forward(call)
+
+
 def capture_entries(
     examples: Mapping[str, Example], assume_example_path: bool = False
 ) -> dict[str, Captured]:
     sharing = Sharing()
-    calls = {
-        name: dataclasses.replace(
-            make_call(each.method, each.args, each.kwargs, each.dynamic_shapes, assume_example_path),
-            sharing=sharing,
-        )
-        for name, each in examples.items()
-    }
+    calls = {name: _call_of(example, sharing, assume_example_path) for name, example in examples.items()}
     captures = {name: _capture(name, call, len(calls)) for name, call in calls.items()}
     updated = updated_weights(captures)
     for name, captured in captures.items():

@@ -58,7 +58,7 @@ def described(model: Any, max_length: int, batch_size: int) -> Generation:
 
 
 def require_fixed_rotation(model: Any, max_length: int) -> None:
-    """Past a length, some rotary embeddings change for the whole sequence, and so for keys that are cached."""
+    """Past a length, some rotary embeddings change for the whole sequence, also for cached keys."""
     config = model.config.get_text_config(decoder=True)
     rope = getattr(config, "rope_parameters", None) or {}
     for each in [rope, *(value for value in rope.values() if isinstance(value, dict))]:

@@ -26,6 +26,7 @@ from .hub import pretrained
 from .inputs import make_inputs, parse_dynamic
 from .scope import FileScope, seeded, users_code
 
+_INPUT_NAMES = ("example_inputs", "get_inputs")
 _WEIGHTS = "holds weights, not a model. Give the Python file that defines the model, and this as --weights"
 _OTHER_FILES = {
     **dict.fromkeys((".pt", ".pth", ".bin", ".ckpt", ".safetensors"), _WEIGHTS),
@@ -48,6 +49,11 @@ class ModelFile:
     dynamic_shapes: Any = None
     other_inputs: list[Any] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
+    # For a file with `example_entries`: the inputs of each method, and the series of calls to check.
+    entries: Any = None
+    entry_calls: Any = None
+    # If `model` is one of several entries: the weights that any of them updates.
+    shared_state: frozenset[str] | None = None
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -79,6 +85,12 @@ class ModelFile:
             first = next(iter(inspect.signature(found).parameters), "")
             return found(self.model.parameters() if "param" in first or len(first) == 1 else self.model)
 
+    @cached_property
+    def tokenizer(self) -> Any:
+        """A tokenizer or a processor to save with a generator, or None."""
+        found = vars(self.module).get("tokenizer")
+        return self._made("tokenizer") if inspect.isfunction(found) else found
+
     def _made(self, name: str) -> Any:
         with self.active(), seeded(self._seed + 1):
             return made(self.module, name)
@@ -92,10 +104,12 @@ def load_model_file(
     weights: str | os.PathLike[str] | None = None,
     eval_mode: bool = False,
     seed: int = 0,
+    generates: bool = False,
 ) -> ModelFile:
     """Load `model.py`, `model.py:Name`, `model.pt2`, `hf:NAME` or `timm:NAME`. This runs the file.
 
-    `inputs` and `dynamic` are written as for --input and --dynamic, and replace what the file says.
+    `inputs` and `dynamic` are written as for --input and --dynamic, and replace what the file says. A model
+    that `generates` needs no example inputs.
     """
     is_named = pretrained.is_named(os.fspath(spec))
     path, name = (Path(os.fspath(spec).replace("/", "-")), None) if is_named else split_spec(spec)
@@ -105,7 +119,10 @@ def load_model_file(
         given = make_inputs(inputs) if inputs else None
     with scope.active(loading=True), seeded(seed):
         notices: list[str] = []
-        if is_named:
+        if is_named and generates:
+            module = types.ModuleType("pretrained")
+            model, vars(module)["tokenizer"], notices = pretrained.load_generating(os.fspath(spec))
+        elif is_named:
             module = types.ModuleType("pretrained")
             model, inputs_by_name, notices = pretrained.load_named(os.fspath(spec))
             vars(module)["example_inputs"] = inputs_by_name
@@ -117,7 +134,12 @@ def load_model_file(
             module = scope.execute()
             model = find_model(module, path.name, name)
         file = ModelFile(path, model, module, scope, seed, notices=notices)
-        file.args, file.kwargs = given or _example_call(file)
+        if "example_entries" in vars(module) and not generates:
+            if given or dynamic:
+                raise UsageError(f"{path.name} has `example_entries`, so it takes no --input or --dynamic")
+            file.entries, file.entry_calls = made(module, "example_entries"), made(module, "example_calls")
+        elif given or not generates or not vars(module).keys().isdisjoint(_INPUT_NAMES):
+            file.args, file.kwargs = given or _example_call(file)
         file.other_inputs = [] if given else _other_inputs(file)
         file.dynamic_shapes = made(module, "dynamic_shapes")
         if weights is not None:
@@ -184,7 +206,7 @@ def _as_call(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 
 def _example_call(file: ModelFile) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    for name in ("example_inputs", "get_inputs"):
+    for name in _INPUT_NAMES:
         if name in vars(file.module):
             inputs = made(file.module, name)
             if inputs is None or is_function(inputs) or isinstance(inputs, (str, types.GeneratorType)):

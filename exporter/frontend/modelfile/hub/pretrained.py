@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import importlib
 import os
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +18,8 @@ from exporter.frontend.tensors import resized
 
 from . import config_inputs
 from .config_inputs import BATCH, Inputs
+
+Loaded = TypeVar("Loaded")
 
 _SENTENCES = [
     "A model is exported once, and then it runs on inputs of many sizes.",
@@ -42,8 +44,19 @@ def is_named(spec: str) -> bool:
 
 
 def load_named(spec: str) -> Pretrained:
+    return _load(spec, _from_transformers if spec.startswith("hf:") else _from_timm)
+
+
+def load_generating(spec: str) -> tuple[torch.nn.Module, Any, list[str]]:
+    """The model, its tokenizer or processor if it has one, and notices."""
+    if not spec.startswith("hf:"):
+        raise UsageError(f"--generate needs a model of transformers, not {spec}")
+    return _load(spec, _generating)
+
+
+def _load(spec: str, load: Callable[[Any, str], Loaded]) -> Loaded:
     source, _, name = spec.partition(":")
-    package, load = ("transformers", _from_transformers) if source == "hf" else ("timm", _from_timm)
+    package = "transformers" if source == "hf" else "timm"
     if not name:
         raise UsageError(f"{spec} needs the name of a model after its colon")
     try:
@@ -81,6 +94,32 @@ def _from_transformers(transformers: Any, name: str) -> Pretrained:
             reason = str(error).strip().partition("\n")[0][:120]
             notice = f"the inputs follow the model's config, since its processor gave none ({reason})"
             return Pretrained(model, config_inputs.working_inputs(model), [notice])
+
+
+def _generating(transformers: Any, name: str) -> tuple[torch.nn.Module, Any, list[str]]:
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    kind = getattr(transformers, next(iter(config.architectures or ()), ""), None)
+    if kind is None or not kind.can_generate():
+        kind = (
+            transformers.AutoModelForSeq2SeqLM
+            if config.is_encoder_decoder
+            else transformers.AutoModelForCausalLM
+        )
+    notices = []
+    if config.dtype not in (None, torch.float32):
+        stored = str(config.dtype).removeprefix("torch.")
+        notices.append(
+            f"the weights were widened from {stored} to float32, which the CPU runtimes compute in"
+        )
+    model = kind.from_pretrained(name, dtype=torch.float32, trust_remote_code=False).eval()
+    try:
+        load = (
+            transformers.AutoTokenizer if model.main_input_name == "input_ids" else transformers.AutoProcessor
+        )
+        return model, load.from_pretrained(name, trust_remote_code=False), notices
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0][:120]
+        return model, None, [*notices, f"no tokenizer is saved, since none could be loaded ({reason})"]
 
 
 def _processed(processor: Any, model: Any) -> Inputs:
