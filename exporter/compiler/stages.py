@@ -25,9 +25,9 @@ from exporter.errors import UsageError
 from exporter.frontend import lowering
 from exporter.frontend.capture import Captured
 from exporter.passes import Pass, PassRun, checks, run_passes
+from exporter.passes.caches import keep_caches_in_place
 from exporter.passes.float64 import remove_float64
 from exporter.passes.halves import has_halves
-from exporter.passes.shared_heads import group_queries
 from exporter.targets import TargetSpec
 from exporter.targets.base import Entry
 from exporter.targets.translate import legalization
@@ -131,7 +131,7 @@ class Stages:
         return [
             Pass("leave-checks-to-caller", self._without_argument_checks),
             *self._float64_passes(),
-            *([Pass("group-queries", group_queries)] if self.shared_state else []),
+            *([Pass("caches", keep_caches_in_place)] if self.shared_state else []),
             Pass("report-sizes", lambda graph: passes.report_sizes(graph, self.reported_sizes)),
             *legalization(self.target, self.options.keep, self.options.expand, self._failures, embedded),
         ]

@@ -26,4 +26,5 @@ class Trait(enum.StrEnum):
     CHECKS = "Has the effect of failing the call on some values, so it stays even if its result is unused."
     NARROWED = "A variant that gives 32 bits where the original operation gives 64."
     FILLS_ROW = "A variant of `put` that sets one row of a loop's table, which nothing else reads."
+    WRITES_RUN = "A variant of `put` whose indices count up by one, so that it writes one block."
     CHANNELS_LAST = "A variant of a windowed operation, over [batch, *spatial, channels]."

@@ -30,6 +30,11 @@ _DEFAULT_FLAGS: dict[str, bool | int | str] = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
 }
 
+# This pass reshapes a cache with a batch of one. XLA then repeats the write inside that reshape, on a copy.
+_CACHE_FLAGS = {
+    "xla_disable_hlo_passes": f"{_DEFAULT_FLAGS['xla_disable_hlo_passes']},batch-dot-simplification"
+}
+
 
 @functools.cache
 def _client(threads: int | None) -> Any:
@@ -171,7 +176,8 @@ class XlaRuntime(Runtime):
 
     def load(self, artifact: Artifact, options: Mapping[str, str]) -> Executable:
         given = parse_options(self.name, options, [THREADS], flag_prefix="xla_")
-        return _XlaExecutable(artifact, given[THREADS], compiler_flags(given.flags))
+        flags = {**_CACHE_FLAGS, **given.flags} if artifact.manifest.disposable_state else given.flags
+        return _XlaExecutable(artifact, given[THREADS], compiler_flags(flags))
 
 
 RUNTIME = XlaRuntime()

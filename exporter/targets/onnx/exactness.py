@@ -31,7 +31,9 @@ _FAR = 8
 def make_exact(graph: ir.Graph, opset: int) -> ir.Graph:
     def write(node: ir.Node, uses: Uses) -> Replacement | None:
         axis = node.attrs["axis"]
-        if node.attrs["combine"] != "set" or _are_distinct(node.inputs[1], 0 if node.is_a("put") else axis):
+        if node.attrs["combine"] != "set" or node.has(ir.Trait.WRITES_RUN):
+            return None
+        if _are_distinct(node.inputs[1], 0 if node.is_a("put") else axis):
             return None
         build = functools.partial(_last_write, axis=axis, by_sorting=opset < _SCATTERS_MAXIMUM)
         return (build, node.inputs) if REPEATED_INDICES.applies() else None

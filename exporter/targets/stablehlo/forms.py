@@ -38,6 +38,7 @@ CONVOLUTION = NativeOp("convolution")
 CROP = NativeOp("crop")
 REDUCE_WINDOW = NativeOp("reduce_window")
 SPLAT = NativeOp("splat")
+UPDATE_SLICE = NativeOp("update_slice")
 
 # A window as long as the axis is one readable operation, but quadratic where a compiler does not know it.
 _LONGEST_WINDOW_SCAN = 1024
@@ -133,6 +134,10 @@ def _write(
 ) -> Rewritten:
     if 0 in updates.shape:
         return x
+    if node.has(ir.Trait.WRITES_RUN):
+        start = ir.reshape(indices[:1], ())
+        corner = [start if at == axis else ir.constant(0, start.dtype) for at in range(x.rank)]
+        return UPDATE_SLICE(x, updates, *corner, result=x.type)
     return widened(node) if x.dtype.is_half and combine in ("add", "mul") else None
 
 

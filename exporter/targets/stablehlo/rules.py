@@ -52,6 +52,9 @@ def _compare(e: Emitter, node: Node, left: mlir.Value, right: mlir.Value) -> mli
 
 
 RULES["constant"] = lambda e, node, value: e.constant(value)
+RULES["update_slice"] = lambda e, node, *operands, result: e.op(
+    "dynamic_update_slice", node.output, *operands
+)
 RULES["size"] = lambda e, node, size: e.size(size)
 RULES["iota"] = lambda e, node, length, dtype: e.iota((length,), 0, dtype)
 

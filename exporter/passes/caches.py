@@ -1,19 +1,45 @@
-"""Lets attention read a cache of grouped keys and values as it is, without a copy for each query head.
-
-The heads that share a key become further rows of the query.
-"""
+"""Lets a step read and write a cache where it lies, with no copy of it."""
 
 from __future__ import annotations
 
-from exporter import ir
-from exporter.ir import Value
+import functools
 
-from .patterns import Uses, substitute
+import numpy as np
+
+from exporter import ir
+from exporter.ir import Trait, Value
+
+from .folding import known_value
+from .patterns import Uses, either_order, substitute
 from .rewrite import Replacement
 
+_WRITE_RUN = ir.OPS["put"].variant(Trait.WRITES_RUN)
 
-def group_queries(graph: ir.Graph) -> ir.Graph:
-    return substitute(graph, {"attention": [_attention], "matmul": [_product]})
+
+def keep_caches_in_place(graph: ir.Graph) -> ir.Graph:
+    """Marks the writes of consecutive slices, and makes the heads that share a key rows of one query."""
+    return substitute(graph, {"put": [_write], "attention": [_attention], "matmul": [_product]})
+
+
+def _write(node: ir.Node, _: Uses) -> Replacement | None:
+    x, indices, updates = node.inputs
+    is_plain = node.attrs["combine"] == "set" and not node.has(Trait.FILLS_ROW)
+    if not (is_plain and x.type.is_static and updates.type.is_static and updates.numel):
+        return None
+    fits = indices.shape[0] <= x.shape[node.attrs["axis"]]
+    return (functools.partial(_WRITE_RUN, **node.attrs), node.inputs) if fits and _count_up(indices) else None
+
+
+def _count_up(indices: Value) -> bool:
+    if indices.shape == (1,) or indices.made_by("iota"):
+        return True
+    if (known := known_value(indices)) is not None:
+        return bool((np.diff(known) == 1).all())
+    sums = either_order(node) if (node := indices.made_by("add")) else ()
+    return any(
+        (spread := start.made_by("broadcast")) and spread.inputs[0].numel == 1 and _count_up(steps)
+        for start, steps in sums
+    )
 
 
 def _unrepeated(value: Value) -> Value | None:
@@ -30,9 +56,9 @@ def _unrepeated(value: Value) -> Value | None:
 
 
 def _by_group(x: Value, source: Value) -> Value:
-    """[..., heads, rows, columns] as [1, groups, heads in a group * rows, columns]."""
-    groups = ir.product(source.shape[:-2])
-    return ir.reshape(x, (1, groups, x.numel // (groups * x.shape[-1]), x.shape[-1]))
+    """[batch, heads, rows, columns] as [batch, groups, heads in a group * rows, columns]."""
+    groups = source.shape[:-3] if source.rank == 5 else (1, ir.product(source.shape[:-2]))
+    return ir.reshape(x, (*groups, x.numel // (ir.product(groups) * x.shape[-1]), x.shape[-1]))
 
 
 def _attention(node: ir.Node, _: Uses) -> Replacement | None:
