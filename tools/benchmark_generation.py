@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -25,7 +24,9 @@ import transformers
 import exporter
 
 TARGETS = ("onnx", "stablehlo")
-PROMPT_LENGTH, NEW_TOKENS, MAX_LENGTH = 32, 48, 256
+PROMPT_LENGTH, MAX_LENGTH = 32, 256
+NEW_TOKENS = MAX_LENGTH - PROMPT_LENGTH
+_EARLY = 48  # Steps. A growing cache is cheapest at the start, and a fixed one costs the same throughout.
 _GREEDY = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "do_sample": False}
 # Runs in a process without torch. The runtime's own memory is its peak for the same layers with tiny weights.
 _PEAK = """
@@ -108,17 +109,17 @@ def reading_weights(model: torch.nn.Module) -> Decoder:
     return read
 
 
-def step_seconds(decoders: dict[str, Decoder], rounds: int) -> dict[str, float]:
-    """The median of all steps. The decoders take turns, so that a busy spell falls on all of them."""
-    gaps: dict[str, list[float]] = {name: [] for name in decoders}
-    expected = [token for token, _ in decoders["eager"]()]
+def step_seconds(decoders: dict[str, Decoder], rounds: int) -> dict[str, np.ndarray]:
+    """Each step's median over the rounds. The decoders take turns, so that a busy spell falls on all."""
+    gaps: dict[str, list[np.ndarray]] = {name: [] for name in decoders}
+    expected = None
     for _ in range(rounds):
         for name, decode in decoders.items():
             tokens, times = zip(*decode(), strict=True)
-            if tokens[0] >= 0 and list(tokens) != expected:
+            if tokens[0] >= 0 and tokens != (expected := expected or tokens):
                 raise SystemExit(f"{name} gives other tokens than eager")
-            gaps[name] += np.diff(times).tolist()
-    return {name: statistics.median(each) for name, each in gaps.items()}
+            gaps[name].append(np.diff(times))
+    return {name: np.median(each, 0) for name, each in gaps.items()}
 
 
 def peak_bytes(folder: Path) -> int:
@@ -153,14 +154,17 @@ def main() -> None:
             )
             memory[target] = peak_bytes(folder), peak_bytes(tiny)
             decoders[target] = by_generate(exporter.load(folder).compile(), prompt)
-    seconds = step_seconds(decoders, settings.rounds)
-    print(f"{'':22}{'ms a token':>12}{'x eager':>10}{'x their ONNX':>14}")
-    for name, each in seconds.items():
-        ratios = seconds["eager"] / each, seconds["transformers' ONNX"] / each
-        print(f"{name:22}{each * 1e3:12.1f}{ratios[0]:10.2f}{ratios[1]:14.2f}")
+    steps = step_seconds(decoders, settings.rounds)
+    for span, count in ((f"all {NEW_TOKENS} tokens", None), (f"the first {_EARLY}", _EARLY)):
+        seconds = {name: each[:count].mean() for name, each in steps.items()}
+        print(f"{span:22}{'ms a token':>12}{'x eager':>10}{'x their ONNX':>14}")
+        for name, each in seconds.items():
+            ratios = seconds["eager"] / each, seconds["transformers' ONNX"] / each
+            print(f"{name:22}{each * 1e3:12.1f}{ratios[0]:10.2f}{ratios[1]:14.2f}")
     for target, (peak, own) in memory.items():
+        share = (peak - own) / size
         print(
-            f"{target}: peak {peak >> 20} MiB, the runtime's own {own >> 20} MiB: {(peak - own) / size:.2f} x the weights"
+            f"{target}: peak {peak >> 20} MiB, {own >> 20} of them the runtime's: {share:.2f} x the weights"
         )
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import math
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -49,6 +50,7 @@ class _OrtExecutable(Executable):
         self._outputs = [spec.name for spec in artifact.manifest.outputs]
         # For each result that is written over an argument: that argument's name.
         self._bound = {spec.name: spec.of or "" for spec in artifact.manifest.outputs if spec.in_place}
+        self._per_thread = threading.local()
         self.consumes_weights = self.overwrites_arrays = artifact.manifest.disposable_state
 
     def put(self, array: np.ndarray) -> ort.OrtValue:
@@ -74,14 +76,18 @@ class _OrtExecutable(Executable):
             raise RuntimeFailure(f"onnxruntime failed: {error}") from error
 
     def _run_bound(self, feeds: Mapping[str, ort.OrtValue]) -> list[ort.OrtValue]:
-        binding = self._session.io_binding()
-        for name, value in feeds.items():
-            binding.bind_ortvalue_input(name, value)
+        """Each thread keeps its binding, since from one step to the next few of the arguments change."""
+        kept = vars(self._per_thread)
+        binding, before = kept.pop("bound", None) or (self._session.io_binding(), {})
+        changed = {name for name, value in feeds.items() if before.get(name) is not value}
+        for name in changed:
+            binding.bind_ortvalue_input(name, feeds[name])
         for name in self._outputs:
-            if name in self._bound:
+            if name not in self._bound:
+                binding.bind_output(name)  # Or the last result would be written over.
+            elif self._bound[name] in changed:
                 binding.bind_ortvalue_output(name, feeds[self._bound[name]])
-            else:
-                binding.bind_output(name)
+        kept["bound"] = binding, feeds
         self._session.run_with_iobinding(binding)
         # The argument's own value keeps its array alive, and the binding's view of it does not.
         results = zip(self._outputs, binding.get_outputs(), strict=True)

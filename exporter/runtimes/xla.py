@@ -19,6 +19,7 @@ from .options import THREADS
 from .refinement import Module, PerShape, bytecode, parse, summary
 from .xla_kernels import lay_out_kernels
 from .xla_layouts import keep_channels_last
+from .xla_vectors import split_vector_products
 
 # By default XLA takes liberties with floating point that change results by more than rounding.
 _DEFAULT_FLAGS: dict[str, bool | int | str] = {
@@ -130,6 +131,9 @@ class _XlaExecutable(Executable):
             module = parse(module) if isinstance(module, bytes) else module
             orders = lay_out_kernels(module, self._fixed)
             keep_channels_last(module)
+        if self._is_disposable:
+            module = parse(module) if isinstance(module, bytes) else module
+            split_vector_products(module, self._fixed)
         code = module if isinstance(module, bytes) else bytecode(module)
         try:
             return _Compilation(self._client.compile_and_load(code, self._devices, self._options), orders)
