@@ -78,7 +78,7 @@ class _OrtExecutable(Executable):
     def _run_bound(self, feeds: Mapping[str, ort.OrtValue]) -> list[ort.OrtValue]:
         """Each thread keeps its binding, since from one step to the next few of the arguments change."""
         kept = vars(self._per_thread)
-        binding, before = kept.pop("bound", None) or (self._session.io_binding(), {})
+        binding, before = kept.pop("bound", None) or (self._session.io_binding(), dict[str, ort.OrtValue]())
         changed = {name for name, value in feeds.items() if before.get(name) is not value}
         for name in changed:
             binding.bind_ortvalue_input(name, feeds[name])

@@ -43,3 +43,12 @@ def test_the_serving_guide():
     program.save("out/mlp-onnx")
     outputs = run_guide("how-to/serving.md")["outputs"]
     np.testing.assert_allclose(outputs, model(torch.ones(5, 8)).detach().numpy(), atol=1e-6)
+
+
+def test_the_entries_guide():
+    assert list(run_guide("how-to/entries.md")["run"]) == ["encode", "score"]
+
+
+def test_the_loop_of_the_generating_guide_gives_the_models_tokens():
+    names = run_guide("how-to/generating.md")
+    assert names["sequence"] == names["tokens"][0].tolist()

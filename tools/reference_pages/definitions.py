@@ -48,6 +48,9 @@ class Docstring:
 def describe(definition: Callable[..., object], name: str, fields_only: bool = False) -> Iterator[str]:
     """The Markdown blocks for a function or a class. `fields_only` leaves out methods and properties."""
     source = textwrap.dedent(inspect.getsource(definition))
+    for base in getattr(definition, "__bases__", ()):
+        if base.__name__.startswith("_"):  # A private base has no section, so its members are listed here.
+            source += "\n" + inspect.getsource(base).partition("\n")[2]
     (node,) = ast.parse(source).body
     yield f"### {code(name)}"
     if isinstance(node, ast.ClassDef):
