@@ -26,6 +26,8 @@ from exporter.errors import ExportError
 from exporter.execution.program import EntriesProgram
 from exporter.frontend.capture import Captured
 from exporter.frontend.capture.entries import Example, capture_entries
+from exporter.frontend.capture.refusals import summary
+from exporter.frontend.sandbox import sandbox
 from exporter.runtimes import runtimes_for
 from exporter.runtimes.recording import Recorder
 
@@ -93,6 +95,14 @@ class EntriesCase(oracle.Case):
             for key, expectation in expectations.items()
             if key.call in places
         }
+
+    def _eager_failure(self, args: Any) -> str:
+        try:
+            with sandbox(self.model), torch.no_grad():
+                self._run_eager(args)
+        except Exception as error:
+            return f"eager PyTorch fails: {summary(error).splitlines()[0]}"
+        return ""
 
     def _run_eager(self, args: Any) -> object:
         return [example.method(*example.args, **example.kwargs) for example in self.examples.values()]

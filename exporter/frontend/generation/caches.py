@@ -39,6 +39,16 @@ def is_recurrent(layer: object) -> bool:
     return isinstance(layer, cache_utils.LinearAttentionCacheLayerMixin)
 
 
+def sliding_windows(config: Any) -> list[int]:
+    with contextlib.suppress(KeyError):
+        return [
+            layer.sliding_window
+            for layer in cache_utils.DynamicCache(config=config).layers
+            if getattr(layer, "is_sliding", False)
+        ]
+    return []
+
+
 def has_recurrent_layers(config: Any) -> bool:
     with contextlib.suppress(KeyError):  # A kind of layer that has no fixed form.
         return any(map(is_recurrent, fixed_cache(config, 1).layers))

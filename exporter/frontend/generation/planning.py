@@ -39,6 +39,7 @@ _REHEARSED_STEPS = 3
 # The root-mean-square difference of two eager runs that is put down to rounding, beside the logits' spread.
 _ROUNDING = {torch.bfloat16: 0.15, torch.float16: 0.02}
 _FLOAT32_ROUNDING = 3e-4
+_SHARE_OF_OFFSET = 0.05  # Logits that lie close together, far from zero, are rounded by their size.
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,8 @@ def _first_that_works(model: Any, sizes: Sizes) -> DecoderSteps:
             if not problem:
                 return steps
             problems.append(problem)
-    _refuse(model, problems[0])
+    # A way that ran says more about the model than one that does not fit it at all.
+    _refuse(model, min(problems, key=lambda problem: problem.startswith("it raises")))
 
 
 def _kinds(model: Any) -> list[Any]:
@@ -175,7 +177,8 @@ def _difference(
         wanted = logits[step].double().numpy(force=True)
         is_usual = np.abs(wanted) < 1e30  # Some models rule tokens out with the lowest float.
         error, spread = (np.where(is_usual, x, 0) for x in (actual - wanted, wanted))
-        if not (np.sqrt((error**2).mean(1)) <= limit * spread.std(1)).all():
+        scale = np.maximum(spread.std(1), _SHARE_OF_OFFSET * np.abs(spread.mean(1)))
+        if not (np.sqrt((error**2).mean(1)) <= limit * scale).all():
             return f"its logits differ from those of its own generate, on {probe.name}, in step {step + 1}"
     return ""
 

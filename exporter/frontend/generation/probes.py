@@ -14,6 +14,8 @@ from exporter.artifact.generation import Generation
 from exporter.artifact.sequences import Sequences, padded_source
 from exporter.frontend.tensors import to_array
 
+from .caches import sliding_windows
+
 _LONGEST_FILLED = 512
 
 
@@ -53,6 +55,9 @@ def probes(
     steps = max(min(steps, room // 2), 1)
     longest, random = room - steps, torch.Generator().manual_seed(seed % 2**63)
     shapes = {"a short prompt": (1, 1), "a padded batch": (3, min(2 * generation.chunk + 3, longest))}
+    # Some models leave it to their cache to forget what is outside the window, which a fixed cache does not.
+    if windows := [window for window in sliding_windows(model.config) if window < room]:
+        shapes["a prompt beyond the window"] = (1, min(max(windows) + 1, longest))
     if fills:
         shapes["a long prompt"] = (1, min(longest, _LONGEST_FILLED))
     found = []

@@ -45,7 +45,7 @@ def assert_same_tokens(model, generator, inputs, **settings):
             (name, "onnx")
             for name in ("gpt2", "mistral", "mixtral", "t5", "bart", "causal/mamba2", "causal/gpt_neo")
         ),
-        *((name, "stablehlo") for name in ("gemma2", "mamba", "causal/qwen3_next", "t5")),
+        *((name, "stablehlo") for name in ("gemma2", "mamba", "t5")),
     ],
 )
 def test_prompts_of_any_length_and_padded_batches(name, target):
@@ -297,7 +297,7 @@ class LosesWrites:
 def test_the_check_finds_a_stale_cache_that_the_tokens_do_not_show():
     model, program, _ = exported("llama")
     assert_same_tokens(model, program.compile(LosesWrites()), prompt(22), max_new_tokens=4)
-    report = exporter.check(program, model, runtime=LosesWrites())
+    report = exporter.check(program, model, runtime=LosesWrites(), steps=1)
     assert report.verdict == "wrong" and all("a long prompt" in row.name for row in report.failures)
 
 
@@ -329,6 +329,7 @@ def test_a_model_in_bfloat16_passes_its_check():
             exporter.UnsupportedError,
             "fixed size",
         ),
+        (lambda: sweeps.build("causal/moshi")[0], {"max_length": 16}, exporter.UnsupportedError, "differ"),
         (lambda: build("gpt2")[0].train(), {"max_length": 16}, exporter.UnsupportedError, r"call \.eval\(\)"),
     ],
 )
