@@ -10,10 +10,10 @@ from .settings import Settings
 
 
 class Chooser:
-    """`mask` is the prompt's, and `end` the length at which generation stops."""
+    """`mask` is the prompt's, `given` are the caller's input_ids, and `end` is the length to stop at."""
 
-    def __init__(self, settings: Settings, mask: np.ndarray, end: int) -> None:
-        self._settings, self._end = settings, end
+    def __init__(self, settings: Settings, mask: np.ndarray, given: np.ndarray, end: int) -> None:
+        self._settings, self._end, self._given = settings, end, given.tolist()
         self._prompt_length, self._pads = mask.shape[1], mask.argmax(1)
         self._random = np.random.default_rng(settings.seed)
 
@@ -23,16 +23,17 @@ class Chooser:
         if np.isnan(scores).any():
             raise RuntimeFailure(f"the logits after token {tokens.shape[1]} hold NaN")
         return np.array(
-            [self._choose(*row) for row in zip(scores, tokens, self._pads, strict=True)], np.int64
+            [self._choose(*row) for row in zip(scores, tokens, self._pads, self._given, strict=True)],
+            np.int64,
         )
 
-    def _choose(self, scores: np.ndarray, tokens: np.ndarray, pads: int) -> int:
+    def _choose(self, scores: np.ndarray, tokens: np.ndarray, pads: int, given: list[int]) -> int:
         settings = self._settings
         if settings.repetition_penalty != 1:
             seen = _known(tokens[pads:], scores)
             penalty = np.float32(settings.repetition_penalty)
             scores[seen] = np.where(scores[seen] < 0, scores[seen] * penalty, scores[seen] / penalty)
-        scores[_known(self._banned(tokens.tolist()), scores)] = -np.inf
+        scores[_known(self._banned(tokens.tolist(), given), scores)] = -np.inf
         if forced := self._forced(len(tokens)):
             if max(forced) >= len(scores):
                 raise UsageError(f"the forced token {max(forced)} is not among the model's {len(scores)}")
@@ -41,12 +42,10 @@ class Chooser:
         scores[_known(self._suppressed(len(tokens)), scores)] = -np.inf
         return self._sample(scores) if settings.do_sample else int(scores.argmax())
 
-    def _banned(self, tokens: list[int]) -> list[int]:
-        settings, banned = self._settings, []
-        if (size := settings.no_repeat_ngram_size) and len(tokens) >= size:
-            start = tokens[len(tokens) - size + 1 :]
-            grams = (tokens[at : at + size] for at in range(len(tokens) - size + 1))
-            banned += [gram[-1] for gram in grams if gram[:-1] == start]
+    def _banned(self, tokens: list[int], given: list[int]) -> list[int]:
+        settings = self._settings
+        banned = _repeating(tokens, tokens, settings.no_repeat_ngram_size)
+        banned += _repeating(tokens, given, settings.encoder_no_repeat_ngram_size)
         for *start, last in settings.bad_words_ids:
             is_next = len(start) < len(tokens) and tokens[len(tokens) - len(start) :] == start
             banned += [last] * (is_next and bool(start or last not in settings.eos_token_id))
@@ -88,6 +87,14 @@ def probabilities(scores: np.ndarray, settings: Settings) -> np.ndarray:
         weights[rising[:-1][is_tail[:-1]]] = 0
     weights[weights < settings.min_p] = 0  # The likeliest token has the weight 1.
     return weights / weights.sum()
+
+
+def _repeating(tokens: list[int], text: list[int], size: int) -> list[int]:
+    """The next tokens that would complete one of the text's n-grams of that size."""
+    if not size or len(tokens) < size - 1:
+        return []
+    start = tokens[len(tokens) - size + 1 :]
+    return [text[at + size - 1] for at in range(len(text) - size + 1) if text[at : at + size - 1] == start]
 
 
 def _known(tokens: np.ndarray | list[int] | tuple[int, ...], scores: np.ndarray) -> np.ndarray:

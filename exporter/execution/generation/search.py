@@ -34,6 +34,10 @@ class Search:
         self.settings = settings_of(*self._own_settings(self.generation.config, keywords))
         self.prompt = prompt_of(manifest, tensors, self.settings)
         self.tokens = self._first_tokens()
+        self._given_ids = self.tokens
+        if (source := self.prompt.source) is not None:
+            width = np.shape(tensors["input_ids"])[1] if "input_ids" in source else 0
+            self._given_ids = source.get("input_ids", self.tokens)[:, :width]
         length, room = self.tokens.shape[1], self.generation.max_length
         if length >= room:
             raise UsageError(
@@ -76,7 +80,7 @@ class Search:
             sequences.encode(self.prompt.source)
         logits = self._read_prompt(sequences)
         mask = self.prompt.mask if self.prompt.source is None else np.ones_like(self.tokens)
-        chooser, active = Chooser(settings, mask, self.end), np.ones(len(self.tokens), bool)
+        chooser, active = Chooser(settings, mask, self._given_ids, self.end), np.ones(len(self.tokens), bool)
         while True:
             chosen = np.where(active, chooser.choose(logits, self.tokens), settings.padding or 0)
             self.tokens = np.concatenate([self.tokens, chosen[:, None]], 1)

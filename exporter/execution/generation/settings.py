@@ -20,7 +20,7 @@ Tokens = tuple[Count, ...]
 _NEUTRAL: dict[str, object] = {
     "num_beams": 1, "num_beam_groups": 1, "num_return_sequences": 1, "diversity_penalty": 0,
     "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "guidance_scale": 1, "length_penalty": 1,
-    "encoder_repetition_penalty": 1, "encoder_no_repeat_ngram_size": 0, "use_cache": True, "penalty_alpha": 0,
+    "encoder_repetition_penalty": 1, "use_cache": True, "penalty_alpha": 0,
     **dict.fromkeys((
         "early_stopping", "remove_invalid_values", "renormalize_logits", "token_healing", "output_scores",
         "output_logits", "output_attentions", "output_hidden_states", "return_dict_in_generate",
@@ -43,6 +43,7 @@ class Settings(msgspec.Struct, frozen=True):
     seed: Count | None = None
     repetition_penalty: Positive = 1.0
     no_repeat_ngram_size: Count = 0
+    encoder_no_repeat_ngram_size: Count = 0
     bad_words_ids: tuple[Annotated[Tokens, Meta(min_length=1)], ...] = ()
     suppress_tokens: Tokens = ()
     begin_suppress_tokens: Tokens = ()

@@ -145,6 +145,7 @@ def test_whisper_ends_rows_apart_and_refuses_what_it_lacks():
             "begin_suppress_tokens": list(range(50, 96)),
         },
         {"max_new_tokens": 6, "forced_eos_token_id": 9, "num_beams": 1, "use_cache": True},
+        {"max_new_tokens": 9, "repetition_penalty": 0.1, "encoder_no_repeat_ngram_size": 1},
         {"max_new_tokens": 6, "do_sample": True, "top_k": 1},
     ],
 )
