@@ -17,8 +17,8 @@ test: $(VENV)/.installed-dev
 test-old-cpu: nightly-torch
 	ATEN_CPU_CAPABILITY=default ONEDNN_MAX_CPU_ISA=SSE41 $(PYTEST) $(PYTEST_ARGS)
 
-# The toolchains take 1.3 GB in the user's cache, and tpu needs a Python 3.10 beside this one.
-TOOLCHAINS ?= tosa tpu
+# The toolchains take 1.4 GB in the user's cache, and tpu needs a Python 3.10 beside this one.
+TOOLCHAINS ?= tosa tpu vela
 
 toolchains: $(VENV)/.installed-dev
 	$(BIN)/export-mlir toolchain install $(TOOLCHAINS)

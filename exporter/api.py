@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Unpack
 
 import torch
@@ -12,6 +12,7 @@ import torch
 from exporter.artifact.generation import GeneratorParts
 from exporter.compiler.entries import EntriesStages
 from exporter.compiler.options import ExportKeywords, ExportOptions
+from exporter.compiler.quantizing import ONLY_FOR_INFERENCE, quantize_for
 from exporter.compiler.stages import Stages, collector_paused
 from exporter.errors import SizeLimit, UsageError
 from exporter.execution.compiled import CompiledGradients, CompiledProgram
@@ -22,7 +23,9 @@ from exporter.execution.train_step import TrainStep
 from exporter.frontend.capture import Captured, capture_forward, capture_gradients
 from exporter.frontend.capture.entries import Example, capture_entries, examples_of
 from exporter.frontend.capture.training import StepSettings, ambient_autocast, capture_train_step
+from exporter.frontend.quantization import Quantized
 from exporter.frontend.signatures import Arguments, DynamicShapes, LossFunction, Model
+from exporter.frontend.structure import split_call
 from exporter.frontend.tensors import dtype_name
 
 
@@ -32,15 +35,20 @@ def export(
     kwargs: Mapping[str, object] | None = None,
     *,
     dynamic_shapes: DynamicShapes = None,
+    calibration: Iterable[Arguments | Mapping[str, object]] | None = None,
     **options: Unpack[ExportKeywords],
 ) -> Program[CompiledProgram]:
     """Export a module, a function of tensors, an FX GraphModule or an ExportedProgram.
 
     `dynamic_shapes` has torch.export's form, and a size may also be given as a plain name.
+    `calibration` has the calls, each a tuple of arguments or a dict of keywords, from which `quantize="int8"`
+    learns the ranges of the activations. Without it, the example serves.
     """
-    return _export(
-        ExportOptions(**options), functools.partial(capture_forward, model, args, kwargs, dynamic_shapes)
-    )
+    chosen = ExportOptions(**options)
+    calls = None if calibration is None else [split_call(each) for each in calibration]
+    quantized = quantize_for(model, chosen, (args, kwargs), calls, dynamic_shapes)
+    model = quantized.model if quantized else model
+    return _export(chosen, functools.partial(capture_forward, model, args, kwargs, dynamic_shapes), quantized)
 
 
 def export_gradients(
@@ -110,7 +118,10 @@ def export_entries(
         dynamic_shapes: For each method that has dynamic sizes, those sizes in the form that `export` takes.
     """
     chosen = ExportOptions(**options)
-    return _export_entries(chosen, examples_of(model, entries, dynamic_shapes))
+    quantized = quantize_for(model, chosen)
+    return _export_entries(
+        chosen, examples_of(quantized.model if quantized else model, entries, dynamic_shapes), quantized
+    )
 
 
 def export_generator(
@@ -140,28 +151,45 @@ def export_generator(
     chosen = ExportOptions(**options)
     _ = chosen.resolved_target
     files = {} if tokenizer is None else text_files(tokenizer)
-    plan = plan_generator(model, Sizes(max_length, batch_size, chunk, max_source_length))
+    quantized = quantize_for(model, chosen)
+    plan = plan_generator(
+        quantized.model if quantized else model, Sizes(max_length, batch_size, chunk, max_source_length)
+    )
     with torch.no_grad():
-        return _export_entries(chosen, plan.examples, plan.parts(files))
+        return _export_entries(chosen, plan.examples, quantized, plan.parts(files))
 
 
 def _export_entries(
-    options: ExportOptions, examples: Mapping[str, Example], additions: GeneratorParts | None = None
+    options: ExportOptions,
+    examples: Mapping[str, Example],
+    quantized: Quantized | None,
+    additions: GeneratorParts | None = None,
 ) -> EntriesProgram:
     _ = options.resolved_target
     with collector_paused():
-        stages = EntriesStages(capture_entries(examples, options.assume_example_path), options, additions)
+        captures = capture_entries(examples, options.assume_example_path)
+        for captured in captures.values():
+            captured.notices += quantized.notices if quantized else ()
+        stages = EntriesStages(captures, options, additions)
         program: EntriesProgram = EntriesProgram(stages.artifact, stages.weights)
+    program.quantized = quantized
     for limit in stages.size_limits:
         warnings.warn(limit, SizeLimit, stacklevel=3)
     return program
 
 
-def _export(options: ExportOptions, capture: Callable[..., Captured]) -> Program:
+def _export(
+    options: ExportOptions, capture: Callable[..., Captured], quantized: Quantized | None = None
+) -> Program:
+    if options.quantize and not quantized:
+        raise UsageError(ONLY_FOR_INFERENCE)
     _ = options.resolved_target  # An unknown target is refused before the model is traced.
     with collector_paused():
-        stages = Stages(capture(assume_example_path=options.assume_example_path), options)
+        captured = capture(assume_example_path=options.assume_example_path)
+        captured.notices += quantized.notices if quantized else ()
+        stages = Stages(captured, options)
         program = Program.of(stages)
+    program.quantized = quantized
     for limit in stages.size_limits:
         warnings.warn(limit, SizeLimit, stacklevel=3)
     return program

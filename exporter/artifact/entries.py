@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Literal
@@ -29,7 +29,7 @@ class EntriesManifest:
         dict[str, Manifest],
         doc(
             "Each entry function, as version 1 describes one. Its files start with its name and a dot. "
-            "Weights of the same name are one tensor."
+            "Weights of the same name are one tensor. ONNX entries that hold weights share model.onnx.data."
         ),
     ]
     generation: Annotated[Generation | None, doc("How a generator's entries are called.")] = None
@@ -72,7 +72,8 @@ class EntriesArtifact(Contents[EntriesManifest]):
     """The entries' files, with one set of weights. `weights` lacks the manifest's `zeros`."""
 
     @classmethod
-    def of(cls, entries: Mapping[str, Artifact]) -> EntriesArtifact:
+    def of(cls, entries: Mapping[str, Artifact], shared: Collection[str] = ()) -> EntriesArtifact:
+        """The `shared` files are the same in each entry, and keep their names."""
         manifests = {
             name: _with_files(entry.manifest, f"{name}.{entry.manifest.module}", _text_file(entry, name))
             for name, entry in entries.items()
@@ -80,7 +81,11 @@ class EntriesArtifact(Contents[EntriesManifest]):
         target = next(iter(manifests.values())).target
         return cls(
             EntriesManifest(target, "entries", manifests),
-            {f"{name}.{file}": data for name, entry in entries.items() for file, data in entry.files.items()},
+            {
+                file if file in shared else f"{name}.{file}": data
+                for name, entry in entries.items()
+                for file, data in entry.files.items()
+            },
             {name: array for entry in entries.values() for name, array in entry.weights.items()},
         )
 
@@ -102,9 +107,13 @@ class EntriesArtifact(Contents[EntriesManifest]):
         """One entry as an artifact of version 1, which any runtime takes. No weight is copied."""
         manifest, prefix, values = self.manifest.entry(name), f"{name}.", self.starting_values()
         text_file = manifest.text_file and manifest.text_file.removeprefix(prefix)
+        module = manifest.module.removeprefix(prefix)
+        files = {
+            file.removeprefix(prefix): data for file, data in self.files.items() if file.startswith(prefix)
+        }
         return Artifact(
-            _with_files(manifest, manifest.module.removeprefix(prefix), text_file),
-            {file.removeprefix(prefix): data for file, data in self.files.items() if file.startswith(prefix)},
+            _with_files(manifest, module, text_file),
+            files | {file: data for file, data in self.files.items() if file == f"{module}.data"},
             {spec.name: values[spec.name] for spec in manifest.signature.weights if spec.name in values},
         )
 

@@ -135,7 +135,9 @@ def _are_usual_bits(array: np.ndarray) -> bool:
 
 def _converted(spec: TensorSpec, array: np.ndarray, notices: list[str]) -> np.ndarray:
     """NumPy's defaults are 64 bits wide, so floats may be rounded. Any other change of a value is refused."""
-    array = in_model_shape(spec, array) if array.shape == spec.shape else array
+    array = (
+        in_model_shape(spec, array) if array.shape == spec.shape and spec.reshaped_from is not None else array
+    )
     if array.dtype.kind == "c" and spec.is_complex:
         array = np.stack([array.real, array.imag], axis=-1)
     if array.dtype == spec.numpy_dtype:

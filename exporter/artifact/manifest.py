@@ -25,10 +25,12 @@ if TYPE_CHECKING:
     Kind: TypeAlias = str
     StoredDType: TypeAlias = str
     LogicalDType: TypeAlias = str
+    PackedDType: TypeAlias = str
 else:  # A type checker cannot read a Literal that is built from a table.
     Kind = Literal[KINDS]
     StoredDType = Literal[*STORED_DTYPES]
     LogicalDType = Literal[*STORED_DTYPES, *COMPLEX_DTYPES]
+    PackedDType = Literal["int4", "uint4", "float8_e4m3fn", "float8_e5m2"]
 
 
 def doc(description: str) -> Meta:
@@ -76,6 +78,16 @@ class ValueCheck:
         tuple[tuple[Expression, Expression, Annotated[int, Meta(ge=1)]], ...] | None,
         doc("The start, stop and step on each of the model's axes, if only those elements are checked."),
     ] = None
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """A real number is (level - zero_point) * scale. It is rounded to the nearest level, ties to even."""
+
+    scale: Annotated[float, Meta(gt=0), doc("The distance between two levels.")]
+    zero_point: Annotated[int, Meta(ge=-128, le=127), doc("The level of the real number 0.")]
+    low: Annotated[int, Meta(ge=-128, le=127), doc("The lowest level, at which an input saturates.")] = -128
+    high: Annotated[int, Meta(ge=-128, le=127), doc("The highest level.")] = 127
 
 
 @dataclass(frozen=True)
@@ -128,6 +140,13 @@ class TensorSpec:
         bool, doc("For an update of disposable state: the result may be bound to its argument's memory.")
     ] = False
     aliases: Annotated[tuple[str, ...], doc("The other names of a tied parameter or a shared buffer.")] = ()
+    packed: Annotated[
+        PackedDType | None,
+        doc("What each byte holds: one float8, or two int4 of the last axis, the first in the low half."),
+    ] = None
+    quantization: Annotated[
+        Quantization | None, doc("For int8 levels that stand for the model's float32: what they mean.")
+    ] = None
 
     @property
     def numpy_dtype(self) -> np.dtype:
@@ -277,6 +296,7 @@ class Manifest:
         tuple[dict[str, int], ...], doc("Where the model branches on its sizes: sizes that take each path.")
     ] = ()
     half_arithmetic: Annotated[bool, doc("Whether operations take or give float16 or bfloat16.")] = False
+    rounds_to_levels: Annotated[bool, doc("Whether the function quantises values that it computes.")] = False
     text_file: Annotated[
         str | None,
         doc("The file with the module as text. By default model.onnxtxt for ONNX, and else the module."),

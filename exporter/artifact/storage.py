@@ -8,6 +8,7 @@ import numpy as np
 
 from exporter.errors import DoesNotFit, UsageError
 
+from . import packing
 from .dtypes import COMPLEX_DTYPES, dtype_named
 from .manifest import TensorSpec
 
@@ -26,6 +27,8 @@ def converted(spec: TensorSpec, array: np.ndarray, problem: str) -> np.ndarray:
 
 
 def to_stored(spec: TensorSpec, array: np.ndarray) -> np.ndarray:
+    if packing.needs_encoding(spec, array):
+        array = packing.encoded(spec, array).astype(spec.numpy_dtype, copy=False)
     if spec.logical_dtype and array.dtype != spec.numpy_dtype and array.dtype == _model_dtype(spec):
         array = converted(spec, array, f"{spec.name} is {spec.logical_dtype}, but is stored as {spec.dtype}")
     if spec.reshaped_from is None:
@@ -38,9 +41,10 @@ def to_stored(spec: TensorSpec, array: np.ndarray) -> np.ndarray:
 
 
 def in_model_shape(spec: TensorSpec, array: np.ndarray) -> np.ndarray:
-    if spec.reshaped_from is None:
-        return array
-    return array.reshape(-1)[: math.prod(spec.reshaped_from)].reshape(spec.reshaped_from)
+    """Packed elements and levels also get the model's dtype, since no plain conversion gives it."""
+    if spec.reshaped_from is not None:
+        array = array.reshape(-1)[: math.prod(spec.reshaped_from)].reshape(spec.reshaped_from)
+    return packing.decoded(spec, array) if spec.packed or spec.quantization else array
 
 
 def from_stored(spec: TensorSpec, array: np.ndarray) -> np.ndarray:

@@ -19,12 +19,13 @@ from exporter.artifact.manifest import Role
 from exporter.errors import ExportError, ModelError
 from exporter.execution.program import EntriesProgram, Program
 from exporter.frontend.signatures import Model
+from exporter.frontend.structure import split_call
 from exporter.frontend.tensors import dtype_name
 from exporter.runtimes import RuntimeSpec
 
 from .all_nan import blank_outputs
 from .arithmetic import in_float64
-from .calls import Calls, EagerRun, Key, Observed, as_array, initial_seed, split_call
+from .calls import Calls, EagerRun, Key, Observed, as_array, initial_seed
 from .compare import (
     INCONCLUSIVE,
     PASS,
@@ -40,6 +41,7 @@ from .open_choices import ExportedChoices
 from .plain_kernels import better_of, plain_kernels
 from .report import Report, Row
 from .slice_check import SliceCheck
+from .steps import judge_in_steps
 from .tolerance import Evidence, coarser, typical_and_scale
 
 PERTURBED_RUNS = 16
@@ -58,6 +60,13 @@ def calls_of(
     other_inputs: Iterable[object],
     seed: int,
 ) -> Calls:
+    calls = given_calls(program, args, kwargs, other_inputs)
+    return Calls(model, program.manifest, calls, seed, initial_seed(program))
+
+
+def given_calls(
+    program: Program, args: object, kwargs: Mapping[str, object] | None, other_inputs: Iterable[object]
+) -> list[tuple[tuple[Any, ...], dict[str, Any]]]:
     positional, named = split_call(args)
     first = (positional, {**named, **(kwargs or {})})
     calls = [first]
@@ -68,7 +77,7 @@ def calls_of(
         calls.append(
             (positional, {key: value for key, value in first[1].items() if key not in given} | named)
         )
-    return Calls(model, program.manifest, calls, seed, initial_seed(program))
+    return calls
 
 
 @contextlib.contextmanager
@@ -209,7 +218,7 @@ class Baseline:
                 if found[key].verdict != PASS or slices.doubts(key, actual):
                     pending[key] = actual.copy()
         del compiled
-        notes = self._settle(pending, found)
+        notes = self._allow_for_ties(pending, found) + self._settle(pending, found)
         self._passed_on_plain = self._judge_on_plain_kernels(pending, found) if pending else []
         if count := len(self._passed_on_plain):
             notes.append(
@@ -228,6 +237,16 @@ class Baseline:
             notes.append("the target narrows float64, so float64 results were judged at float32's precision")
         rows = [self._row(key, comparison) for key, comparison in found.items()]
         return Report(tuple(rows), tuple(filter(None, [self._reference_note, *notes, *remarks])))
+
+    def _allow_for_ties(self, pending: dict[Key, np.ndarray], found: dict[Key, Comparison]) -> list[str]:
+        """The tensors that ties in quantising move get their last verdict here, and leave `pending`."""
+        if not (pending and self.calls.manifest.rounds_to_levels):
+            return []
+        judged, notes = judge_in_steps(self.calls, self.evidence, pending)
+        found |= judged
+        for key in judged:
+            del pending[key]
+        return notes
 
     def _settle(self, pending: dict[Key, np.ndarray], found: dict[Key, Comparison]) -> list[str]:
         """Gather evidence on tensors that missed or have a doubted slice. Those that pass leave `pending`."""
@@ -375,7 +394,10 @@ class Baseline:
             return
         self._reference_note = ""
         inexact = {key: each for key, each in self.evidence.items() if not is_exact(each.eager.dtype)}
-        if not inexact:
+        # In float64 a quantised model rounds to other levels, which says nothing of its accuracy.
+        if not inexact or self.calls.manifest.rounds_to_levels:
+            for each in inexact.values():
+                each.add_reference(None)
             return
         references: dict[Key, np.ndarray] = {}
 

@@ -80,13 +80,6 @@ def initial_seed(program: Program | EntriesProgram) -> torch.Tensor | None:
     return torch.tensor(weights[SEED_NAME]) if SEED_NAME in weights else None
 
 
-def split_call(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Inputs in any form that a model file may give them, as arguments and keyword arguments."""
-    if isinstance(inputs, Mapping):
-        return (), dict(inputs)
-    return (tuple(inputs) if type(inputs) in (tuple, list) else (inputs,)), {}
-
-
 class Calls:
     """State carries over from each call to the next. Another kind of program overrides `step`."""
 

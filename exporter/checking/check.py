@@ -16,8 +16,9 @@ from exporter.frontend.signatures import Arguments, LossFunction, Model
 from exporter.runtimes import RuntimeSpec, get_runtime
 from exporter.runtimes.precision import with_precision
 
-from .baseline import Baseline, calls_of
+from .baseline import Baseline, calls_of, given_calls
 from .calls import Calls, initial_seed
+from .cost import quantized_behind, with_costs
 from .entry_calls import SeriesCalls, series_of
 from .fast_path import fast_path_note
 from .further_calls import FurtherCalls
@@ -87,6 +88,8 @@ def check(
         RuntimeUnavailable: The runtime cannot start on this machine.
     """
     others = list(other_inputs)
+    quantized = quantized_behind(program, model)
+    model = quantized.model if quantized else model
 
     def check_on(runtime: RuntimeSpec, options: Mapping[str, str] | None) -> Report:
         if runtime_precision is not None:
@@ -94,7 +97,9 @@ def check(
         if isinstance(program, EntriesProgram):
             given = [each for each in (args, kwargs) if each is not None and not _is_empty(each)]
             several, notes = _calls_on_entries(program, model, given, others, steps, explore, seed)
-            return _with_notes(Baseline(several).check(program, runtime, options), notes)
+            report = _with_notes(Baseline(several).check(program, runtime, options), notes)
+            prompts = [((), {**each, "use_cache": False}) for each in several.inputs[:3]]
+            return with_costs(report, quantized if program.manifest.generation else None, prompts)
         if program.manifest.kind != "train_step":
             calls = calls_of(program, model, args, kwargs, others, seed)
             notes = list(filter(None, [fast_path_note(calls)])) if explore else []
@@ -102,7 +107,8 @@ def check(
                 further = FurtherCalls(calls)
                 calls.add_calls(further.inputs)
                 notes += further.notes
-            return _with_notes(Baseline(calls).check(program, runtime, options), notes)
+            report = _with_notes(Baseline(calls).check(program, runtime, options), notes)
+            return with_costs(report, quantized, given_calls(program, args, kwargs, others))
         training = Training.of(program, model, loss_fn, optimizer)
         first = training.batch(args, kwargs, labels)
         return check_training(program, training, first, others, steps, runtime, options)

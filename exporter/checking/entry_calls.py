@@ -13,8 +13,9 @@ from exporter.artifact.manifest import Manifest, Role
 from exporter.errors import UsageError
 from exporter.frontend.methods import Method
 from exporter.frontend.sandbox import Copier
+from exporter.frontend.structure import split_call
 
-from .calls import Arithmetic, Calls, Key, Observed, Tensors, split_call
+from .calls import Arithmetic, Calls, Key, Observed, Tensors
 from .further_calls import FurtherCalls
 
 # In a series, this name stands for `reset()`.
@@ -43,7 +44,8 @@ def as_one_function(manifest: EntriesManifest) -> Manifest:
     entries = list(manifest.entries.values())
     inputs = tuple(spec for entry in entries for spec in entry.inputs)
     outputs = tuple(spec for entry in entries for spec in entry.outputs)
-    return dataclasses.replace(entries[0], inputs=inputs, outputs=outputs)
+    rounds = any(entry.rounds_to_levels for entry in entries)
+    return dataclasses.replace(entries[0], inputs=inputs, outputs=outputs, rounds_to_levels=rounds)
 
 
 class SeriesCalls(Calls):

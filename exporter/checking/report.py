@@ -50,6 +50,33 @@ class Row:
         return f"{name} (call {self.call + 1})" if self.call else name
 
 
+@dataclass(frozen=True)
+class Cost:
+    """How far a result of the quantised model is from the float model's.
+
+    Attributes:
+        name: The output, or in a ranking the layer.
+        decibels: The ratio of the float result's energy to that of the difference. Each 6 dB is one bit.
+        same_choice: The share of rows whose largest element is the same one, or None without rows.
+    """
+
+    name: str
+    decibels: float
+    same_choice: float | None
+
+    def to_json(self) -> dict[str, Any]:
+        """An infinite ratio becomes null."""
+        return dataclasses.asdict(self) | {"decibels": _finite(self.decibels)}
+
+    def __str__(self) -> str:
+        choice = (
+            ""
+            if self.same_choice is None
+            else f", and the same top class in {self.same_choice:.0%} of its rows"
+        )
+        return f"against float, {self.name} has a signal-to-noise ratio of {self.decibels:.1f} dB{choice}"
+
+
 def _badness(row: Row) -> tuple[int, float]:
     return _RANK[row.verdict], -(row.error / row.limit if row.limit else math.inf if row.error else 0)
 
@@ -62,11 +89,13 @@ class Report:
         rows: One row for each compared tensor of each call.
         notes: Remarks on how the limits were found, and the runtime's own remarks.
         losses: For a training step, each step's loss in the program and in an independent eager run.
+        costs: After an export with `quantize`, what that cost each output. This decides no verdict.
     """
 
     rows: tuple[Row, ...]
     notes: tuple[str, ...] = ()
     losses: tuple[tuple[float, float], ...] = ()
+    costs: tuple[Cost, ...] = ()
 
     @property
     def verdict(self) -> str:
@@ -113,6 +142,7 @@ class Report:
             "rows": rows,
             "notes": list(self.notes),
             "losses": losses,
+            "costs": [cost.to_json() for cost in self.costs],
         }
 
     def __str__(self) -> str:
@@ -123,7 +153,9 @@ class Report:
             table.append([row.label, shape, row.dtype, _number(row.error), _number(row.limit), row.verdict])
         lines = aligned(table)
         lines += [f"{row.label}: {row.detail}" for row in rows if row.detail]
-        return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])
+        return "\n".join(
+            [*lines, *(f"note: {note}" for note in self.notes), *map(str, self.costs[: _SHOWN[Role.OUTPUT]])]
+        )
 
 
 def aligned(table: list[list[str]]) -> list[str]:

@@ -18,10 +18,11 @@ from exporter.artifact.seed import SEED_NAME
 from exporter.errors import UsageError
 from exporter.execution.program import Program
 from exporter.frontend.capture.draws import next_seed
+from exporter.frontend.structure import split_call
 from exporter.runtimes import RuntimeSpec
 
 from .baseline import Baseline, Running
-from .calls import initial_seed, split_call
+from .calls import initial_seed
 from .compare import PASS, WRONG
 from .free_run import FreeRun
 from .report import Report, Row

@@ -21,9 +21,10 @@ from exporter.frontend.capture.optimizer import STARTED_KEY, parameter_names, ra
 from exporter.frontend.capture.training import LOSS_NAME, StepSettings, compute_gradients
 from exporter.frontend.sandbox import Copier
 from exporter.frontend.signatures import LossFunction, Model
+from exporter.frontend.structure import split_call
 
 from .arithmetic import EagerMode
-from .calls import Arithmetic, Calls, Key, Observed, Tensors, as_array, split_call
+from .calls import Arithmetic, Calls, Key, Observed, Tensors, as_array
 from .compare import computable
 from .jagged_gradients import reducing_by_sequence
 from .naming import name_results

@@ -21,6 +21,7 @@ from .options import (
     RuntimeChoice,
     Source,
     mode_options,
+    quantize_option,
     runtime_command_option,
     runtime_option_pairs,
     source_options,
@@ -70,6 +71,7 @@ _SLOW_BY_DESIGN = ("interpreter", "reference", "simulator")
     metavar="N",
     help="How many calls to time.  [default: as many as fit in 2 s, at least 5]",
 )
+@quantize_option
 @entry_option
 @mode_options
 @source_options
@@ -85,10 +87,11 @@ def command(
     threads: int | None,
     warmup: int,
     runs: int | None,
+    quantize: str | None,
 ) -> int:
     """Time the model in eager PyTorch and on each runtime, and check each result."""
     contenders = _contenders(targets, runtimes, runtime_command, options)
-    file = source.load(mode)
+    file = source.load(mode, ExportOptions(quantize=quantize))
     if mode.has_entries(file) and entry is None:
         raise UsageError("bench times one function; choose it with --entry")
     _, file = next(functions_of(file, mode, ExportOptions(), entry))

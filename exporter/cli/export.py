@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import click
 from rich.text import Text
@@ -32,6 +32,7 @@ from .options import (
 from .terminal import Terminal, byte_size, printable
 
 if TYPE_CHECKING:
+    from exporter.artifact.contents import Artifact
     from exporter.checking.report import Report
     from exporter.execution.program import EntriesProgram, Program
     from exporter.frontend.modelfile import ModelFile
@@ -103,7 +104,7 @@ def command(
     if folder is None:
         terminal.reserve_stdout()
     runtime = None if no_check else choice.resolve_or_defer(format_of(export_options.target))
-    file = source.load(mode)
+    file = source.load(mode, export_options)
     program, remarks = _export(file, mode, export_options)
     notices = [*file.notices, *program.manifest.notices, *remarks]
     terminal.notices(notices)
@@ -123,6 +124,14 @@ def command(
                 **mode.training(file),
             },
         )
+    if (
+        export_options.resolved_target.name == "ethos-u"
+        and not no_check
+        and program.manifest.kind == "forward"
+    ):
+        from .quantizing import show_vela
+
+        result["vela"] = show_vela(terminal, cast("Artifact", program.artifact))
     terminal.result(result)
     return result["exit_code"]
 
@@ -151,6 +160,7 @@ def _export(
             functions = [mode.stages(file, export_options)]
             program = Program.of(functions[0])
         count = sum(map(added_by_workarounds, functions))
+    program.quantized = file.quantized
     names = ", ".join(
         dict.fromkeys(name for each in functions for name in each.artifact.manifest.workarounds)
     )

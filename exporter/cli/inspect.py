@@ -75,7 +75,7 @@ def command(
     Every target is tried, unless --target names one. The model is not run.
     """
     page = None if html is None else output_file(html, "--html", ".html")
-    file = source.load(mode)
+    file = source.load(mode, export_options)
     terminal.notices(file.notices)
     from exporter.compiler.stages import collector_paused
     from exporter.debugging.inspection import listing, listing_after, pass_report, render_page, survey

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from exporter.compiler.options import ExportOptions
+from exporter.compiler.options import RECIPES, ExportOptions
 from exporter.errors import RuntimeUnavailable, UsageError
 from exporter.runtimes import BUILT_IN, RUNTIME_PRECISIONS, get_runtime
 from exporter.targets import TARGET_NAMES, format_of
@@ -89,21 +89,27 @@ class Source:
     weights: str | None
     eval_mode: bool
     seed: int
+    calibration: str | None
 
-    def load(self, mode: Mode) -> ModelFile:
-        """The file stays active until the command ends."""
+    def load(self, mode: Mode, options: ExportOptions) -> ModelFile:
+        """The file stays active until the command ends. Its model is quantised if the options say so."""
         from exporter._support.progress import announce
 
         announce("importing PyTorch")
         from exporter.frontend.modelfile import load_model_file
 
         values = dataclasses.asdict(self)
+        del values["calibration"]
         file = load_model_file(values.pop("model"), **values, generates=mode.generate)
         click.get_current_context().with_resource(file.active())
         if mode.generate:  # transformers generates without gradients.
             import torch
 
             click.get_current_context().with_resource(torch.no_grad())
+        if options.quantize or self.calibration:
+            from .quantizing import quantize_file
+
+            quantize_file(file, mode, options, self.calibration)
         return file
 
 
@@ -122,6 +128,10 @@ source_options = _group(
     click.option(
         "--weights", metavar="PATH[:KEY]",
         help="Load a checkpoint, a shard index or a save_pretrained folder. KEY picks a state dict in it.",
+    ),
+    click.option(
+        "--calibration", metavar="FILE",
+        help="With --quantize int8: an .npz or .npy file with many rows of each input, to calibrate on.",
     ),
     click.option("--eval", "eval_mode", is_flag=True, help="Call model.eval() before the export."),
     click.option(
@@ -309,12 +319,16 @@ def _export_options(*, opset: int | None, target_options: dict[str, str], **othe
     return ExportOptions(target_options=target_options, **others)
 
 
+quantize_option = click.option(
+    "--quantize", type=click.Choice(RECIPES),
+    help="Quantise the weights, and with int8 the activations too. This needs torchao.",
+)  # fmt: skip
 export_flags = _group(
     "export_options",
     _export_options,
     click.option(
         "-t", "--target", type=target_spec, metavar="TARGET", default=TARGET_NAMES[0], show_default=True,
-        help=f"The target: {', '.join(TARGET_NAMES)}, a profile's .toml, or a vendor's target.",
+        help=f"The target: {', '.join(TARGET_NAMES)}, ethos-u, a profile's .toml, or a vendor's target.",
     ),
     click.option("--embed-weights", is_flag=True, help="Store the weights in the module, as constants."),
     click.option(
@@ -330,9 +344,10 @@ export_flags = _group(
         help="f16, bf16: compute float32 in this type, with float32 accumulation. "
         "f32: let a target without float64 narrow the model's float64.",
     ),
+    quantize_option,
     click.option(
         "--keep-f32", multiple=True, metavar="NAME", callback=_names,
-        help="With --precision: a module, an operator or module:operator that stays float32. Repeatable.",
+        help="A module that stays float32, or with --precision an operator or module:operator. Repeatable.",
     ),
     click.option(
         "--assume-example-path", is_flag=True,

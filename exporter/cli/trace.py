@@ -71,16 +71,24 @@ def command(
     With --precision, also show what overflows or is flushed to zero, and propose a fix.
     """
     runtime = choice.resolve(format_of(export_options.target))
-    file = source.load(mode)
+    file = source.load(mode, export_options)
     from exporter.runtimes.precision import with_precision
 
     runtime = with_precision(runtime, runtime_precision)
     folder = Path(output or f"{default_folder(source, mode, export_options)}-reproducer").expanduser()
     terminal.notices(file.notices)
 
+    ranked: list[str] = []  # The layers are the whole model's, so one entry shows them.
+
     def show(name: str, function: ModelFile) -> dict[str, Any]:
         attempt = _Attempt(function, mode, export_options, runtime, choice.options, source.seed)
-        return _show_trace(terminal, attempt, choice, folder / name)
+        result = _show_trace(terminal, attempt, choice, folder / name)
+        if file.quantized and not ranked:
+            from .quantizing import show_ranking
+
+            ranked.append(name)
+            result["layers"] = show_ranking(terminal, file)
+        return result
 
     return for_each_function(terminal, functions_of(file, mode, export_options, entry), show)
 

@@ -6,6 +6,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Mapping
 from functools import cached_property
+from typing import Any
 
 from exporter import ir
 from exporter.artifact.contents import Artifact
@@ -27,7 +28,7 @@ class EntriesStages:
     def __init__(
         self, captures: Mapping[str, Captured], options: ExportOptions, parts: GeneratorParts | None = None
     ) -> None:
-        self._parts = parts
+        self._parts, self._shared_files = parts, dict[str, Any]()
         for captured in captures.values():
             captured.notices += parts.notices if parts else ()
         slots = shared_weights(captures)
@@ -36,7 +37,7 @@ class EntriesStages:
         state = frozenset(updated_weights(captures))
         self.entries = {name: Stages(captured, options, state) for name, captured in captures.items()}
         for stages in self.entries.values():
-            stages.weights = self.weights
+            stages.weights, stages.shared_files = self.weights, self._shared_files
 
     @property
     def size_limits(self) -> list[str]:
@@ -45,7 +46,7 @@ class EntriesStages:
     @cached_property
     def artifact(self) -> EntriesArtifact:
         entries = {name: self._entry(name) for name in self.entries}
-        artifact = EntriesArtifact.of(entries)
+        artifact = EntriesArtifact.of(entries, self._shared_files)
         merged = {spec.name: spec for spec in artifact.manifest.weights}
         for name, entry in entries.items():
             for spec in entry.manifest.signature.weights:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
     from exporter.targets.base import Target
 
+RECIPES = ("int8", "int8-weights", "int4-weights")
 _HALF_TYPES = {"f16": "float16", "bf16": "bfloat16", "float16": "float16", "bfloat16": "bfloat16"}
 
 
@@ -34,6 +35,7 @@ class ExportKeywords(TypedDict, total=False):
     plain: bool
     without: Collection[str]
     target_options: Mapping[str, object]
+    quantize: str | None
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,11 @@ class ExportOptions:
         expand: Composites never to emit whole.
         precision: "f16" or "bf16", to compute float32 in that type. "f32" lets a target without float64
             compute the model's float64 in float32.
-        keep_f32: With a half `precision`, the modules and operators that stay float32.
+        keep_f32: With a half `precision`, the modules and operators that stay float32. With `quantize`, the
+            modules that are not quantised.
+        quantize: "int8", "int8-weights" or "int4-weights", to export a copy of the model that torchao has
+            quantised. "int8" also quantises activations: with calibrated scales in `export`, and for each
+            token in entries and generators.
         plain: Write the target's own operator wherever it equals eager PyTorch on finite, valid inputs, with
             no work-around, exactness rule or run-time check. The manifest says where results may differ.
         without: Work-arounds and exactness rules to switch off, by name.
@@ -67,6 +73,7 @@ class ExportOptions:
     without: Collection[str] = ()
     target_options: Mapping[str, object] = dataclasses.field(default_factory=dict)
     assume_example_path: bool = False
+    quantize: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("keep", "expand", "keep_f32", "without"):
@@ -77,8 +84,12 @@ class ExportOptions:
             raise UsageError(f"{min(both)} cannot be both kept and expanded")
         if self.precision is not None and self.half_dtype is None and not self.narrows_float64:
             raise UsageError(f"the precision must be f16 or bf16, or else f32, not {self.precision!r}")
-        if self.half_dtype is None and self.keep_f32:
-            raise UsageError("keep_f32 goes with a precision of f16 or bf16")
+        if self.quantize not in (None, *RECIPES):
+            raise UsageError(f"quantize must be one of {', '.join(RECIPES)}, not {self.quantize!r}")
+        if self.quantize and self.half_dtype:
+            raise UsageError("give quantize or a half precision, not both")
+        if self.half_dtype is None and self.keep_f32 and not self.quantize:
+            raise UsageError("keep_f32 goes with a precision of f16 or bf16, or with quantize")
         if not isinstance(self.target_options, Mapping | None):
             raise UsageError(
                 f'target_options must be a dict, as {{"opset": 17}}, not {self.target_options!r}'

@@ -7,6 +7,7 @@ import dataclasses
 import gc
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from exporter.artifact.manifest import CALLER_ROLES, Manifest, Role
 from exporter.artifact.storage import to_stored
 from exporter.compiler import describe, size_limits
 from exporter.compiler.float64 import refuse_own_float64
+from exporter.compiler.levels import Levels
 from exporter.compiler.precision import Precision
 from exporter.compiler.small_sizes import SizeRanges, admit_small_sizes
 from exporter.compiler.weights import Weights
@@ -28,6 +30,7 @@ from exporter.passes import Pass, PassRun, checks, run_passes
 from exporter.passes.caches import keep_caches_in_place
 from exporter.passes.float64 import remove_float64
 from exporter.passes.halves import has_halves
+from exporter.passes.quantization.finding import find_dequantization, rounds_to_levels
 from exporter.targets import TargetSpec
 from exporter.targets.base import Entry
 from exporter.targets.translate import legalization
@@ -59,6 +62,7 @@ class Stages:
         self.captured, self.options, self.shared_state = captured, options, shared_state
         self.target = options.resolved_target
         self.precision = Precision.of(options)
+        self.shared_files: dict[str, Any] | None = None if shared_state is None else {}
         # The passes that have run so far, in order.
         self.pass_log: list[PassRun] = []
         # In words, where the dynamic sizes are narrower than the user asked for. The manifest fills this in.
@@ -91,13 +95,12 @@ class Stages:
         return self.lowering.graph
 
     def _optimizations(self) -> list[Pass]:
-        if (precision := self.precision) is None:
-            return [*passes.OPTIMIZATIONS, passes.PROVE_CHECKS]
-        return [
-            Pass("half-precision", lambda graph: precision.apply(graph, self.captured)),
-            *passes.OPTIMIZATIONS,
-            passes.PROVE_CHECKS,
-        ]
+        precision = self.precision
+        halving = (
+            [Pass("half-precision", lambda graph: precision.apply(graph, self.captured))] if precision else []
+        )
+        finding = Pass("find-dequantization", lambda graph: find_dequantization(graph, self._read_only))
+        return [*halving, *passes.OPTIMIZATIONS, finding, passes.PROVE_CHECKS]
 
     def _float64_passes(self) -> list[Pass]:
         own = self.captured.own_float64
@@ -131,6 +134,7 @@ class Stages:
         return [
             Pass("leave-checks-to-caller", self._without_argument_checks),
             *self._float64_passes(),
+            *self.levels.passes(self.embedded),
             *([Pass("caches", keep_caches_in_place)] if self.shared_state else []),
             Pass("report-sizes", lambda graph: passes.report_sizes(graph, self.reported_sizes)),
             *legalization(self.target, self.options.keep, self.options.expand, self._failures, embedded),
@@ -183,18 +187,33 @@ class Stages:
         return Weights(self.captured.inputs)
 
     @cached_property
-    def embedded(self) -> dict[str, np.ndarray]:
-        """The read-only weights that go into the module."""
-        by_default = self.target.embeds_weights and self.captured.kind == "forward" and self.weights.complete
-        # Entries take their weights as arguments, so that one copy serves them all.
-        if not ((by_default and self.shared_state is None) or self.options.embed_weights):
-            return {}
-        if not self.weights.complete:
-            raise UsageError("weights on the meta device have no values to embed")
+    def _read_only(self) -> dict[str, None]:
         # A gradient or an update names its input, which must then be an argument.
         named = {slot.of for slot in self.captured.outputs}.union(self.shared_state or ())
         fixed = [slot.name for slot in self.captured.inputs if slot.role not in (*CALLER_ROLES, Role.STATE)]
-        chosen = {name: self.weights.arrays[name] for name in fixed if name not in named}
+        return {name: None for name in fixed if name not in named}
+
+    @cached_property
+    def levels(self) -> Levels:
+        fixed = {name: self.weights.arrays[name] for name in self._read_only if self.weights.complete}
+        return Levels(self.optimized, self.target, fixed)
+
+    def _embeds_by_default(self) -> bool:
+        if self.captured.kind != "forward" or not self.weights.complete:
+            return False
+        if self.shared_state is not None:
+            # One copy serves all the entries, but an engine's integer kernels need weights in the module.
+            return self.target.folds_weights and self.levels.is_quantized
+        return self.target.embeds_weights or self.levels.wants_constants
+
+    @cached_property
+    def embedded(self) -> dict[str, np.ndarray]:
+        """The read-only weights that go into the module."""
+        if not (self._embeds_by_default() or self.options.embed_weights):
+            return {name: self.weights.arrays[name] for name in self.levels.needless}
+        if not self.weights.complete:
+            raise UsageError("weights on the meta device have no values to embed")
+        chosen = {name: self.weights.arrays[name] for name in self._read_only}
         total = sum(array.nbytes for array in chosen.values())
         if total > LARGEST_EMBEDDING_BYTES and not self.target.embeds_weights:
             raise UsageError(
@@ -217,6 +236,8 @@ class Stages:
         )
         outputs = describe.tensor_specs(captured.outputs, graph.outputs[: len(real.outputs)], real.outputs)
         if graph is not real and graph is not self.lowered:
+            inputs = tuple(self.levels.described(spec, spec.name) for spec in inputs)
+            outputs = tuple(self.levels.described(spec, place) for place, spec in enumerate(outputs))
             sizes = graph.outputs[len(real.outputs) :][: len(self.reported_sizes)]
             outputs += describe.size_specs(self.reported_sizes, sizes, inputs + outputs)
             if self._failures:
@@ -269,7 +290,7 @@ class Stages:
                 embedded,
                 updates,
                 frozenset(self.options.keep),
-                self_contained=self.shared_state is not None,
+                shared_files=self.shared_files,
             )
             announce(f"writing {self.target.name}")
             with final.scope.frozen(), self.choices.in_force():
@@ -283,6 +304,7 @@ class Stages:
                 inputs=inputs,
                 text_file=text_file,
                 half_arithmetic=has_halves(legal),
+                rounds_to_levels=rounds_to_levels(self.optimized),
             ),
             files,
             arrays if self.weights.complete else {},

@@ -23,6 +23,7 @@ from .train_step import TrainStep
 if TYPE_CHECKING:
     from exporter.compiler.stages import Stages
     from exporter.compiler.weights import Weights
+    from exporter.frontend.quantization import Quantized
 
 Compiled = TypeVar("Compiled", bound=CompiledProgram, covariant=True)
 Entries = TypeVar("Entries", bound=CompiledEntries, covariant=True)
@@ -40,6 +41,8 @@ _COMPILED_BY_KIND: dict[str, Callable[..., Any]] = {
 class _Exported(Generic[Held]):
     def __init__(self, artifact: Held, weights: Weights | None = None) -> None:
         self._artifact = artifact
+        # After an export with `quantize`: the quantised model, which is what the check compares with.
+        self.quantized: Quantized | None = None
         # Set only if the artifact has weights in the model's own memory.
         self._weights = weights if weights and weights.shared else None
 

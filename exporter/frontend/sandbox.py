@@ -9,6 +9,7 @@ import torch
 
 from .snapshot import Snapshot
 from .torch_private import lacks_data
+from .wrappers import is_wrapper
 
 WIDER = {
     torch.float16: torch.float64,
@@ -60,7 +61,12 @@ def sandbox(*roots: object, wide: bool = False) -> Iterator[Copier]:
         undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
         for tensor in snapshot.tensors():
-            if not (lacks_data(tensor) or tensor.is_quantized or torch.nn.parameter.is_lazy(tensor)):
+            if not (
+                is_wrapper(tensor)
+                or lacks_data(tensor)
+                or tensor.is_quantized
+                or torch.nn.parameter.is_lazy(tensor)
+            ):
                 if tensor.is_leaf:
                     undo.callback(setattr, tensor, "grad", tensor.grad)
                     tensor.grad = None

@@ -26,6 +26,7 @@ from .reach import is_library, is_project_class, names_used
 from .source_files import is_model_code, is_project_code
 from .stores import WHOLE, Items, Kind
 from .torch_private import has_script_attributes, script_submodules
+from .wrappers import is_wrapper
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 BOUND_BUILTINS = (types.BuiltinMethodType, types.MethodWrapperType)
@@ -165,7 +166,7 @@ class Snapshot:
             self._keep(value, items, spot)
         if kind in (dict, list, set, collections.OrderedDict):
             return
-        if kind is torch.Tensor or kind is torch.nn.Parameter:
+        if kind is torch.Tensor or kind is torch.nn.Parameter or is_wrapper(value):
             self._keep_attributes(value, spot)
         elif issubclass(kind, tuple):
             for index, part in enumerate(value):

@@ -106,3 +106,10 @@ def unflatten_arguments(tree: Tree, tensors: Mapping[str, object]) -> tuple[tupl
     """The call as it was made at export."""
     arguments = unflatten(tree, tensors)
     return tuple(arguments.pop(name) for name in tree["positional"][: tree["by_position"]]), arguments
+
+
+def split_call(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Inputs in any form that a model file may give them, as arguments and keyword arguments."""
+    if isinstance(inputs, Mapping):
+        return (), dict(inputs)
+    return (tuple(inputs) if type(inputs) in (tuple, list) else (inputs,)), {}

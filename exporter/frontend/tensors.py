@@ -14,6 +14,8 @@ from exporter._support.overlap import Region
 from .torch_private import lacks_data
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+# PyTorch's bridge to NumPy lacks these dtypes, which cross it as integers of their width.
+_AS_BITS = {"bfloat16": "int16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -25,8 +27,8 @@ def to_array(tensor: torch.Tensor) -> np.ndarray:
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor)
-    if tensor.dtype is torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    if bits := _AS_BITS.get(name := dtype_name(tensor.dtype)):
+        return tensor.view(getattr(torch, bits)).numpy().view(getattr(ml_dtypes, name))
     return tensor.numpy()
 
 
@@ -35,8 +37,8 @@ def to_tensor(array: np.ndarray, logical_dtype: str | None = None) -> torch.Tens
     array = np.asarray(array)
     if not array.flags.writeable or any(stride < 0 for stride in array.strides):
         array = array.copy()
-    if array.dtype == ml_dtypes.bfloat16:
-        tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    if array.dtype.isbuiltin != 1 and (bits := _AS_BITS.get(array.dtype.name)):
+        tensor = torch.from_numpy(array.view(bits)).view(getattr(torch, array.dtype.name))
     else:
         tensor = torch.from_numpy(array)
     if logical_dtype is None:

@@ -76,6 +76,7 @@ from .ops.layers import (
     softmax,
 )
 from .ops.matrix import linear, matmul
+from .ops.quantization import dequantize, quantize
 from .ops.randomness import random_bits
 from .ops.recurrent import recurrence, recurrence_backward, recurrent_layer
 from .ops.reductions import (
@@ -141,10 +142,11 @@ from .printer import format_graph
 from .sizes import Scope, Shape, Size, SymSize, ceildiv, is_static, product, smax, smin
 from .tables import OpTable, op_names
 from .traits import Trait
-from .types import DType, TensorType
+from .types import COMPUTED_DTYPES, DType, TensorType
 from .verifier import verify
 
 __all__ = [
+    "COMPUTED_DTYPES",
     "OPS",
     "Attribute",
     "CheckFailure",
@@ -201,6 +203,7 @@ __all__ = [
     "cumsum",
     "cursor",
     "custom_call",
+    "dequantize",
     "div",
     "eq",
     "erf",
@@ -265,6 +268,7 @@ __all__ = [
     "prefix_scan",
     "product",
     "put",
+    "quantize",
     "random_bits",
     "read_taps",
     "recurrence",

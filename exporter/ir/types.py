@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,13 +27,20 @@ class DType(enum.Enum):
     BF16 = "bfloat16"
     F32 = "float32"
     F64 = "float64"
+    # These only hold quantised levels. Nothing computes in them.
+    I4 = "int4"
+    U4 = "uint4"
+    F8E4M3 = "float8_e4m3fn"
+    F8E5M2 = "float8_e5m2"
 
     def __init__(self, name: str) -> None:
-        self.numpy: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
-        self.bits: int = self.numpy.itemsize * 8
+        self.numpy: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name, name))
         self.is_float: bool = "float" in name
         self.is_integer: bool = "int" in name
+        # NumPy gives each int4 a whole byte.
+        self.bits: int = int(width[0]) if (width := re.search(r"\d+", name)) else 8
         self.is_half: bool = self.is_float and self.bits == 16
+        self.is_storage: bool = self.bits < (16 if self.is_float else 8)
 
     @staticmethod
     def of(dtype: np.dtype[Any]) -> DType:
@@ -41,11 +49,15 @@ class DType(enum.Enum):
     @property
     def lowest(self) -> float:
         """The identity of a maximum."""
-        return -math.inf if self.is_float else int(np.iinfo(self.numpy).min) if self.is_integer else False
+        return (
+            -math.inf if self.is_float else int(ml_dtypes.iinfo(self.numpy).min) if self.is_integer else False
+        )
 
     @property
     def highest(self) -> float:
-        return math.inf if self.is_float else int(np.iinfo(self.numpy).max) if self.is_integer else True
+        return (
+            math.inf if self.is_float else int(ml_dtypes.iinfo(self.numpy).max) if self.is_integer else True
+        )
 
     def identity(self, combine: str) -> float:
         """The element that leaves "add", "mul", "max" or "min" unchanged."""
@@ -60,6 +72,11 @@ class DType(enum.Enum):
         """The type that arithmetic is carried out in."""
         return DType.F32 if self.is_half else self
 
+    @property
+    def carrier(self) -> DType:
+        """The type that int4 or uint4 is unpacked to."""
+        return {DType.I4: DType.I8, DType.U4: DType.U8}.get(self, self)
+
     def __repr__(self) -> str:
         return self.name.lower()
 
@@ -67,6 +84,7 @@ class DType(enum.Enum):
 
 
 _BY_NUMPY = {dtype.numpy: dtype for dtype in DType}
+COMPUTED_DTYPES = tuple(dtype for dtype in DType if not dtype.is_storage)
 
 
 @dataclass(frozen=True, slots=True)

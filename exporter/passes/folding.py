@@ -12,7 +12,7 @@ from .stored import STORED
 
 # A folded result may be larger than its operands only up to this many elements.
 LARGEST_GROWN_CONSTANT = 256
-_NEVER_FOLDED = ir.op_names("constant", "broadcast")
+_NEVER_FOLDED = ir.op_names("constant", "broadcast", "dequantize")
 
 
 def constant_of(value: ir.Value) -> np.ndarray | None:

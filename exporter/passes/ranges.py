@@ -398,3 +398,20 @@ def _pool_positions(ranges: Ranges, node: ir.Node, x: Value) -> Range:
     """A dilated window may hold only padding, and then has no position."""
     is_dense = set(node.attrs["dilations"]) == {1} or not any(map(any, node.attrs["padding"]))
     return Range(0, ir.product(x.shape[2:]) - 1) if is_dense else _ANY
+
+
+@_RULES("integer_matmul", "integer_conv")
+def _sums_of_levels(ranges: Ranges, node: ir.Node, x: Value, weight: Value, *bias: Value) -> Range:
+    terms = x.shape[-1] if node.is_a("integer_matmul") else ir.product(weight.shape[1:])
+    return functools.reduce(_add, (ranges[each] for each in bias), Range(-terms * 255**2, terms * 255**2))
+
+
+@_RULES("rescale")
+def _rescale(ranges: Ranges, node: ir.Node, x: Value) -> Range:
+    (before, after), factors = (
+        node.attrs["zeros"],
+        zip(node.attrs["multipliers"], node.attrs["shifts"], strict=True),
+    )
+    largest = max(abs(end - before) for end in ranges[x].numbers)
+    most = max(int(largest) * multiplier >> shift for multiplier, shift in factors) + 1
+    return Range(after - most, after + most)

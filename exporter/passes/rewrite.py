@@ -64,6 +64,12 @@ def replace(graph: ir.Graph, replacements: Mapping[ir.Node, Replacement]) -> ir.
     return result
 
 
+def copy_nodes(graph: ir.Graph, arguments: dict[ir.Value, ir.Value]) -> list[ir.Value]:
+    """Builds the graph's nodes in the current one, on these values for its inputs. Gives its results."""
+    _replay(graph.nodes, arguments, lambda _: None, again=False)
+    return [arguments[value] for value in graph.outputs]
+
+
 def revisit(mark: int, results: Sequence[ir.Value], rule: Rule, again: bool = False) -> list[ir.Value]:
     """Apply the rule to the current graph's nodes from position `mark` on. Gives the results' new values."""
     built = ir.cursor().graph.nodes

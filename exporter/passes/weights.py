@@ -59,7 +59,7 @@ def fold_weights(graph: ir.Graph, limits: Limits) -> ir.Graph:
         if node.op is STORED or node.is_a("constant"):
             weight = weight_of(node.output)
             sources[node.output] = (weight.array.size, weight.name) if weight else (0, "constant")
-        elif all(value in sources for value in node.inputs) and _is_pure(node):
+        elif all(value in sources for value in node.inputs) and _can_fold(node):
             large = [value for value in node.inputs if _is_large_weight(value, sources)]
             if node.is_a("broadcast") or _is_worth_storing(node, large, users, limits):
                 source = max((sources[value] for value in node.inputs), default=(0, "constant"))
@@ -69,9 +69,10 @@ def fold_weights(graph: ir.Graph, limits: Limits) -> ir.Graph:
     return remove_dead_code(replace(graph, replacements)) if replacements else graph
 
 
-def _is_pure(node: ir.Node) -> bool:
+def _can_fold(node: ir.Node) -> bool:
     has_effects = node.has(Trait.HAS_EFFECTS) or node.has(Trait.CHECKS) or node.is_a("custom_call")
-    return not (has_effects or node.regions or node.symbolic_sizes())
+    widens = node.is_a("dequantize", "unpack")  # Quantised weights stay in their few bits.
+    return not (has_effects or widens or node.regions or node.symbolic_sizes())
 
 
 def _unrepeated(value: Value) -> Value:

@@ -120,6 +120,8 @@ def _session_options(threads: int, optimization: str) -> ort.SessionOptions:
     settings.log_severity_level = _FATAL_ONLY
     # Idle threads would otherwise spin on after a run, and take the cores from the caller.
     settings.add_session_config_entry("session.force_spinning_stop", "1")
+    # By default its kernel for int4 weights rounds the activations to int8.
+    settings.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
     return settings
 
 

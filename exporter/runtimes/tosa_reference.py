@@ -23,6 +23,20 @@ _TARGET = "specification_version=1.0 profiles=pro_int,pro_fp level=8k"
 _EXTENSIONS = ("bf16", "controlflow")
 
 
+def serialize(artifact: Artifact, target: str, timeout: float = TIMEOUT.default) -> bytes:
+    """The module as a TOSA flatbuffer, if it is valid for these profiles and this level."""
+    tools = locate("tosa")
+    checks = f"--tosa-attach-target={target}", "--tosa-validate=strict-op-spec-alignment"
+    with ScratchFolder("tosa") as folder:
+        (folder / "model.mlir").write_bytes(artifact.read(artifact.manifest.module))
+        for program, *words in (
+            ("tosa-opt", "model.mlir", *checks, "-o", "valid.mlir"),
+            ("tosa-translate", "--serialize", "valid.mlir", "-o", "model.tosa"),
+        ):
+            run_program([tools.program(program), *words], timeout=timeout, cwd=folder)
+        return (folder / "model.tosa").read_bytes()
+
+
 class _Reference(Executable):
     def __init__(self, artifact: Artifact, timeout: float) -> None:
         manifest = artifact.manifest
@@ -30,16 +44,9 @@ class _Reference(Executable):
         named = [
             name for name in _EXTENSIONS if any(f"{name} extension" in notice for notice in manifest.notices)
         ]
-        target = _TARGET + f" extensions={','.join(named)}" * bool(named)
-        with ScratchFolder("tosa") as folder:
-            (folder / "model.mlir").write_bytes(artifact.read(manifest.module))
-            checks = f"--tosa-attach-target={target}", "--tosa-validate=strict-op-spec-alignment"
-            self._call(folder, "tosa-opt", "model.mlir", *checks, "-o", "valid.mlir")
-            self._call(folder, "tosa-translate", "--serialize", "valid.mlir", "-o", "model.tosa")
-            self._serialized = (folder / "model.tosa").read_bytes()
-
-    def _call(self, folder: Path, program: str, *words: str) -> None:
-        run_program([self._tools.program(program), *words], timeout=self._timeout, cwd=folder)
+        self._serialized = serialize(
+            artifact, _TARGET + f" extensions={','.join(named)}" * bool(named), timeout
+        )
 
     def run(self, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
         if not self._outputs:
@@ -61,7 +68,10 @@ class _Reference(Executable):
                     folder / name,
                     np.asarray(array.view(np.int8) if array.dtype == np.uint8 else array, order="C"),
                 )
-            self._call(folder, "tosa_reference_model", "--test_desc", "./desc.json", "--tosa_level", "EIGHTK")
+            words = "--test_desc", "./desc.json", "--tosa_level", "EIGHTK"
+            run_program(
+                [self._tools.program("tosa_reference_model"), *words], timeout=self._timeout, cwd=folder
+            )
             return [
                 _read(folder / f"{name}.npy", spec) for name, spec in zip(outputs, self._outputs, strict=True)
             ]

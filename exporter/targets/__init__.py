@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 TargetSpec: TypeAlias = "str | os.PathLike[str] | Target"
 # Each is a sub-package that defines TARGET.
 TARGET_NAMES = ("stablehlo", "onnx", "linalg", "tosa", "tpu-top")
+# Each is a module here that defines TARGET, a narrower form of one of those.
+BUILT_IN_PROFILES = {"ethos-u": "tosa.ethos_u"}
 ENTRY_POINT_GROUP = "export_mlir.targets"
 
 
@@ -28,6 +30,8 @@ def get_target(spec: TargetSpec) -> Target:
         return spec
     if isinstance(spec, str) and spec in TARGET_NAMES:
         return importlib.import_module(f"{__name__}.{spec.replace('-', '_')}").TARGET
+    if isinstance(spec, str) and spec in BUILT_IN_PROFILES:
+        return importlib.import_module(f"{__name__}.{BUILT_IN_PROFILES[spec]}").TARGET
     if _is_profile(spec):
         from .profiles.file import read_profile
         from .profiles.restricted import Restricted
@@ -38,7 +42,7 @@ def get_target(spec: TargetSpec) -> Target:
         point.name: point.value for point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
     }
     if not isinstance(spec, str) or not (spec in installed or ":" in spec):
-        known = ", ".join((*TARGET_NAMES, *installed))
+        known = ", ".join((*TARGET_NAMES, *BUILT_IN_PROFILES, *installed))
         raise UsageError(
             f"unknown target {spec!r}; the targets are {known}, a profile's .toml, or package.module:object"
         )

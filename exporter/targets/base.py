@@ -32,8 +32,8 @@ class Entry:
     updates: Mapping[int, str] = field(default_factory=dict)
     # Composites that the user asked to see whole, even where the target has no operator for them.
     keep: frozenset[str] = frozenset()
-    # Whether the files will be renamed, so that none may refer to another by name.
-    self_contained: bool = False
+    # For one of several entries, whose own files will be renamed: by name, the files that they all add to.
+    shared_files: dict[str, Any] | None = None
 
 
 class Target(abc.ABC):
@@ -51,6 +51,10 @@ class Target(abc.ABC):
     limits: Limits = Limits()
     # Whether embedded weights reach the passes as `stored` nodes, so that work on them is done at export.
     folds_weights: bool = False
+    # Whether a quantised model's weights become constants, so that its layers can be made of integers alone.
+    inlines_levels: bool = False
+    # The size up to which `quantize="int8"` uses the levels of a weight.
+    largest_weight_level: int = 127
     # The settings that `target_options` may hold, and their values.
     declared_options: Sequence[Option[Any]] = ()
     options: Options = Options({}, {})

@@ -14,6 +14,7 @@ from exporter.ir import Trait
 from exporter.passes import Pass, checks, fallbacks, limits
 from exporter.passes.checks.departures import SIGN_OF_NAN
 from exporter.passes.legalize import refusal_of, refuse
+from exporter.passes.quantization import storage
 from exporter.passes.rewrite import Rewritten, Rule
 from exporter.passes.shorthands import expand_shorthands
 from exporter.passes.weights import bind_weights, fold_weights
@@ -45,6 +46,7 @@ def legalization(
         *when(
             target.folds_weights, "bind-weights", lambda graph: bind_weights(graph, embedded or {}, allowed)
         ),
+        *when(not target.folds_weights, "float8-as-bytes", steps.float8_as_bytes),
         Pass("expand-shorthands", lambda graph: expand_shorthands(graph, steps.supports)),
         # These come before padding, whose filler may overflow or be NaN.
         *when(
@@ -56,6 +58,7 @@ def legalization(
         *when(not target.has_data_dependent_sizes, "pad-to-bounds", _pad_to_bounds),
         *target.early_passes(),
         *when(target.folds_weights, "fold-weights", lambda graph: fold_weights(graph, allowed)),
+        *when(target.folds_weights, "float8-as-bytes", steps.float8_as_bytes),
         Pass("make-safe", lambda graph: checks.make_safe(graph, allowed)),
         Pass("adapt-entry", lambda graph: limits.adapt_entry(graph, allowed)),
         *when(allowed.dtypes != frozenset(ir.DType), "refuse-missing-dtypes", steps.refuse_missing_dtypes),
@@ -143,6 +146,9 @@ class _Legalizer:
             return target.why_not(limits.as_narrowed(node, target.limits.narrowed))
 
         return passes.legalize(graph, target.name, supports, alternative, fallbacks.LAST_RESORTS, why_not)
+
+    def float8_as_bytes(self, graph: ir.Graph) -> ir.Graph:
+        return storage.float8_as_bytes(graph, self.supports)
 
     def check_nan_signs(self, graph: ir.Graph) -> ir.Graph:
         if not any(node.is_a("stored_sign") for node in graph.walk()):

@@ -10,7 +10,7 @@ import tomlkit
 
 from conformance.jobs import Job
 from conformance.results import Result, Verdict
-from exporter.ir import DType
+from exporter.ir import COMPUTED_DTYPES
 from exporter.modules import COMPUTE_NOTHING
 from exporter.targets.profiles.file import FORMAT_VERSION
 
@@ -18,7 +18,7 @@ from . import DYNAMIC_CASE
 
 Facts = Mapping[str, Any]
 HEADING = "Written by mlir-conformance probe."
-_DTYPES = [dtype.value for dtype in DType]
+_DTYPES = [dtype.value for dtype in COMPUTED_DTYPES]
 
 
 class Abilities:

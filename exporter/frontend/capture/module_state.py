@@ -24,6 +24,7 @@ from exporter.frontend.reach import (
 )
 from exporter.frontend.source_files import is_project_code
 from exporter.frontend.torch_private import has_script_attributes
+from exporter.frontend.wrappers import is_wrapper, parts_of
 
 _MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
 _TABLES = {"_parameters": Role.PARAMETER, "_buffers": Role.BUFFER}
@@ -159,7 +160,10 @@ class ModuleState:
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """The tensors that the places hold now, under each of their names."""
-        return {place.name: place.original for place in self.tensor_places()}
+        found = {place.name: place.original for place in self.tensor_places()}
+        for name in [name for name, tensor in found.items() if is_wrapper(tensor)]:
+            found |= {f"{name}.{key}": part for key, part in parts_of(found.pop(name)).items()}
+        return found
 
 
 def _items(container: Any) -> list[tuple[Any, Any]]:

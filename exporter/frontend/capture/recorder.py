@@ -17,6 +17,7 @@ from torch import fx
 from exporter.frontend import torch_private
 from exporter.frontend.raising import ASSERTIONS
 from exporter.frontend.tensors import SYMBOLIC
+from exporter.frontend.wrappers import is_wrapper, is_wrapper_class, with_parts
 from exporter.ir import Inexpressible, Origin
 
 from .exact_zeros import ZEROS, ExactZeros
@@ -137,10 +138,25 @@ class Recorder(torch_private.TorchDispatchMode):
         node.meta.update(origin=self._origin(), has_gradient=torch.is_grad_enabled())
         self._track(result, node)
 
+    def _through(self, kind: Any, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Lets a tensor subclass turn the operator into those on its parts, below functionalization."""
+        if torch_private.schema_of(func).is_mutable:
+            raise Inexpressible(f"{func} writes where a {kind.__name__} takes part; compute a new tensor")
+
+        def unwrapped(item: Any) -> Any:
+            return with_parts(item, _below_functionalization) if is_wrapper(item) else item
+
+        with self:
+            return kind.__torch_dispatch__(
+                func, types, *torch_private.pytree.tree_map(unwrapped, (args, kwargs))
+            )
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func.namespace == "prim":  # Asks for a device or a layout.
             return func(*args, **kwargs)
+        if wrapping := [kind for kind in types if is_wrapper_class(kind)]:
+            return self._through(wrapping[0], func, types, args, kwargs)
         if _is_implicit_composite(func) and not func.__name__.startswith("sym_"):
             with self:
                 return func.decompose(*args, **kwargs)
@@ -160,6 +176,10 @@ class Recorder(torch_private.TorchDispatchMode):
         ):
             self.record(func, args, kwargs, result, func.overloadpacket.__name__)
         return result
+
+
+def _below_functionalization(tensor: torch.Tensor) -> torch.Tensor:
+    return torch_private.from_functional(tensor) if torch_private.is_functional(tensor) else tensor
 
 
 def _holds_tensor(result: Any) -> bool:

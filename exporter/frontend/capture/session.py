@@ -24,6 +24,7 @@ from exporter.frontend.methods import module_of
 from exporter.frontend.raising import raising_nodes
 from exporter.frontend.reach import ABSENT
 from exporter.frontend.tensors import region_of
+from exporter.frontend.wrappers import is_wrapper, parts_of, with_parts
 from exporter.ir import Inexpressible
 
 from .captured import Captured, Slot
@@ -42,6 +43,7 @@ from .module_state import ModuleState, Place
 from .origins import OriginTracker
 from .own_float64 import OwnFloat64, holds_float64
 from .paths.decisions import Decisions
+from .quantized_tensors import QuantizedTensors
 from .regions import Region, live_nodes
 from .scripted import tracing_scripts
 from .sparse import is_fixed_sparse
@@ -85,6 +87,7 @@ class Call:
     changing_weights: set[str] = field(default_factory=set)  # Those that Python reads, and the call updates.
     unrolled_loops: set[Hashable] = field(default_factory=set)  # Those that `chosen_places` runs.
     symbolic_calls: SymbolicCalls = field(default_factory=SymbolicCalls)
+    unpacked: dict[int, Any] = field(default_factory=dict)  # The packed weights of torch.ao's modules.
     sharing: Sharing | None = None  # Only for one of several entries.
 
 
@@ -119,9 +122,14 @@ class Session:
             if isinstance(module, torch.nn.RNNBase)
         ]
         places = self.state.tensor_places()
-        self._tensor_places = [place for place in places if not is_fixed_sparse(place.original)]
-        outer = [place for place in places if place.role is None or is_fixed_sparse(place.original)]
+        self._tensor_places = [place for place in places if not _has_parts(place.original)]
+        outer = [place for place in places if place.role is None or _has_parts(place.original)]
         self._outer_names = {id(place.original): place.name for place in reversed(outer)}
+        self._wrappers = [place for place in reversed(outer) if is_wrapper(place.original)]
+        for place in self._wrappers:
+            self._outer_names |= {
+                id(part): f"{place.name}.{key}" for key, part in parts_of(place.original).items()
+            }
         examples, self.arguments = structure.flatten_arguments(
             call.model, call.args, call.kwargs, call.labels, [place.name for place in places if call.sharing]
         )
@@ -134,6 +142,7 @@ class Session:
             self.reads.array,
             self.origins.current,
             LayoutGuards(self.fake_mode.shape_env),
+            QuantizedTensors(self._adopt_packed, call.unpacked),
             keeps_log=bool(shapes),
         )
         for name, example in examples.items():
@@ -152,9 +161,9 @@ class Session:
         name = structure.unique_name(name, self.inputs)
         with torch_private.outside_the_trace():
             real = None if torch_private.is_traced(like) else like
-            if like.layout is not torch.strided or like.is_nested or like.is_quantized:
+            if like.layout is not torch.strided or like.is_nested or like.is_quantized or is_wrapper(like):
                 raise Inexpressible(
-                    f"{name} is sparse, nested or quantized; only dense tensors can be exported"
+                    f"{name} is sparse, nested, quantized or a wrapper; only dense tensors can be exported"
                 )
             if isinstance(like, torch.nn.parameter.UninitializedTensorMixin):
                 raise UsageError(f"{name} belongs to a lazy module; run the model once before exporting it")
@@ -201,6 +210,8 @@ class Session:
             value = self.stand_in_of(value)
         if value.layout is not torch.strided or self.calls.sparse.holds(value):
             raise Inexpressible("a result is a sparse tensor; only dense tensors can be exported")
+        if is_wrapper(value) or self.calls.quantized.holds(value):
+            raise Inexpressible("a result is a quantised tensor or wraps other tensors; return a plain one")
         return self.recorder.node_of(torch_private.from_functional(value.resolve_conj().resolve_neg()))
 
     def adopt(self, tensor: torch.Tensor, name: str, role: Role) -> torch.Tensor:
@@ -214,7 +225,14 @@ class Session:
             self._reals[id(self.traced[name])] = tensor
         return self.traced[self._names[id(tensor)]]
 
+    def _adopt_packed(self, tensor: torch.Tensor, key: str) -> torch.Tensor:
+        return self.adopt(tensor, f"{self.origins.current().module}.{key}".lstrip("."), Role.CONSTANT)
+
     def stand_in_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        if is_wrapper(tensor):
+            return with_parts(
+                tensor, lambda part: part if torch_private.is_traced(part) else self.stand_in_of(part)
+            )
         name = self._names.get(id(tensor)) or self._outer_names.get(id(tensor))
         if name is None:
             sharing = self.call.sharing
@@ -426,6 +444,10 @@ class Session:
             raise Inexpressible(f"{pair[0]} is updated, and shares its memory with {pair[1]}")
 
     def finish(self, kind: str, results: structure.Tree) -> Captured:
+        if kind != "forward" and (
+            trained := [each.name for each in self._wrappers if each.original.requires_grad]
+        ):
+            raise Inexpressible(f"{trained[-1]} wraps other tensors, and its gradient cannot be exported")
         outputs = list(self.outputs.values())
         graph = self.recorder.graph
         graph.output([slot.node for slot in outputs])
@@ -446,6 +468,11 @@ class Session:
             storage_lines=self.calls.storage_lines, branches=self.decisions.branches,
             read_weights={slot.name for slot in self.reads.weights},
         )  # fmt: skip
+
+
+def _has_parts(tensor: torch.Tensor) -> bool:
+    """Such a tensor stays in its module, and its parts are adopted when it is used."""
+    return is_wrapper(tensor) or is_fixed_sparse(tensor)
 
 
 def _have_one_type(ours: torch.Tensor, theirs: torch.Tensor) -> bool:

@@ -20,6 +20,7 @@ from .layout_guards import LayoutGuards
 from .libraries import library_stand_in
 from .own_float64 import OwnFloat64, holds_float64
 from .packed import UNPACKING
+from .quantized_tensors import QuantizedTensors
 from .rehearsal import Rehearsal
 from .scalar_reads import SCALAR_READS, with_sizes_as_numbers
 from .sparse import SparseTensors
@@ -46,11 +47,12 @@ class TorchCalls(torch.overrides.TorchFunctionMode):
         as_array: Callable[[torch.Tensor, str], np.ndarray],
         origin: Callable[[], Origin],
         layout_guards: LayoutGuards,
+        quantized: QuantizedTensors,
         keeps_log: bool,
     ) -> None:
         super().__init__()
         self.log = CallLog()
-        self.layout_guards = layout_guards
+        self.layout_guards, self.quantized = layout_guards, quantized
         self.sparse = SparseTensors()
         self.rehearsal = Rehearsal()
         self._stand_in, self._as_array = stand_in, as_array
@@ -111,6 +113,8 @@ class TorchCalls(torch.overrides.TorchFunctionMode):
         call = functools.partial(self.rehearsal.watch, func, kernel, operands, keywords)
         if self.sparse.is_involved(func, operands, keywords):
             return self.sparse.call(func, operands, keywords)
+        if self.quantized.is_involved(func, operands):
+            return self.quantized.call(func, operands, keywords)
         return self.layout_guards.call(getattr(func, "__name__", ""), operands[0] if operands else None, call)
 
     def note(self, name: str, arguments: Any, result: Any = None) -> None:

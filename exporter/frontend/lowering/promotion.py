@@ -9,7 +9,7 @@ import torch
 
 from exporter import ir
 
-_DTYPES = {getattr(torch, dtype.value): dtype for dtype in ir.DType}
+_DTYPES = {getattr(torch, dtype.value): dtype for dtype in ir.DType if dtype.bits > 4}
 _TORCH_DTYPES = {dtype: original for original, dtype in _DTYPES.items()}
 
 

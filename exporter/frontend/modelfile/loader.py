@@ -19,6 +19,7 @@ import torch
 from exporter._support.progress import announce
 from exporter.errors import UsageError
 from exporter.frontend import structure
+from exporter.frontend.quantization import Quantized
 
 from .checkpoints import load_weights
 from .discovery import accepts, find_model, is_function, made
@@ -54,6 +55,8 @@ class ModelFile:
     entry_calls: Any = None
     # If `model` is one of several entries: the weights that any of them updates.
     shared_state: frozenset[str] | None = None
+    # With --quantize, where `model` is the quantised one.
+    quantized: Quantized | None = None
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -84,6 +87,10 @@ class ModelFile:
         with self.active(), users_code("optimizer()"):
             first = next(iter(inspect.signature(found).parameters), "")
             return found(self.model.parameters() if "param" in first or len(first) == 1 else self.model)
+
+    @cached_property
+    def calibration_inputs(self) -> Any:
+        return self._made("calibration_inputs")
 
     @cached_property
     def tokenizer(self) -> Any:

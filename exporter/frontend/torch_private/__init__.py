@@ -377,3 +377,13 @@ def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, bool
 def script_submodules(container: object) -> dict[str, Any] | None:
     """The modules in a scripted module's table of them, or None for anything else."""
     return container._python_modules if isinstance(container, torch.jit._script.OrderedModuleDict) else None
+
+
+def quantization_operators() -> Any:
+    """PT2E's operators, which exist only once their module is imported."""
+    importlib.import_module("torch.ao.quantization.fx._decomposed")
+    return torch.ops.quantized_decomposed
+
+
+def script_class_name(value: Any) -> str:
+    return str(value._type().name())

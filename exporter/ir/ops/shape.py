@@ -44,6 +44,8 @@ IOTA = Op(
 def _convert(x: np.ndarray, dtype: DType) -> np.ndarray:
     if dtype.is_integer and DType.of(x.dtype).is_float:
         x = x.astype(np.float64).astype(np.int64)
+    if dtype is DType.F8E4M3:
+        x = np.clip(x.astype(np.float32), -(largest := float(dtype.finfo.max)), largest)
     return x.astype(dtype.numpy)
 
 
@@ -62,7 +64,7 @@ CONVERT = Op(
     signature="x, *, dtype",
     traits={Trait.ELEMENTWISE},
     doc="x in another dtype. Floats truncate towards zero (NaN and overflow are unspecified), integers "
-    "wrap, and bool is `x != 0`.",
+    "wrap, float8_e4m3fn saturates, and bool is `x != 0`.",
 )
 BITCAST = Op(
     "bitcast",

@@ -32,6 +32,8 @@ class Limits:
     channels_last: bool = False
     # If not, the overflow of an int32 sum is undefined, and sums are rewritten so that none occurs.
     wraps_sums: bool = True
+    # The entry function takes and gives int8 levels in place of the first and the last float tensors.
+    takes_levels: bool = False
 
     @cached_property
     def narrowed(self) -> dict[DType, DType]:

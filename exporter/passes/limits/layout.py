@@ -72,7 +72,12 @@ def to_channels_last(graph: ir.Graph) -> ir.Graph:
             return ir.move_axis(
                 _channels_last(node.op)(*map(last, operands[:2]), *operands[2:], **attrs), -1, 1
             )
-        follows = node.op.elementwise or node.has(Trait.REDUCTION) or name in _PER_AXIS or node.is_a("concat")
+        follows = (
+            node.op.elementwise
+            or node.has(Trait.REDUCTION)
+            or name in _PER_AXIS
+            or node.is_a("concat", "rescale")
+        )
         if not follows or all(held_last(operand) is None for operand in operands):
             return None
         order = _last(tuple(range(operands[0].rank)))
@@ -82,7 +87,7 @@ def to_channels_last(graph: ir.Graph) -> ir.Graph:
             return ir.transpose(result, [kept.index(axis) for axis in sorted(kept)])
         if name in _PER_AXIS:
             attrs = {key: _last(attrs[key]) for key in _PER_AXIS[name]}
-        elif node.is_a("concat"):
+        elif node.is_a("concat", "rescale"):
             attrs["axis"] = order.index(attrs["axis"])
         return ir.move_axis(
             node.op(*(last(operand) if operand.rank else operand for operand in operands), **attrs), -1, 1

@@ -28,6 +28,8 @@ class Toolchain:
     runtimes: tuple[str, ...]
     size: str
     variables: Callable[[Path], dict[str, str]] = lambda package: {}
+    # For a program in Python: the module to run. Its script would name the folder that it was installed in.
+    module: str = ""
 
     @property
     def folder(self) -> Path:
@@ -38,7 +40,8 @@ class Toolchain:
         return f"export-mlir toolchain install {self.name}"
 
     def found_in(self, folder: Path) -> Installation | None:
-        for package in folder.glob(f"lib/python*/site-packages/{self.distribution.replace('-', '_')}"):
+        path = (self.module or self.distribution).replace("-", "_").replace(".", "/")
+        for package in folder.glob(f"lib/python*/site-packages/{path}"):
             found = Installation(self, folder / "bin" / "python", package)
             if all(os.access(path, os.X_OK) for path in (found.python, *map(found.program, self.programs))):
                 return found
@@ -55,7 +58,10 @@ class Installation:
     package: Path
 
     def program(self, name: str) -> Path:
-        return self.package / "bin" / name
+        return self.python if self.toolchain.module else self.package / "bin" / name
+
+    def command(self, name: str) -> list[str | Path]:
+        return [self.program(name), *(("-m", self.toolchain.module) if self.toolchain.module else ())]
 
     @property
     def environment(self) -> dict[str, str]:
@@ -92,6 +98,18 @@ TOOLCHAINS = {
         programs=("tosa-opt", "tosa-translate", "tosa_reference_model"),
         runtimes=("tosa-reference",),
         size="240 MB",
+    ),
+    "vela": Toolchain(
+        name="vela",
+        distribution="ethos-u-vela",
+        version="5.2.0",
+        requirements=("flatbuffers", "numpy"),
+        python=None,
+        platform=None,
+        programs=("vela",),
+        runtimes=(),
+        size="100 MB",
+        module="ethosu.vela",
     ),
     "tpu": Toolchain(
         name="tpu",

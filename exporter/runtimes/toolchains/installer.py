@@ -90,4 +90,4 @@ def _build(toolchain: Toolchain, python: str, folder: Path) -> None:
     found = toolchain.found_in(folder)
     if found is None:
         raise RuntimeFailure(f"{packages[0]} was installed, but lacks one of {', '.join(toolchain.programs)}")
-    run_program([found.program(toolchain.programs[0]), "--version"], environment=found.environment)
+    run_program([*found.command(toolchain.programs[0]), "--version"], environment=found.environment)

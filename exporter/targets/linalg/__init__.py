@@ -5,6 +5,7 @@ from __future__ import annotations
 from exporter import ir, passes
 from exporter.artifact.contents import Content
 from exporter.passes import Pass
+from exporter.passes.quantization.products import MULTIPLY_LEVELS
 from exporter.passes.rewrite import Rewritten
 from exporter.targets.base import Entry, Target
 from exporter.targets.mlir import ModuleBuilder, RuleTable, widened
@@ -22,7 +23,7 @@ class Linalg(Target):
     name = "linalg"
 
     def early_passes(self) -> list[Pass]:
-        return [passes.FUSE, passes.SLICE_WINDOWS, passes.VARY_TERMS]
+        return [passes.FUSE, MULTIPLY_LEVELS, passes.SLICE_WINDOWS, passes.VARY_TERMS]
 
     def late_passes(self, keep: frozenset[str]) -> list[Pass]:
         return [

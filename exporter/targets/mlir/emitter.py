@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import dataclasses
 import functools
 import operator
 from collections import ChainMap
@@ -63,6 +64,8 @@ class GraphEmitter(abc.ABC):
         graph = entry.graph
         passed = [value for value in graph.inputs if value.name not in entry.embedded]
         attributes = self.argument_attributes(entry)
+        used = {*passed, *graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
+        graph = dataclasses.replace(graph, inputs=[value for value in graph.inputs if value in used])
 
         def body(arguments: list[mlir.Value]) -> list[mlir.Value]:
             self.bind_sizes(passed, arguments)

@@ -19,9 +19,11 @@ from .forms import to_forms
 from .functions import find_functions
 from .model import MODEL_FILE, SINGLE_FILE, TEXT_FILE, write_model
 from .opsets import DEFAULT, LATER_OPERATORS, NEWEST, OPSET
+from .quantization import store_nibbles, to_fusable_forms
 from .rewrites import REWRITES
 from .table import RULES
 from .transformers import FIRST_OPSET, find_transformer_operators
+from .unsigned_levels import LARGEST_SAFE_WEIGHT, to_unsigned_levels
 
 __all__ = ["TARGET"]
 
@@ -32,6 +34,7 @@ class OnnxTarget(Target):
     text_file = TEXT_FILE
     embeds_weights = True
     folds_weights = True
+    largest_weight_level = LARGEST_SAFE_WEIGHT
     has_data_dependent_sizes = True
     limits = Limits(checks_indices=True)
     declared_options = (OPSET, SINGLE_FILE)
@@ -50,8 +53,15 @@ class OnnxTarget(Target):
             # Mobile engines lack Gelu, but have each operator of the approximation that a model spells out.
             Pass("fuse", lambda graph: passes.fuse(graph, tanh_gelu=not is_plain())),
             Pass("onnx-forms", to_forms),
+            Pass("fusable-levels", to_fusable_forms),
             Pass("transformer-operators", transformer_operators),
             Pass("onnx-exactness", functools.partial(make_exact, opset=self._opset)),
+        ]
+
+    def late_passes(self, keep: frozenset[str]) -> list[Pass]:
+        return [
+            Pass("unsigned-levels", to_unsigned_levels),
+            Pass("store-nibbles", functools.partial(store_nibbles, opset=self._opset)),
         ]
 
     def supports(self, node: ir.Node) -> bool:
@@ -69,7 +79,7 @@ class OnnxTarget(Target):
         return f"ONNX has this from opset {first}, and the export is for opset {self._opset}" if first else ""
 
     def emit(self, entry: Entry) -> dict[str, Content]:
-        return write_model(entry, self._opset, self.options[SINGLE_FILE] or entry.self_contained)
+        return write_model(entry, self._opset, self.options[SINGLE_FILE])
 
 
 TARGET = OnnxTarget()

@@ -103,7 +103,16 @@ def may_be_nan(value: ir.Value) -> bool:
         return number is not None and math.isnan(number)
     if node and (node.is_a("convert") or node.has(Trait.VIEW)):
         return may_be_nan(node.inputs[0])
-    return not (node and node.is_a("iota"))
+    if node and node.is_a("add", "sub") and all(map(is_on_levels, node.inputs)):
+        return False
+    return not (node and node.is_a("iota")) and not is_on_levels(value)
+
+
+def is_on_levels(value: ir.Value) -> bool:
+    """Whether the value is integers times a known scale, and so finite."""
+    node = value.made_by("dequantize")
+    scale = splat_of(node.inputs[1]) if node and node.inputs[0].dtype.is_integer else None
+    return scale is not None and abs(scale) < 1e28
 
 
 def is_rectified(value: ir.Value) -> bool:

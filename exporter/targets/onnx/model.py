@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+
 import numpy as np
 import onnx
 import onnx_ir
@@ -9,6 +11,8 @@ import onnx_ir
 from exporter import ir
 from exporter._support.settings import switch
 from exporter.artifact.contents import Content
+from exporter.artifact.packing import pack_nibbles
+from exporter.artifact.weights import row_major_chunks
 from exporter.errors import UsageError
 from exporter.targets.base import Entry
 
@@ -57,12 +61,18 @@ def write_model(entry: Entry, opset: int, single_file: bool) -> dict[str, Conten
     proto = onnx_ir.to_proto(model)
     _check(proto)
     del proto.graph.input[len(inputs) :]
-    if single_file:
+    if single_file or (entry.shared_files is not None and not entry.embedded):
         return _single_file(proto, large)
-    buffers = _store_externally(proto.graph, large)
+    data = (
+        _DataFile(False)
+        if entry.shared_files is None
+        else entry.shared_files.setdefault(DATA_FILE, _DataFile(True))
+    )
+    for tensor, array in large.items():
+        data.store(_declare(proto.graph, tensor, array), _packed(array))
     binary = proto.SerializeToString()
     files: dict[str, Content] = {MODEL_FILE: binary, TEXT_FILE: lambda: _text(binary)}
-    return {**files, DATA_FILE: buffers} if buffers else files
+    return {**files, DATA_FILE: data.buffers} if data.buffers else files
 
 
 def _check(proto: onnx.ModelProto) -> None:
@@ -76,20 +86,38 @@ def _declare(graph: onnx.GraphProto, tensor: Tensor, array: np.ndarray) -> onnx.
     return graph.initializer.add(name=tensor.name, dims=array.shape, data_type=tensor.dtype)
 
 
-def _store_externally(graph: onnx.GraphProto, tensors: dict[Tensor, np.ndarray]) -> list[bytes | np.ndarray]:
-    """Add the initializers, and return the data file as the arrays themselves, which are not copied."""
-    buffers: list[bytes | np.ndarray] = []
-    end = 0
-    for tensor, array in tensors.items():
-        if gap := -end % _ALIGNMENT:
-            buffers.append(bytes(gap))
-        buffers.append(array)
-        stored = _declare(graph, tensor, array)
+def _packed(array: np.ndarray) -> np.ndarray:
+    """ONNX packs int4 across the rows of a tensor."""
+    if ir.DType.of(array.dtype).bits > 4:
+        return array
+    return pack_nibbles(np.resize(array, array.size + array.size % 2))
+
+
+class _DataFile:
+    """Its `buffers` are the arrays themselves, which are not copied. A shared file holds equal data once."""
+
+    def __init__(self, is_shared: bool) -> None:
+        self.buffers: list[bytes | np.ndarray] = []
+        self._is_shared, self._end, self._offsets = is_shared, 0, dict[bytes | int, int]()
+
+    def store(self, stored: onnx.TensorProto, array: np.ndarray) -> None:
+        key = _digest(array) if self._is_shared else len(self.buffers)
+        if key not in self._offsets:
+            if gap := -self._end % _ALIGNMENT:
+                self.buffers.append(bytes(gap))
+            self.buffers.append(array)
+            self._offsets[key] = self._end + gap
+            self._end += gap + array.nbytes
         stored.data_location = onnx.TensorProto.EXTERNAL
-        for key, text in (("location", DATA_FILE), ("offset", end + gap), ("length", array.nbytes)):
-            stored.external_data.add(key=key, value=str(text))
-        end += gap + array.nbytes
-    return buffers
+        for name, text in (("location", DATA_FILE), ("offset", self._offsets[key]), ("length", array.nbytes)):
+            stored.external_data.add(key=name, value=str(text))
+
+
+def _digest(array: np.ndarray) -> bytes:
+    digest = hashlib.sha256()
+    for chunk in row_major_chunks(array):
+        digest.update(chunk)
+    return digest.digest()
 
 
 def _single_file(proto: onnx.ModelProto, tensors: dict[Tensor, np.ndarray]) -> dict[str, Content]:
@@ -102,7 +130,7 @@ def _single_file(proto: onnx.ModelProto, tensors: dict[Tensor, np.ndarray]) -> d
             f"the model takes {total >> 20} MB, and one ONNX file holds 2 GB; leave out single_file"
         )
     for stored, array in zip(declared, tensors.values(), strict=True):
-        stored.raw_data = array.tobytes()
+        stored.raw_data = _packed(array).tobytes()
     return {MODEL_FILE: proto.SerializeToString(), TEXT_FILE: lambda: _text(without_data)}
 
 

@@ -10,7 +10,7 @@ from exporter.ir.ops.windows import Padding, Steps
 
 from .builder import Builder, Tensor
 from .departures import INFINITE_POOLS, NAN_IN_EXTREMES, REFLECTED_POINTS, SAMPLED_VOLUMES
-from .facts import has_elements, is_rectified, may_be_empty, may_be_nan
+from .facts import has_elements, is_on_levels, is_rectified, may_be_empty, may_be_nan
 from .movement import reshaped
 from .opsets import OLDEST
 from .reductions import restore_infinity, restore_nan
@@ -89,7 +89,7 @@ def _avg_pool(b: Builder, x: Tensor, **geometry: ir.Attribute) -> Tensor:
 def _max_pool(b: Builder, x: Tensor, **geometry: ir.Attribute) -> Tensor:
     attributes, source = _pool_attributes(**geometry), b.node.inputs[0]
     largest = b.MaxPool(x, **attributes)
-    if not is_rectified(source) and INFINITE_POOLS.applies():
+    if not (is_rectified(source) or is_on_levels(source)) and INFINITE_POOLS.applies():
         largest = restore_infinity(b, largest, b.MaxPool(b.Mul(x, b.scalar(0.5)), **attributes))
     if not (may_be_nan(source) and NAN_IN_EXTREMES.applies()):
         return largest

@@ -30,7 +30,8 @@ from .file import Profile
 # These operations often emit nothing, depending on their users, so only the finished module judges them.
 _JUDGED_IN_PLACE = ir.op_names("constant", "broadcast", "reshape")
 _INHERITED = (
-    "module_file", "text_file", "embeds_weights", "folds_weights", "wraps_composites",
+    "module_file", "text_file", "embeds_weights", "folds_weights", "inlines_levels", "largest_weight_level",
+    "wraps_composites",
     "has_data_dependent_sizes", "declared_options", "options",
 )  # fmt: skip
 _KNOWN_DTYPES = {name: dtype for dtype in DType for name in (dtype.value, repr(dtype))}

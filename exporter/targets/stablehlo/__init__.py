@@ -7,6 +7,7 @@ import functools
 from exporter import ir, passes
 from exporter.artifact.contents import Content
 from exporter.passes import Pass
+from exporter.passes.quantization.products import MULTIPLY_LEVELS
 from exporter.passes.rewrite import Rewritten
 from exporter.targets.base import Entry, Target
 from exporter.targets.mlir import ModuleBuilder, widened
@@ -27,7 +28,7 @@ class StableHLO(Target):
     declared_options = (VERSION,)
 
     def early_passes(self) -> list[Pass]:
-        return [passes.FUSE, passes.SLICE_WINDOWS]
+        return [passes.FUSE, MULTIPLY_LEVELS, passes.SLICE_WINDOWS]
 
     def late_passes(self, keep: frozenset[str]) -> list[Pass]:
         return [

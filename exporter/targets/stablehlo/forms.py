@@ -16,7 +16,7 @@ from exporter.passes.simplify import simplify
 from exporter.passes.single_element_windows import SINGLE_WINDOWS
 from exporter.targets.mlir import NativeOp, RuleTable, power, widened
 
-from .dots import dot_general
+from .dots import DOT_GENERAL, dot_general
 
 ROUNDED_QUOTIENTS = for_xla(
     "rounded-quotients",
@@ -246,3 +246,42 @@ def _conv_weight_grad(
         groups=(1, groups),
     )
     return _finish(node, ir.swap_axes(wide, 0, 1))
+
+
+def _row_sums(x: ir.Value, axis: int) -> ir.Value:
+    return ir.unsqueeze(ir.reduce_sum(ir.convert(x, DType.I32), [axis]), axis)
+
+
+# The two products of levels take int8 and give int32. The zero points are taken off afterwards.
+@FORMS("integer_matmul")
+def _integer_matmul(node: ir.Node, x: ir.Value, y: ir.Value, zeros: tuple[int, int]) -> ir.Value:
+    batch, last = tuple(range(x.rank - 2)), x.rank - 1
+    sums = DOT_GENERAL(
+        x, y, batch=(batch, batch), contracting=((last,), (last - 1,)), result=node.output.type
+    )
+    if zeros[0]:
+        sums -= (_row_sums(y, last - 1) - zeros[1] * y.shape[-2]) * zeros[0]
+    return sums - _row_sums(x, last) * zeros[1] if zeros[1] else sums
+
+
+# IREE cannot compile a depthwise convolution that widens, so one in groups is computed in int32.
+@FORMS("integer_conv", when=lambda node: node.attrs["groups"] == 1)
+def _integer_conv(
+    node: ir.Node,
+    x: ir.Value,
+    weight: ir.Value,
+    *bias: ir.Value,
+    zero: int,
+    padding: Padding,
+    **attrs: ir.Attribute,
+) -> ir.Value:
+    sums = CONVOLUTION(
+        ir.pad_spatial(x, padding, zero),
+        weight,
+        layouts=("b, f", "o, i"),
+        padding=((0, 0),) * len(padding),
+        steps={"window_strides": attrs["strides"], "rhs_dilation": attrs["dilations"]},
+        groups=(attrs["groups"], 1),
+        result=node.output.type,
+    )
+    return _finish(node, sums, *bias, ir.reduce_sum(ir.convert(weight, DType.I32), range(1, x.rank)) * -zero)

@@ -12,12 +12,14 @@ from exporter.passes.checks import wrapping
 from exporter.passes.fallbacks import angles, in_wider_dtype
 from exporter.passes.fallbacks.weaker import PLAIN_TANH
 from exporter.passes.limits import Limits
+from exporter.passes.quantization.integer_only import to_integers
+from exporter.passes.quantization.products import MULTIPLY_LEVELS
 from exporter.passes.rewrite import Rewritten, revisit
 from exporter.targets.base import Entry, Target
 from exporter.targets.mlir import ModuleBuilder
 from exporter.targets.translate import unrolling
 
-from . import windows
+from . import integers, windows  # noqa: F401
 from .emitter import Emitter
 from .rules import DEEPEST_NESTING, DTYPES, LARGEST_BYTES, RULES, nesting
 
@@ -45,6 +47,7 @@ _REWRITES = ir.OpTable[Callable[..., Rewritten]](
         "cos": angles.cosine,
         "random_bits": _random_bits,
         "conv": windows.other_conv,
+        "integer_conv": windows.other_integer_conv,
         "conv_weight_grad": windows.weight_gradient,
         "avg_pool": windows.padded_average,
     }
@@ -53,6 +56,7 @@ _REWRITES = ir.OpTable[Callable[..., Rewritten]](
 
 class Tosa(Target):
     name = "tosa"
+    inlines_levels = True
     limits = Limits(
         DTYPES, max_rank=6, empty_tensors=False, dynamic_sizes=False, channels_last=True, wraps_sums=False
     )
@@ -60,6 +64,8 @@ class Tosa(Target):
     def early_passes(self) -> list[Pass]:
         return [
             unrolling(_MOST_UNROLLED_NODES),
+            Pass("to-integers", to_integers),
+            MULTIPLY_LEVELS,
             passes.SLICE_WINDOWS,
             passes.UNSHARE_PREFIXES,
             passes.VARY_TERMS,

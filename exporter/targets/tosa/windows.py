@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from iree.compiler import ir as mlir
@@ -80,7 +81,9 @@ def _needs_channels_last(e: Emitter, node: Node, *operands: Tensor, **_: ir.Attr
 # Support is decided in the IR's layout. The channels-last pass then brings in the variants below.
 RULES("conv", dtypes=FLOATS, when=_has_conv)(_needs_channels_last)
 RULES("conv_transpose", dtypes=FLOATS, when=_has_conv_transpose)(_needs_channels_last)
-RULES("max_pool", "avg_pool", dtypes=FLOATS, when=_has_pool)(_needs_channels_last)
+RULES("integer_conv", when=_has_conv)(_needs_channels_last)
+RULES("max_pool", dtypes=FLOATS | {DType.I8}, when=_has_pool)(_needs_channels_last)
+RULES("avg_pool", dtypes=FLOATS, when=_has_pool)(_needs_channels_last)
 
 
 def _planar(e: Emitter, x: Tensor) -> Tensor:
@@ -114,18 +117,18 @@ def _whole_windows(e: Emitter, node: Node, x: Tensor, kernel: ir.Shape) -> tuple
 def _result(e: Emitter, node: Node, name: str, *operands: Tensor, **attributes: mlir.Attribute) -> Tensor:
     shape, dtype = node.output.shape, node.output.dtype
     if name != "max_pool2d":
-        attributes["acc_type"] = e.builder.parse("f32")
+        attributes["acc_type"] = e.builder.parse("f32" if dtype.is_float else "i32")
     planar = (shape[0], 1, *shape[1:]) if len(shape) == 3 else shape
     stride = _integers(e, node.attrs["strides"])
     return e.reshape(e.op(name, planar, dtype, *operands, stride=stride, **attributes), shape)
 
 
 def _bias_and_zero_points(e: Emitter, node: Node, bias: Tensor | None) -> list[Tensor]:
-    zero = e.filled(0, node.output.dtype)
-    return [bias or e.filled(0, zero.dtype, node.output.shape[-1:]), zero, zero]
+    points = [e.filled(zero, node.inputs[0].dtype) for zero in (node.attrs.get("zero", 0), 0)]
+    return [bias or e.filled(0, node.output.dtype, node.output.shape[-1:]), *points]
 
 
-@RULES(CHANNELS_LAST["conv"].name)
+@RULES(CHANNELS_LAST["conv"].name, CHANNELS_LAST["integer_conv"].name)
 def _conv(
     e: Emitter, node: Node, x: Tensor, weight: Tensor, bias: Tensor | None = None, **attrs: ir.Attribute
 ) -> Tensor:
@@ -165,7 +168,8 @@ def _max_pool(e: Emitter, node: Node, x: Tensor, window: ir.Shape, **_: ir.Attri
         return _result(e, node, "max_pool2d", x, kernel=_integers(e, window), pad=pad)
 
     result, relu = pooled(x), node.inputs[0].made_by("maximum")
-    if (relu and any(splat_of(operand) == 0 for operand in relu.inputs)) or not INFINITE_EXTREMES.applies():
+    is_finite = x.dtype.is_integer or (relu and any(splat_of(operand) == 0 for operand in relu.inputs))
+    if is_finite or not INFINITE_EXTREMES.applies():
         return result
     # As in a reduction, a window of minus infinity would come out finite. A second pool finds those.
     is_edge = e.elementwise("equal", DType.BOOL, x, e.like(x, -math.inf))
@@ -174,26 +178,31 @@ def _max_pool(e: Emitter, node: Node, x: Tensor, window: ir.Shape, **_: ir.Attri
     return e.elementwise("select", x.dtype, has_others, result, e.like(result, -math.inf))
 
 
-def other_conv(
-    x: Value, weight: Value, bias: Value | None = None, *, groups: int, **geometry: ir.Attribute
-) -> Value | None:
+def _by_groups(conv: Callable[..., Value], operands: Sequence[Value], groups: int) -> Value | None:
     """A convolution for each group."""
-    if not 1 < groups <= _MOST_GROUPS_APART or not x.dtype.is_float:
+    if not 1 < groups <= _MOST_GROUPS_APART:
         return None
 
     def part(value: Value, axis: int, group: int) -> Value:
         size = value.shape[axis] // groups
         return ir.slice_axis(value, axis, group * size, (group + 1) * size)
 
+    x, *others = operands
     return ir.concat(
-        [
-            ir.conv(
-                part(x, 1, at), part(weight, 0, at), None if bias is None else part(bias, 0, at), **geometry
-            )
-            for at in range(groups)
-        ],
-        1,
+        [conv(part(x, 1, at), *(part(each, 0, at) for each in others)) for at in range(groups)], 1
     )
+
+
+def other_conv(*operands: Value, groups: int, **geometry: ir.Attribute) -> Value | None:
+    return (
+        _by_groups(functools.partial(ir.conv, **geometry), operands, groups)
+        if operands[0].dtype.is_float
+        else None
+    )
+
+
+def other_integer_conv(*operands: Value, groups: int, **attrs: ir.Attribute) -> Value | None:
+    return _by_groups(functools.partial(ir.OPS["integer_conv"], groups=1, **attrs), operands, groups)
 
 
 def weight_gradient(

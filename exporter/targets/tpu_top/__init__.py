@@ -12,14 +12,14 @@ from exporter.targets.base import Entry, Target
 from exporter.targets.mlir import ModuleBuilder, RuleTable
 from exporter.targets.translate import unrolling
 
-from . import elementwise, far_arguments, integers, layers, movement
+from . import elementwise, far_arguments, integers, layers, levels, movement
 from .emitter import WEIGHT_FILE, Emitter
 
 __all__ = ["TARGET"]
 
 RULES = RuleTable(elementwise.RULES, layers.RULES, movement.RULES)
 _MOST_UNROLLED_NODES = 100_000
-_WHOLE = [dtype for dtype in DType if not dtype.is_float]
+_WHOLE = [dtype for dtype in ir.COMPUTED_DTYPES if not dtype.is_float]
 
 
 class TpuTop(Target):
@@ -39,7 +39,13 @@ class TpuTop(Target):
             "explicit-truncation", lambda graph: passes.rewrite(graph, integers.explicit_truncation)
         )
         rescale = Pass("rescale-quotients", lambda graph: passes.rewrite(graph, far_arguments.quotient))
-        return [unrolling(_MOST_UNROLLED_NODES), passes.FUSE, truncate, rescale]
+        return [
+            Pass("refuse-int8", levels.refuse_int8_layers),
+            unrolling(_MOST_UNROLLED_NODES),
+            passes.FUSE,
+            truncate,
+            rescale,
+        ]
 
     def supports(self, node: ir.Node) -> bool:
         return RULES.supports(node)

@@ -96,9 +96,9 @@ def _conversions():
     for name in ("and_", "or_", "xor", "eq", "ne"):
         case("elementwise-bool", name, getattr(ir, name), *pairs([True, False], BOOL))
     case("elementwise-bool", "not", lambda a, b: ir.select(a, ~b, b), *pairs([True, False], BOOL))
-    for source in DType:
+    for source in ir.COMPUTED_DTYPES:
         values = [0.0, -0.0, 0.4, 1.0, 2.0, 2.7, 100.9] if source.is_float else [0, 1, 2, -1, 100, -128, 258]
-        for dtype in DType:
+        for dtype in ir.COMPUTED_DTYPES:
             case("convert", f"to {dtype}", functools.partial(ir.convert, dtype=dtype), given(values, source))
     case("convert", "negative", lambda x: ir.convert(x, I32), given([-0.9, -1.5, -2.5, -100.2]))
     case("convert", "nan", lambda x: ir.convert(x, BOOL), given([NAN, INF, -0.0]))
