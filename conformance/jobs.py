@@ -18,7 +18,7 @@ from exporter.targets import format_of, get_target
 GENERATING_SUITES = ("fuzz", "ops", "models", "sequences")  # Those that export models, and need PyTorch.
 ERRORS = "errors"  # The mode in which the ops suite runs the calls that PyTorch expects to raise.
 MODES = ("forward", "gradients", "train", ERRORS)
-_FORM = ("plain", "without", "target_options")
+_FORM = ("plain", "without", "target_options", "quantize")
 DEFAULT_TIMEOUT = 60.0
 DEFAULT_MEMORY_LIMIT = 4 << 30
 
@@ -49,6 +49,7 @@ class Job:
     plain: bool = False
     without: tuple[str, ...] = ()
     target_options: Mapping[str, str] = field(default_factory=dict)
+    quantize: str | None = None
     runtime_precision: str | None = None  # A key of RUNTIME_PRECISIONS.
 
     @functools.cached_property
@@ -60,6 +61,7 @@ class Job:
     def _form_arguments(self) -> tuple[str, ...]:
         settings = (("--target-option", f"{key}={value}") for key, value in self.target_options.items())
         pairs = (*(("--without", name) for name in self.without), *settings)
+        pairs += (("--quantize", self.quantize),) if self.quantize else ()
         return (*("--plain",) * self.plain, *(word for pair in pairs for word in pair))
 
     @functools.cached_property
@@ -115,6 +117,8 @@ def check_job(job: Job) -> None:
         raise UsageError(f"unknown runtime precision {job.runtime_precision!r}; use {known}")
     if not job.optional:
         format_of(job.export_options.target)
+    if job.quantize and (job.suite not in ("fuzz", "models") or set(job.modes) - {"forward"}):
+        raise UsageError("quantize is for the forward mode of the suites fuzz and models")
     if unknown := set(job.modes) - set(MODES):
         raise UsageError(f"unknown mode {min(unknown)!r}; use {', '.join(MODES)}")
 

@@ -14,7 +14,15 @@ from conformance.suites.fuzz.database import Database
 from conformance.suites.fuzz.replay import earlier_failures, read_recipes
 from exporter.targets import get_target
 
-from .shared import also_option, comma_separated, expectations_for, make_job, run_jobs, suite_options
+from .shared import (
+    also_option,
+    comma_separated,
+    expectations_for,
+    make_job,
+    quantize_option,
+    run_jobs,
+    suite_options,
+)
 
 
 def _list_operators() -> None:
@@ -100,6 +108,7 @@ def _list_operators() -> None:
     help="Run only the model of a failure's recipe.json.",
 )
 @click.option("--list-ops", is_flag=True, help="List the operators by family, and exit.")
+@quantize_option
 @suite_options
 def command(
     examples: int | None, train: bool, replay: bool, recipe: Path | None, list_ops: bool, **given: Any

@@ -8,12 +8,13 @@ import click
 
 from conformance.suites.models.architectures import ARCHITECTURES
 
-from .shared import run_suite, suite_options
+from .shared import quantize_option, run_suite, suite_options
 
 
 @click.command()
 @click.argument("models", nargs=-1)
 @click.option("--list", "list_only", is_flag=True, help="List the built-in architectures, and exit.")
+@quantize_option
 @suite_options
 def command(models: tuple[str, ...], list_only: bool, **shared: Any) -> None:
     """Run whole models, forward and gradients.

@@ -19,6 +19,7 @@ from conformance.reports.failures import expectations_of
 from conformance.reports.files import write_reports
 from conformance.reports.findings import Findings, count
 from conformance.reports.report import Report, read_report
+from exporter.compiler.options import RECIPES
 from exporter.errors import UsageError
 from exporter.runtimes import RUNTIME_PRECISIONS
 
@@ -236,6 +237,11 @@ case_options = options(
         help="Seeds the cases and their data. The same seed gives the same cases.",
     ),
 )
+quantize_option = click.option(
+    "--quantize",
+    type=click.Choice(RECIPES),
+    help="Quantise each model with torchao, and check its forward pass.",
+)
 # The command gets these as keywords, to hand on to `run_suite`.
 suite_options = options(case_options, run_options)
 
@@ -254,7 +260,7 @@ def make_job(
     freeze: bool = False,
 ) -> Job:
     names = ["target", "runtime", "runtime_command", "dtypes", "modes", "seed", "timeout", "memory_limit"]
-    names += ["plain", "without", "runtime_precision"]
+    names += ["plain", "without", "runtime_precision", "quantize"]
     opset = {} if shared.get("opset") is None else {"opset": str(shared["opset"])}
     job = Job(
         suite,

@@ -27,6 +27,7 @@ from exporter.execution.program import EntriesProgram
 from exporter.frontend.capture import Captured
 from exporter.frontend.capture.entries import Example, capture_entries
 from exporter.frontend.capture.refusals import summary
+from exporter.frontend.quantization import NothingToQuantize
 from exporter.frontend.sandbox import sandbox
 from exporter.runtimes import runtimes_for
 from exporter.runtimes.recording import Recorder
@@ -52,10 +53,20 @@ class EntriesCase(oracle.Case):
             torch.default_generator.manual_seed(self.seed)
             return capture_entries(self.examples)
 
+    @property
+    def _example(self) -> None:
+        return None
+
+    def _quantize(self, options: ExportOptions) -> None:
+        if options.quantize and self.examples and not self._is_quantized:
+            raise NothingToQuantize("the suite does not quantise entries")
+        super()._quantize(options)
+
     def _parts(self) -> GeneratorParts | None:
         return None
 
     def stages_for(self, target: str | ExportOptions) -> Any:
+        self._quantize(self.options_for(target))
         parts = self._parts()
         return EntriesStages(self._captures, self.options_for(target), parts)
 

@@ -25,6 +25,7 @@ from exporter.checking.report import Report
 from exporter.checking.training import check_training
 from exporter.checking.training_calls import Training
 from exporter.compiler.options import ExportOptions
+from exporter.compiler.quantizing import quantize_for
 from exporter.compiler.stages import Stages, collector_paused
 from exporter.debugging.reduction import error_text
 from exporter.errors import Declined, ExportError, ModelError, RuntimeFailure, UnsupportedError, UsageError
@@ -32,6 +33,7 @@ from exporter.execution.program import Program
 from exporter.frontend import structure
 from exporter.frontend.capture import Captured, capture_forward, capture_gradients
 from exporter.frontend.capture.training import StepSettings, capture_train_step
+from exporter.frontend.quantization import NothingToQuantize
 from exporter.frontend.sandbox import sandbox
 from exporter.frontend.signatures import DynamicShapes, LossFunction, Model
 from exporter.passes.checks.departures import RUN_TIME_CHECKS
@@ -72,8 +74,10 @@ class Case:
     nan_is_evidence: bool = True
     without: tuple[str, ...] = ()  # Departures to leave out, besides those that the options name.
     synonyms: bool = False  # Whether ONNX is rewritten with operators that the exporter never writes.
+    calibration: Sequence[Any] | None = None  # The calls for a job that quantises to int8.
     baseline: Baseline | None = field(default=None, init=False)  # Made with the first program.
     _stages: Stages | None = field(default=None, init=False)
+    _is_quantized: bool = field(default=False, init=False)
 
     @functools.cached_property
     def captured(self) -> Captured:
@@ -93,8 +97,22 @@ class Case:
 
     def stages_for(self, target: str | ExportOptions) -> Stages:
         options = self.options_for(target)
+        self._quantize(options)
         self._stages = self._stages.with_options(options) if self._stages else Stages(self.captured, options)
         return self._stages
+
+    def _quantize(self, options: ExportOptions) -> None:
+        """From here on the quantised model is the case's model, for every target."""
+        if options.quantize and not self._is_quantized:
+            given = self.calibration if options.quantize == "int8" else None
+            calls = None if given is None else [structure.split_call(each) for each in given]
+            quantized = quantize_for(self.model, options, self._example, calls, self.dynamic_shapes)
+            assert quantized
+            self.model, self._is_quantized = quantized.model, True
+
+    @property
+    def _example(self) -> tuple[Any, Any] | None:
+        return tuple(self.args), dict(self.kwargs)
 
     def program_for(self, target: str | ExportOptions) -> Program:
         with collector_paused():
@@ -255,6 +273,8 @@ def judge_on(
             report = case.check(WithInvalidCalls(program, calls) if calls else program, runtime, options)
         except BadRefusal as error:
             return Outcome(Verdict.WRONG, str(error), "", stages, program, error=error)
+        except NothingToQuantize as error:
+            return Outcome(Verdict.SKIPPED, str(error), "nothing to quantise", error=error)
         except Exception as error:
             if full_disk := full_disk_behind(error):
                 raise full_disk from None

@@ -27,6 +27,10 @@ _FOR_SPECIAL_VALUES = (
 )  # fmt: skip
 
 
+# A quantised case is calibrated on smaller numbers than it is checked on, so that some of them saturate.
+CALIBRATION_SHARE = 0.75
+
+
 def left_out(case: Case) -> tuple[str, ...]:
     return () if case.recipe.form == "exact" else _FOR_SPECIAL_VALUES
 
@@ -40,6 +44,9 @@ def prepare(case: Case) -> oracle.Case:
     }
     given |= {"args": names["example_inputs"], "mode": case.recipe.mode}
     given |= {"without": left_out(case), "synonyms": case.recipe.form == "synonyms"}
+    given["calibration"] = [
+        tuple(x.detach() * CALIBRATION_SHARE if x.is_floating_point() else x for x in given["args"])
+    ]
     if case.training:
         given |= {"loss_fn": names["loss_fn"], "optimizer": names["optimizer"]}
         given |= {"labels": names["example_labels"], "settings": dict(case.training.settings)}

@@ -13,10 +13,13 @@ from conformance.results import Reproducer
 from conformance.suites.case_files import artifact_files
 from exporter.debugging.reduction import positional_npz
 
-from .judging import left_out
+from .judging import CALIBRATION_SHARE, left_out
 from .replay import RECIPE_FILE, recipe_text
 
 _MODE_FLAGS = {"forward": [], "gradients": ["--gradients"], "train": ["--train"]}
+_CALIBRATION = f"""\
+calibration_inputs = [[x * {CALIBRATION_SHARE} if x.is_floating_point() else x for x in example_inputs]]
+"""
 
 
 def model_and_command(case: Case, job: Job) -> Reproducer:
@@ -30,7 +33,8 @@ def model_and_command(case: Case, job: Job) -> Reproducer:
             command += [f"--{name.replace('_', '-')}", str(limit)]
     for key, value in job.runtime_options.items():
         command += ["--runtime-option", f"{key}={value}"]
-    return Reproducer(case.source, tuple(command), {RECIPE_FILE: recipe_text(case.recipe).encode()})
+    source = case.source + _CALIBRATION * bool(job.quantize)
+    return Reproducer(source, tuple(command), {RECIPE_FILE: recipe_text(case.recipe).encode()})
 
 
 def reproducer(case: Case, prepared: oracle.Case, outcome: oracle.Outcome, context: Context) -> Reproducer:

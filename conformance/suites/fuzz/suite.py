@@ -26,6 +26,17 @@ from .judging import prepare
 from .replay import parse_recipe
 from .steering import TargetLimits
 
+# What a quantised job draws by default. Calibration needs finite data, and only layers start a run of levels.
+_QUANTIZED = {
+    "modes": ("forward",),
+    "dtypes": ("float32",),
+    "profiles": ("plain", "ties"),
+    "ops": (
+        "nn.Linear", "nn.Conv?d", "nn.functional.linear", "nn.functional.conv?d", "nn.ReLU*", "nn.Hardswish",
+        "nn.*Pool2d", "nn.Flatten", "add", "mul", "cat", "mean",
+    ),
+}  # fmt: skip
+
 
 def space_of(job: Job) -> Space:
     """Unless the job asks for them, dtypes and dynamic sizes that the target lacks are left out."""
@@ -38,13 +49,15 @@ def space_of(job: Job) -> Space:
     options["modes"] = tuple(mode for mode in job.modes if mode in MODES) or tuple(job.modes)
     options["max_operators"] = job.options.get("max_operators")
     dynamic = job.options.get("dynamic")
+    if job.quantize:
+        options |= {name: options[name] or usual for name, usual in _QUANTIZED.items()}
     return Space(
         dynamic=False if dynamic is None and not limits.dynamic_sizes else dynamic,
         format=job.format,
         # A profile, an option or a plain export says which operators the user wants.
         synonyms=job.target == "onnx"
         and job.options.get("synonyms", True)
-        and not (job.plain or job.target_options),
+        and not (job.plain or job.target_options or job.quantize),
         **{name: value for name, value in options.items() if value},
     )
 

@@ -44,7 +44,11 @@ _UNBUILT = "the recipe cannot build it"
 
 
 def plan(job: Job) -> Iterator[Item]:
-    modes = [mode for mode in oracle.MODES if mode in (job.modes or oracle.MODES)]
+    modes = [
+        mode
+        for mode in oracle.MODES
+        if mode in (job.modes or (("forward",) if job.quantize else oracle.MODES))
+    ]
     dtypes = [dtype for dtype in job.dtypes or _DTYPES[:1] if dtype in _DTYPES]
     names = job.options.get("models") or [
         key for key, architecture in ARCHITECTURES.items() if architecture.package != "torchvision"
@@ -170,4 +174,4 @@ def _case_of_file(
         series = file.entry_calls or [*file.entries.items()] * 2
         return EntriesCase(file.model, (), seed=seed, examples=examples, series=[*series, *file.other_inputs])
     given = (file.args, file.kwargs, mode, file.dynamic_shapes, file.other_inputs, seed)
-    return oracle.Case(file.model, *given, nan_is_evidence=False)
+    return oracle.Case(file.model, *given, nan_is_evidence=False, calibration=file.calibration_inputs)

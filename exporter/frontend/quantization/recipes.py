@@ -26,6 +26,10 @@ Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 _BLOCKS = (32, 16)  # The first that divides a weight's rows is its block of int4.
 
 
+class NothingToQuantize(UsageError):
+    """The model has no layer of the kinds that the recipe takes."""
+
+
 @dataclass(frozen=True)
 class Quantized:
     """`with_only` gives the model with just one of the `layers` quantised."""
@@ -67,7 +71,7 @@ def quantize(
             quantized = _quantize_weights(model, recipe, in_float)
     if not quantized.layers:
         kinds = "convolution or linear layer" if calibration else "linear layer or embedding"
-        raise UsageError(f"the model has no {kinds} that {recipe} could quantise")
+        raise NothingToQuantize(f"the model has no {kinds} that {recipe} could quantise")
     return quantized
 
 

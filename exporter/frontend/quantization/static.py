@@ -20,7 +20,7 @@ from torchao.quantization.pt2e.quantizer import (
 )
 
 from exporter.artifact.manifest import Role
-from exporter.errors import ExportError, ModelError, Refusal, UnsupportedError
+from exporter.errors import ExportError, ModelError, Refusal, UnsupportedError, UsageError
 from exporter.frontend import structure
 from exporter.frontend.capture import capture_forward
 from exporter.frontend.capture.refusals import summary
@@ -125,6 +125,12 @@ def quantize_statically(
     dynamic_shapes: Any,
     largest: int,
 ) -> Quantized:
+    for path, module in model.named_modules():
+        if module.training and getattr(module, "running_mean", None) is not None:
+            # torchao would fold its running statistics into the layer before it all the same.
+            raise UsageError(
+                f"{path} is in training mode; call model.eval(), or pass --eval, before quantising"
+            )
     quantizer = _Int8(in_float, largest)
     prepared = prepare_pt2e(_exported(model, calibration[0], dynamic_shapes), quantizer)
     for place, (args, kwargs) in enumerate(calibration[1:] or calibration):

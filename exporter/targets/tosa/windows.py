@@ -7,12 +7,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
+import numpy as np
 from iree.compiler import ir as mlir
 
 from exporter import ir
 from exporter.ir import DType, Node, Value
 from exporter.ir.ops.windows import Padding, Steps
-from exporter.passes.folding import splat_of
+from exporter.passes.folding import constant_of, splat_of
 from exporter.passes.limits.layout import CHANNELS_LAST
 
 from .departures import INFINITE_EXTREMES
@@ -137,6 +138,13 @@ def _conv(
     if (groups := attrs["groups"]) > 1:
         name, weight = "depthwise_conv2d", e.transpose(weight, (1, 2, 0, 3))
         weight = e.reshape(weight, (*weight.shape[:2], groups, weight.shape[2] // groups))
+    if x.dtype.is_integer:  # Vela takes weights and biases only as constants that nothing rearranges.
+        known = [constant_of(value) for value in node.inputs[1:]]
+        if known[0] is not None and (groups > 1 or node.inputs[1].made_by("broadcast")):
+            array = np.moveaxis(known[0], 0, -2) if groups > 1 else known[0]
+            weight = e.constant(np.ascontiguousarray(array).reshape([int(size) for size in weight.shape]))
+        if bias and known[1] is not None and node.inputs[2].made_by("broadcast"):
+            bias = e.constant(np.ascontiguousarray(known[1]))
     rest = _bias_and_zero_points(e, node, bias)
     return _result(e, node, name, x, weight, *rest, pad=pad, dilation=_integers(e, attrs["dilations"]))
 

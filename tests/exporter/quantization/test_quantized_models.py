@@ -326,3 +326,8 @@ def test_a_model_file(path, target):
     with file.active():
         program = exporter.export(file.model, file.args, target=target)
         passes(program, file.model, *file.args, other_inputs=file.other_inputs)
+
+
+def test_a_batch_norm_in_training_is_not_folded():
+    with pytest.raises(UsageError, match="1 is in training mode"):
+        exporter.export(Net(), (images(),), quantize="int8")
