@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from .execution.program import EntriesProgram, Program, load
     from .execution.train_step import TrainStep
     from .frontend.extensions import register_custom_call, register_decomposition
+    from .frontend.modelfile.checkpoints import load_weights
 
 __all__ = [
     "ArtifactError",
@@ -55,6 +56,7 @@ __all__ = [
     "export_gradients",
     "export_train_step",
     "load",
+    "load_weights",
     "register_custom_call",
     "register_decomposition",
 ]
@@ -77,6 +79,7 @@ _HOMES = {
     "export_gradients": "api",
     "export_train_step": "api",
     "load": "execution.program",
+    "load_weights": "frontend.modelfile.checkpoints",
     "register_custom_call": "frontend.extensions",
     "register_decomposition": "frontend.extensions",
 }

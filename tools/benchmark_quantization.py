@@ -23,7 +23,8 @@ from sklearn import datasets, model_selection
 
 import exporter
 from exporter.runtimes.vela import compile_with_vela
-from tools.benchmark_generation import MAX_LENGTH, PROMPT_LENGTH, by_generate
+
+from .benchmark_generation import MAX_LENGTH, PROMPT_LENGTH, by_generate
 
 _SIDE = 224
 _EPOCHS, _BATCH = 12, 32

@@ -108,6 +108,7 @@ def _list_operators() -> None:
     help="Run only the model of a failure's recipe.json.",
 )
 @click.option("--list-ops", is_flag=True, help="List the operators by family, and exit.")
+@click.option("--sharded", is_flag=True, help="Split each case over a mesh, with shardings drawn at random.")
 @quantize_option
 @suite_options
 def command(
@@ -128,6 +129,7 @@ def command(
     options = {name: given.pop(name) for name in names}
     options["examples"] = DEFAULT_EXAMPLES if examples is None and given["time"] is None else examples
     options |= {} if given["synonyms"] else {"synonyms": False}
+    options |= {"sharded": True} if given["sharded"] else {}
     job, out, resume = (
         make_job("fuzz", {}, given, expectations_for(given)),
         given["out"],

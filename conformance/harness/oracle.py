@@ -74,6 +74,7 @@ class Case:
     nan_is_evidence: bool = True
     without: tuple[str, ...] = ()  # Departures to leave out, besides those that the options name.
     synonyms: bool = False  # Whether ONNX is rewritten with operators that the exporter never writes.
+    mesh: Mapping[str, int] | None = None  # The case is split over it at random.
     calibration: Sequence[Any] | None = None  # The calls for a job that quantises to int8.
     baseline: Baseline | None = field(default=None, init=False)  # Made with the first program.
     _stages: Stages | None = field(default=None, init=False)
@@ -91,6 +92,8 @@ class Case:
 
     def options_for(self, target: str | ExportOptions) -> ExportOptions:
         options = Job("", target).export_options if isinstance(target, str) else target
+        if self.mesh:
+            options = replace(options, mesh=self.mesh, sharding="random")
         if self.without:
             return replace(options, without=tuple(dict.fromkeys([*options.without, *self.without])))
         return options

@@ -56,6 +56,11 @@ class EntriesManifest:
         return tuple(spec.name for spec in self.weights if spec.name in updated)
 
     @property
+    def mesh(self) -> dict[str, int] | None:
+        """The devices, which all the entries share."""
+        return next(iter(self.entries.values())).mesh
+
+    @property
     def notices(self) -> tuple[str, ...]:
         """The entries' remarks for the user, each once."""
         return tuple(dict.fromkeys(notice for entry in self.entries.values() for notice in entry.notices))

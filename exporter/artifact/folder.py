@@ -21,7 +21,7 @@ from exporter._support.text import as_utf8
 from exporter.errors import ArtifactError
 
 from .contents import Artifact, Content, Contents, Origin, buffers_of, read_content
-from .entries import EntriesArtifact, EntriesManifest
+from .entries import FORMAT_VERSION, EntriesArtifact, EntriesManifest
 from .manifest import FileListing, Manifest, TensorSpec
 from .manifest_json import (
     DEEPEST_MANIFEST,
@@ -115,7 +115,9 @@ def read_any(folder: str | os.PathLike[str]) -> Artifact | EntriesArtifact:
             raise ArtifactError(f"{folder} is not an artifact: it has no {MANIFEST_FILE}")
         with _blaming(path_of(MANIFEST_FILE)):
             data = _manifest_data(path_of(MANIFEST_FILE).parent)
-            manifest: Any = (from_json if data["format_version"] == 1 else entries_from_json)(data)
+            manifest: Any = (entries_from_json if data["format_version"] == FORMAT_VERSION else from_json)(
+                data
+            )
             listing = _listing(data)
             for entry in _functions(manifest):
                 if entry.module not in listing.files:
@@ -125,7 +127,7 @@ def read_any(folder: str | os.PathLike[str]) -> Artifact | EntriesArtifact:
         stamp = Stamp(folder, _with_own_files(listing.files))
         files = {name: _read_file(path_of(name), size) for name, size in listing.files.items()}
         with _blaming(weights_file := path_of(WEIGHTS_FILE)):
-            weights = read_weights(weights_file)
+            weights = read_weights(weights_file, mapped=bool(manifest.mesh))
         parsable = {name: _for_parsers(path_of(name), files[name]) for name in files}
         kind = Artifact if isinstance(manifest, Manifest) else EntriesArtifact
         artifact = kind(manifest, parsable, weights, origin_of(weights_file))

@@ -144,6 +144,12 @@ class TensorSpec:
         PackedDType | None,
         doc("What each byte holds: one float8, or two int4 of the last axis, the first in the low half."),
     ] = None
+    sharding: Annotated[
+        tuple[tuple[str, ...], ...],
+        doc(
+            "For each axis, the mesh's axes that it is split over, major first. Empty if replicated."
+        ),
+    ] = ()
     quantization: Annotated[
         Quantization | None, doc("For int8 levels that stand for the model's float32: what they mean.")
     ] = None
@@ -304,7 +310,15 @@ class Manifest:
     disposable_state: Annotated[
         bool, doc("Whether a call that fails may leave the state invalid, so that it can update in place.")
     ] = False
-    format_version: Annotated[Literal[1], doc("A reader must refuse a version that it does not know.")] = 1
+    mesh: Annotated[
+        dict[str, Annotated[int, Meta(ge=1)]] | None, doc("The number of devices along each axis, in order.")
+    ] = None
+    format_version: Annotated[
+        Literal[1, 3],
+        doc(
+            "3 if a tensor has `packed` or `quantization`. A reader must refuse an unknown version."
+        ),
+    ] = 1
 
     @cached_property
     def signature(self) -> Signature:

@@ -12,12 +12,14 @@ import msgspec
 
 from exporter.errors import ArtifactError
 
-from .entries import FORMAT_VERSION, EntriesManifest
+from .entries import EntriesManifest
 from .generation import DECODE, PREFILL
 from .manifest import INPUT_ROLES, OUTPUT_ROLES, Manifest, Role, SymbolSpec, TensorSpec
+from .mesh import sharding_problem
 from .sizes import Expression, is_expression, symbols_in
 from .trees import Tree
 
+NEWEST_VERSION = 3
 Declared = TypeVar("Declared")
 # Arguments and results nest up to 64 deep, and each level of their trees is three levels of JSON.
 DEEPEST_MANIFEST = 210
@@ -44,6 +46,8 @@ def to_json(manifest: Manifest | EntriesManifest) -> dict[str, Any]:
         "path_sizes",
         "half_arithmetic",
         "disposable_state",
+        "rounds_to_levels",
+        "mesh",
     ):
         if not data[key]:
             del data[key]
@@ -60,10 +64,10 @@ def require_known_version(data: object, name: str) -> None:
     version = data.get("format_version") if isinstance(data, dict) else None
     if type(version) is not int or version < 1:
         raise Damage("it has no valid format_version")
-    if version > FORMAT_VERSION:
+    if version > NEWEST_VERSION:
         raise ArtifactError(
             f"{name} has format version {version}, which is newer than this export-mlir reads "
-            f"(up to {FORMAT_VERSION}). Upgrade export-mlir."
+            f"(up to {NEWEST_VERSION}). Upgrade export-mlir."
         )
 
 
@@ -107,6 +111,11 @@ def entries_from_json(data: object) -> EntriesManifest:
 
 
 def _checked(manifest: Manifest) -> Manifest:
+    for spec in (*manifest.inputs, *manifest.outputs):
+        if spec.sharding and (
+            problem := sharding_problem(spec.name, spec.shape, spec.sharding, manifest.mesh or {})
+        ):
+            raise Damage(problem)
     inputs = _unique_names(manifest.inputs, "inputs")
     outputs = _unique_names(manifest.outputs, "outputs")
     symbols = _unique_names(manifest.symbols, "symbols")

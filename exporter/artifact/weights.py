@@ -84,10 +84,15 @@ def read_metadata(path: Path) -> dict[str, str]:
         raise ValueError(f"it is truncated or not a safetensors file ({error})") from None
 
 
-def read_weights(path: Path) -> dict[str, np.ndarray]:
-    """Raises ValueError as `read_metadata` does."""
+def _map_file(path: Path) -> mmap.mmap:
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+
+
+def read_weights(path: Path, mapped: bool = False) -> dict[str, np.ndarray]:
+    """Raises ValueError as `read_metadata` does. Of a `mapped` file, only what is used is read."""
     read_metadata(path)
-    data = load_file(path)
+    data = _map_file(path) if mapped else load_file(path)
     start = _HEADER_LENGTH.size + _HEADER_LENGTH.unpack_from(data)[0]
     entries = parse_json(data[_HEADER_LENGTH.size : start])
     entries.pop(_METADATA, None)

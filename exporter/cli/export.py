@@ -28,6 +28,7 @@ from .options import (
     source_options,
     spelled_options,
     subcommand,
+    with_sharding_of,
 )
 from .terminal import Terminal, byte_size, printable
 
@@ -151,7 +152,7 @@ def _export(
         if mode.has_entries(file):
             examples, parts = mode.entries(file)
             captures = capture_entries(examples, export_options.assume_example_path)
-            whole = EntriesStages(captures, export_options, parts)
+            whole = EntriesStages(captures, with_sharding_of(file, export_options), parts)
             program, functions = (
                 EntriesProgram(whole.artifact, whole.weights),
                 list(whole.entries.values()),

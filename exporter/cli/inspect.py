@@ -100,6 +100,11 @@ def command(
             inspect_tables.show_passes(terminal, report)
         if shows_tables:
             inspect_tables.show(terminal, result, nodes=nodes, depth=depth, whole=whole)
+        if export_options.mesh and (shows_tables or terminal.json):
+            from exporter.debugging.inspection.partition import partition
+
+            result["partition"] = partition(stages.artifact)
+            inspect_tables.show_partition(terminal, result["partition"])
         if page:
             if result["graph"] is None:
                 raise UnsupportedError(f"there is no graph to draw: {result['targets'][0]['message']}")

@@ -170,3 +170,13 @@ class _Tables:
         self._table(["target", "accepts", "nodes", "expanded composites"], rows, (2,), None)
         for message, names in refusing.items():
             self.terminal.say(f"\n{', '.join(names)}: {message}")
+
+
+def show_partition(terminal: Terminal, found: dict[str, Any]) -> None:
+    terminal.say(f"\n{found['devices']}")
+    memory = found["memory_per_device"]
+    rows = [(name, byte_size(size)) for name, size in (memory | {"total": sum(memory.values())}).items()]
+    terminal.table(("on each device", "memory"), rows, numeric=(1,))
+    terminal.say("" if found["collectives"] else "XLA put in no collective")
+    if moves := [(row["name"], str(row["count"]), byte_size(row["bytes"])) for row in found["collectives"]]:
+        terminal.table(("collective", "count", "results on each device"), moves, numeric=(1, 2))

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from exporter.compiler.options import RECIPES, ExportOptions
+from exporter.artifact.mesh import describe_mesh
+from exporter.compiler.options import PLANS, RECIPES, ExportOptions
 from exporter.errors import RuntimeUnavailable, UsageError
 from exporter.runtimes import BUILT_IN, RUNTIME_PRECISIONS, get_runtime
 from exporter.targets import TARGET_NAMES, format_of
@@ -53,6 +54,7 @@ def spelled_options(*only: str, without: Collection[str] = ()) -> list[str]:
         if is_given and name in context.params and name not in without and (name in only or not only):
             value = context.params[name]
             flag = [max(parameter.opts, key=len)] if isinstance(parameter, click.Option) else []
+            value = describe_mesh(value) if name == "mesh" else value
             items = (
                 [f"{key}={setting}" for key, setting in value.items()] if isinstance(value, dict) else value
             )
@@ -208,7 +210,7 @@ class Mode:
         """Of a model with one function, or of one of its entries."""
         from exporter.compiler.stages import Stages
 
-        return Stages(self._capture(file, options), options, file.shared_state)
+        return Stages(self._capture(file, options), with_sharding_of(file, options), file.shared_state)
 
     def _capture(self, file: ModelFile, options: ExportOptions) -> Captured:
         from exporter.api import require_trust
@@ -313,6 +315,22 @@ def _pairs(_: click.Context, parameter: click.Parameter, values: tuple[str, ...]
     return {key: value for key, _equals, value in pairs}
 
 
+def _mesh(_: click.Context, __: click.Parameter, text: str | None) -> dict[str, int] | None:
+    if text is None:
+        return None
+    pairs = [part.strip().partition("=") for part in text.split(",")]
+    mesh = {axis: int(size) for axis, _equals, size in pairs if size.isdecimal() and len(size) < 10}
+    if len(mesh) != len(pairs):
+        raise click.BadParameter("name each axis once, with its number of devices, as in data=2,model=2")
+    return mesh
+
+
+def with_sharding_of(file: ModelFile, options: ExportOptions) -> ExportOptions:
+    if options.mesh is None or options.sharding is not None:
+        return options
+    return dataclasses.replace(options, sharding=vars(file.module).get("sharding"))
+
+
 def _export_options(*, opset: int | None, target_options: dict[str, str], **others: Any) -> ExportOptions:
     if opset is not None and target_options.setdefault("opset", str(opset)) != str(opset):
         raise UsageError("--opset and --target-option opset= give different opsets")
@@ -345,6 +363,14 @@ export_flags = _group(
         "f32: let a target without float64 narrow the model's float64.",
     ),
     quantize_option,
+    click.option(
+        "--mesh", metavar="AXIS=N,...", callback=_mesh,
+        help="Split the program over these devices, as in data=2,model=2. For stablehlo.",
+    ),
+    click.option(
+        "--sharding", type=click.Choice(PLANS),
+        help="With --mesh: the plan.  [default: `sharding` in the model file]",
+    ),
     click.option(
         "--keep-f32", multiple=True, metavar="NAME", callback=_names,
         help="A module that stays float32, or with --precision an operator or module:operator. Repeatable.",

@@ -12,12 +12,13 @@ from exporter import ir
 from exporter.artifact.contents import Artifact
 from exporter.artifact.entries import EntriesArtifact
 from exporter.artifact.generation import GeneratorParts
-from exporter.artifact.manifest import CALLER_ROLES, Role
+from exporter.artifact.manifest import CALLER_ROLES, Role, TensorSpec
 from exporter.errors import UnsupportedError
 from exporter.frontend.capture import Captured
 from exporter.frontend.capture.entries import blaming_entry, shared_weights, updated_weights
 
 from .options import ExportOptions
+from .sharding import require_matches
 from .stages import Stages
 from .weights import Weights
 
@@ -28,6 +29,7 @@ class EntriesStages:
     def __init__(
         self, captures: Mapping[str, Captured], options: ExportOptions, parts: GeneratorParts | None = None
     ) -> None:
+        self._sharding = options.sharding
         self._parts, self._shared_files = parts, dict[str, Any]()
         for captured in captures.values():
             captured.notices += parts.notices if parts else ()
@@ -46,11 +48,12 @@ class EntriesStages:
     @cached_property
     def artifact(self) -> EntriesArtifact:
         entries = {name: self._entry(name) for name in self.entries}
+        require_matches(self._sharding, (entry.manifest for entry in entries.values()))
         artifact = EntriesArtifact.of(entries, self._shared_files)
         merged = {spec.name: spec for spec in artifact.manifest.weights}
         for name, entry in entries.items():
             for spec in entry.manifest.signature.weights:
-                if (spec.dtype, spec.shape) != (merged[spec.name].dtype, merged[spec.name].shape):
+                if _form(spec) != _form(merged[spec.name]):
                     raise UnsupportedError(
                         f"{name} needs {spec.name} in another form than a later entry does"
                     )
@@ -85,6 +88,10 @@ class EntriesStages:
             disposable_state=is_cache,
         )
         return dataclasses.replace(artifact, manifest=manifest)
+
+
+def _form(spec: TensorSpec) -> object:
+    return spec.dtype, spec.shape, spec.packed, spec.sharding
 
 
 def _written_over(graph: ir.Graph) -> dict[int, str]:

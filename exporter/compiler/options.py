@@ -5,10 +5,12 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import functools
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypedDict
 
+from exporter.artifact.mesh import MOST_DEVICES
 from exporter.departures import DEPARTURES
 from exporter.errors import UsageError
 from exporter.targets import TargetSpec, all_departures, get_target
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 
     from exporter.targets.base import Target
 
+PLANS = ("data", "fsdp", "tensor", "random")
 RECIPES = ("int8", "int8-weights", "int4-weights")
 _HALF_TYPES = {"f16": "float16", "bf16": "bfloat16", "float16": "float16", "bfloat16": "bfloat16"}
 
@@ -36,6 +39,8 @@ class ExportKeywords(TypedDict, total=False):
     without: Collection[str]
     target_options: Mapping[str, object]
     quantize: str | None
+    mesh: Mapping[str, int] | None
+    sharding: str | Mapping[str, Sequence[str | Sequence[str] | None]] | None
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,10 @@ class ExportOptions:
         quantize: "int8", "int8-weights" or "int4-weights", to export a copy of the model that torchao has
             quantised. "int8" also quantises activations: with calibrated scales in `export`, and for each
             token in entries and generators.
+        mesh: The number of devices along each named axis, for `stablehlo`.
+        sharding: With `mesh`: "data", "fsdp", "tensor" or "random". Or by a tensor's name or a pattern, for
+            each dimension a mesh axis, several of them or None. The first match counts, and the rest is
+            replicated.
         plain: Write the target's own operator wherever it equals eager PyTorch on finite, valid inputs, with
             no work-around, exactness rule or run-time check. The manifest says where results may differ.
         without: Work-arounds and exactness rules to switch off, by name.
@@ -74,6 +83,8 @@ class ExportOptions:
     target_options: Mapping[str, object] = dataclasses.field(default_factory=dict)
     assume_example_path: bool = False
     quantize: str | None = None
+    mesh: Mapping[str, int] | None = None
+    sharding: str | Mapping[str, Sequence[str | Sequence[str] | None]] | None = None
 
     def __post_init__(self) -> None:
         for name in ("keep", "expand", "keep_f32", "without"):
@@ -95,6 +106,9 @@ class ExportOptions:
                 f'target_options must be a dict, as {{"opset": 17}}, not {self.target_options!r}'
             )
         object.__setattr__(self, "target_options", dict(self.target_options or {}))
+        if self.mesh is not None or self.sharding is not None:
+            _require_mesh(self.mesh, self.resolved_target)
+            _require_sharding(self.sharding)
         if self.target_options or self.without:  # A mistake is refused before the model is traced.
             _require_departures(self.without, self.resolved_target)
 
@@ -118,9 +132,45 @@ class ExportOptions:
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         precision = "float32" if self.narrows_float64 else self.half_dtype
         values |= {"target": self.resolved_target.name, "precision": precision}
+        del values["mesh"], values["sharding"]  # The manifest has them, tensor by tensor.
         settings = self.resolved_target.options.values
         values["target_options"] = {name: value for name, value in settings.items() if value}
         return {name: sorted(value) if isinstance(value, tuple) else value for name, value in values.items()}
+
+
+def _require_mesh(mesh: object, target: Target) -> None:
+    if not target.shards:
+        raise UsageError(f"{target.name} has no sharding; mesh and sharding are for stablehlo")
+    if not isinstance(mesh, Mapping) or not mesh:
+        raise UsageError('sharding needs a mesh, as in mesh={"data": 2, "model": 2} or --mesh data=2,model=2')
+    for axis, size in mesh.items():
+        if not (
+            isinstance(axis, str)
+            and axis.isascii()
+            and axis.isidentifier()
+            and type(size) is int
+            and size > 0
+        ):
+            raise UsageError(
+                f"a mesh's axis needs a plain name and a number of devices, not {axis!r}: {size!r}"
+            )
+    if (count := math.prod(mesh.values())) > MOST_DEVICES:
+        raise UsageError(f"the mesh has {count:,} devices, and at most {MOST_DEVICES:,} are supported")
+
+
+def _require_sharding(sharding: object) -> None:
+    if not isinstance(sharding, Mapping):
+        if sharding is not None and sharding not in PLANS:
+            raise UsageError(f"sharding must be a dict or one of {', '.join(PLANS)}, not {sharding!r}")
+        return
+    for pattern, axes in sharding.items():
+        is_listed = isinstance(axes, (tuple, list)) and all(
+            isinstance(each, (str, tuple, list, type(None))) for each in axes
+        )
+        if not (isinstance(pattern, str) and is_listed):
+            raise UsageError(
+                f'the sharding of {pattern!r} must be a tuple such as ("model", None), not {axes!r}'
+            )
 
 
 def _require_departures(names: Collection[str], target: Target) -> None:

@@ -20,6 +20,7 @@ from exporter.compiler import describe, size_limits
 from exporter.compiler.float64 import refuse_own_float64
 from exporter.compiler.levels import Levels
 from exporter.compiler.precision import Precision
+from exporter.compiler.sharding import require_matches, sharded
 from exporter.compiler.small_sizes import SizeRanges, admit_small_sizes
 from exporter.compiler.weights import Weights
 from exporter.departures import DEPARTURES, Choices
@@ -31,7 +32,7 @@ from exporter.passes.caches import keep_caches_in_place
 from exporter.passes.float64 import remove_float64
 from exporter.passes.halves import has_halves
 from exporter.passes.quantization.finding import find_dequantization, rounds_to_levels
-from exporter.targets import TargetSpec
+from exporter.targets import TargetSpec, get_target
 from exporter.targets.base import Entry
 from exporter.targets.translate import legalization
 
@@ -63,6 +64,7 @@ class Stages:
         self.target = options.resolved_target
         self.precision = Precision.of(options)
         self.shared_files: dict[str, Any] | None = None if shared_state is None else {}
+        self.is_part = shared_state is not None  # Of a program, whose other parts a pattern may be meant for.
         # The passes that have run so far, in order.
         self.pass_log: list[PassRun] = []
         # In words, where the dynamic sizes are narrower than the user asked for. The manifest fills this in.
@@ -76,7 +78,8 @@ class Stages:
 
     def for_target(self, target: TargetSpec) -> Stages:
         """The same model for another target, sharing the stages that do not depend on one."""
-        return self.with_options(dataclasses.replace(self.options, target=target))
+        whole: dict[str, Any] = {} if get_target(target).shards else {"mesh": None, "sharding": None}
+        return self.with_options(dataclasses.replace(self.options, target=target, **whole))
 
     def with_options(self, options: ExportOptions) -> Stages:
         """The same model under options of the same precision, sharing the stages before legalisation."""
@@ -263,8 +266,21 @@ class Stages:
             precision=self.precision.dtype.value if self.precision else None,
             options=self.options.to_json(),
             versions=describe.versions(),
+            format_version=3 if any(spec.packed or spec.quantization for spec in inputs + outputs) else 1,
             notices=(*dict.fromkeys(captured.notices), *notes),
         )
+
+    def _sharded(self, manifest: Manifest) -> Manifest:
+        if (mesh := self.options.mesh) is None:
+            return manifest
+        if (wish := self.options.sharding) is None:
+            raise UsageError('a mesh needs a sharding, such as sharding="fsdp" or --sharding fsdp')
+        if self.options.embed_weights:
+            raise UsageError("embedded weights cannot be split over a mesh; leave out embed_weights")
+        if not self.is_part:
+            require_matches(wish, [manifest])
+        styles = {slot.name: slot.parallel_style for slot in self.captured.inputs if slot.parallel_style}
+        return sharded(manifest, mesh, wish, styles)
 
     @cached_property
     def artifact(self) -> Artifact:
@@ -277,7 +293,7 @@ class Stages:
             }
             # The ranges of sizes are found on ordinary IR, and the manifest needs the guards of every pass.
             legal, _, final = self.legal, self.size_ranges, self.final
-            manifest = self.manifest_of(legal)
+            manifest = self._sharded(self.manifest_of(legal))
             stored = {
                 spec.name: to_stored(spec, self.weights.arrays[spec.name])
                 for spec in manifest.inputs
@@ -291,6 +307,8 @@ class Stages:
                 updates,
                 frozenset(self.options.keep),
                 shared_files=self.shared_files,
+                mesh=manifest.mesh,
+                shardings={spec.name: spec.sharding for spec in manifest.inputs + manifest.outputs},
             )
             announce(f"writing {self.target.name}")
             with final.scope.frozen(), self.choices.in_force():

@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from exporter.artifact.contents import Artifact
+from exporter.errors import RuntimeUnavailable
 
 # A tensor in a runtime's own form, which only that runtime looks into.
 Handle: TypeAlias = Any
@@ -61,6 +62,13 @@ class Runtime(abc.ABC):
     @abc.abstractmethod
     def load(self, artifact: Artifact, options: Mapping[str, str]) -> Executable:
         """Compile the artifact. Every runtime honours the option `threads` if it can."""
+
+
+def require_one_device(artifact: Artifact, runtime: str) -> None:
+    if artifact.manifest.mesh:
+        raise RuntimeUnavailable(
+            f"{runtime} runs on one device, and the program has a mesh; use the runtime xla"
+        )
 
 
 class VendorRuntime(Protocol):

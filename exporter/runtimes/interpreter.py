@@ -12,7 +12,7 @@ from exporter._support.settings import Option, parse_options
 from exporter.artifact.contents import Artifact
 from exporter.errors import RuntimeFailure, RuntimeUnavailable
 
-from .base import Executable, Runtime
+from .base import Executable, Runtime, require_one_device
 from .isolated import IsolatedRuntime
 from .options import THREADS
 from .refinement import Module, Operation, PerShape, find_operations, main_function, parse, summary
@@ -150,6 +150,7 @@ class InterpreterRuntime(Runtime):
     preload = ("jaxlib.mlir.dialects.stablehlo",)
 
     def load(self, artifact: Artifact, options: Mapping[str, str]) -> Executable:
+        require_one_device(artifact, self.name)
         return _InterpreterExecutable(
             artifact, parse_options(self.name, options, [THREADS, MAX_WORK])[MAX_WORK]
         )

@@ -14,7 +14,7 @@ from exporter._support.settings import Option, parse_options
 from exporter.artifact.contents import Artifact
 from exporter.errors import RuntimeCrash, RuntimeFailure, RuntimeUnavailable, UsageError
 
-from .base import Executable, Runtime
+from .base import Executable, Runtime, require_one_device
 from .own_process import is_isolated
 from .refinement import Module, PerShape, summary, without_aliasing
 
@@ -165,6 +165,7 @@ class IreeRuntime(Runtime):
     preload = ("iree.runtime", "iree.compiler.tools.binaries")
 
     def load(self, artifact: Artifact, options: Mapping[str, str]) -> Executable:
+        require_one_device(artifact, self.name)
         given = parse_options(self.name, options, [_ONE_THREAD], flag_prefix="")
         return _IreeExecutable(artifact, given.flags, "local-sync" if given[_ONE_THREAD] else "local-task")
 

@@ -34,12 +34,13 @@ _REFINE = (
 def parse(text: bytes) -> Module:
     """The module, in a context of jaxlib's own bindings, which have StableHLO's passes and interpreter."""
     from jaxlib.mlir import ir
-    from jaxlib.mlir.dialects import stablehlo
+    from jaxlib.mlir.dialects import sdy, stablehlo
 
     context = ir.Context()
     context.append_dialect_registry(_dialects())
     context.enable_multithreading(False)
     stablehlo.register_dialect(context)
+    sdy.register_dialect(context)
     try:
         return ir.Module.parse(text, context)
     except ir.MLIRError as error:

@@ -1,9 +1,7 @@
-"""StableHLO on XLA's CPU back end, through jaxlib."""
+"""StableHLO on XLA's CPU back end, through jaxlib. A program with a mesh goes to `xla_mesh`."""
 
 from __future__ import annotations
 
-import functools
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,11 +10,12 @@ import numpy as np
 
 from exporter._support.settings import parse_options
 from exporter.artifact.contents import Artifact
-from exporter.errors import RuntimeFailure, RuntimeUnavailable
+from exporter.errors import RuntimeFailure
 
 from .base import Executable, Handle, Runtime
 from .options import THREADS
 from .refinement import Module, PerShape, bytecode, parse, summary
+from .xla_client import compilation_errors, cpu_client
 from .xla_kernels import lay_out_kernels
 from .xla_layouts import keep_channels_last
 from .xla_vectors import split_vector_products
@@ -35,23 +34,6 @@ _DEFAULT_FLAGS: dict[str, bool | int | str] = {
 _CACHE_FLAGS = {
     "xla_disable_hlo_passes": f"{_DEFAULT_FLAGS['xla_disable_hlo_passes']},batch-dot-simplification"
 }
-
-
-@functools.cache
-def _client(threads: int | None) -> Any:
-    """A client of our own, so that nothing here touches the user's JAX."""
-    from jaxlib import xla_client
-
-    before = os.environ.get("PJRT_NPROC")
-    if threads:
-        os.environ["PJRT_NPROC"] = str(threads)  # Read once, when the client makes its thread pools.
-    try:
-        return xla_client.make_cpu_client(asynchronous=False, num_devices=1)
-    finally:
-        if before is not None:
-            os.environ["PJRT_NPROC"] = before
-        else:
-            os.environ.pop("PJRT_NPROC", None)
 
 
 def _flag(text: str) -> bool | int | str:
@@ -108,7 +90,7 @@ class _XlaExecutable(Executable):
         from jaxlib import xla_client
 
         self._jax, self._xla = jax, xla_client
-        self._client = _client(threads)
+        self._client = cpu_client(threads)
         self._devices = self._client.local_devices()
         self._sharding = jax.sharding.SingleDeviceSharding(self._devices[0])
         self._options = xla_client.CompileOptions()
@@ -135,12 +117,8 @@ class _XlaExecutable(Executable):
             module = parse(module) if isinstance(module, bytes) else module
             split_vector_products(module, self._fixed)
         code = module if isinstance(module, bytes) else bytecode(module)
-        try:
+        with compilation_errors():
             return _Compilation(self._client.compile_and_load(code, self._devices, self._options), orders)
-        except self._jax.errors.JaxRuntimeError as error:
-            if "No FFI handler registered" in str(error):
-                raise RuntimeUnavailable(f"XLA has no kernel for a custom call: {summary(error)}") from None
-            raise RuntimeFailure(f"XLA could not compile the module: {summary(error)}") from None
 
     def put(self, array: np.ndarray) -> Handle:
         described = self._jax.core.ShapedArray(array.shape, array.dtype)
@@ -181,6 +159,12 @@ class XlaRuntime(Runtime):
     def load(self, artifact: Artifact, options: Mapping[str, str]) -> Executable:
         given = parse_options(self.name, options, [THREADS], flag_prefix="xla_")
         flags = {**_CACHE_FLAGS, **given.flags} if artifact.manifest.disposable_state else given.flags
+        if artifact.manifest.mesh:
+            from .xla_mesh import MeshExecutable
+
+            return MeshExecutable(
+                artifact, given[THREADS], compiler_flags(flags), _may_update_in_place(artifact)
+            )
         return _XlaExecutable(artifact, given[THREADS], compiler_flags(flags))
 
 

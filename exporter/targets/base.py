@@ -14,6 +14,7 @@ import numpy as np
 from exporter import ir
 from exporter._support.settings import Option, Options, parse_options
 from exporter.artifact.contents import Content
+from exporter.artifact.mesh import Sharding
 from exporter.departures import Departure
 from exporter.passes import Pass
 from exporter.passes.limits import Limits
@@ -34,6 +35,9 @@ class Entry:
     keep: frozenset[str] = frozenset()
     # For one of several entries, whose own files will be renamed: by name, the files that they all add to.
     shared_files: dict[str, Any] | None = None
+    # The devices along each axis, and by name how the arguments and the results are split over them.
+    mesh: Mapping[str, int] | None = None
+    shardings: Mapping[str, Sharding] = field(default_factory=dict)
 
 
 class Target(abc.ABC):
@@ -55,6 +59,8 @@ class Target(abc.ABC):
     inlines_levels: bool = False
     # The size up to which `quantize="int8"` uses the levels of a weight.
     largest_weight_level: int = 127
+    # Whether `emit` writes an entry's mesh and shardings.
+    shards: bool = False
     # The settings that `target_options` may hold, and their values.
     declared_options: Sequence[Option[Any]] = ()
     options: Options = Options({}, {})

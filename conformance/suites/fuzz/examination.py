@@ -47,7 +47,7 @@ class Examination:
 
     def _fails_alike(self, needed: set[str], case: Case) -> bool:
         """A module that lacks one of the `needed` operators of the target is not even compiled."""
-        prepared = prepare(case)
+        prepared = prepare(case, self.context.job)
         if needed and not needed <= _target_operators(prepared, self.context):
             return False
         outcome = self._judge(case, prepared)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from conformance.generator import Case
 from conformance.harness import oracle
 from conformance.harness.invalid_calls import BadRefusal
 from conformance.harness.work import Context
+from conformance.jobs import Job
 from conformance.results import Verdict
 from exporter.artifact.call_checks import check_call
 from exporter.artifact.manifest import Manifest
@@ -29,13 +31,18 @@ _FOR_SPECIAL_VALUES = (
 
 # A quantised case is calibrated on smaller numbers than it is checked on, so that some of them saturate.
 CALIBRATION_SHARE = 0.75
+_MESHES = ({"a": 2}, {"a": 3}, {"a": 2, "b": 2}, {"a": 2, "b": 3}, {"a": 2, "b": 1, "c": 2})
 
 
 def left_out(case: Case) -> tuple[str, ...]:
     return () if case.recipe.form == "exact" else _FOR_SPECIAL_VALUES
 
 
-def prepare(case: Case) -> oracle.Case:
+def mesh_of(case: Case) -> dict[str, int]:
+    return _MESHES[zlib.crc32(case.source.encode()) % len(_MESHES)]
+
+
+def prepare(case: Case, job: Job | None = None) -> oracle.Case:
     """What is checked is the case's own model file, with the cotangents that `export-mlir` would draw."""
     with warnings.catch_warnings(action="ignore"):
         names = case.load()
@@ -47,6 +54,7 @@ def prepare(case: Case) -> oracle.Case:
     given["calibration"] = [
         tuple(x.detach() * CALIBRATION_SHARE if x.is_floating_point() else x for x in given["args"])
     ]
+    given["mesh"] = mesh_of(case) if job and job.options.get("sharded") else None
     if case.training:
         given |= {"loss_fn": names["loss_fn"], "optimizer": names["optimizer"]}
         given |= {"labels": names["example_labels"], "settings": dict(case.training.settings)}

@@ -11,9 +11,10 @@ from conformance.harness.work import Context
 from conformance.jobs import Job
 from conformance.results import Reproducer
 from conformance.suites.case_files import artifact_files
+from exporter.artifact.mesh import describe_mesh
 from exporter.debugging.reduction import positional_npz
 
-from .judging import CALIBRATION_SHARE, left_out
+from .judging import CALIBRATION_SHARE, left_out, mesh_of
 from .replay import RECIPE_FILE, recipe_text
 
 _MODE_FLAGS = {"forward": [], "gradients": ["--gradients"], "train": ["--train"]}
@@ -26,9 +27,12 @@ def model_and_command(case: Case, job: Job) -> Reproducer:
     if case.has_invalid_calls or case.recipe.form == "synonyms":  # `export-mlir` has neither.
         command = ["mlir-conformance", "fuzz", "--recipe", f"{{folder}}/{RECIPE_FILE}", "--no-shrink"]
         command += ["--out", "{folder}/again", *job.runtime_arguments]
+        command += ["--sharded"] * bool(job.options.get("sharded"))
     else:
         command = ["export-mlir", "{folder}/model.py", *_MODE_FLAGS[case.recipe.mode], *job.export_arguments]
         command += [word for name in left_out(case) for word in ("--without", name)]
+        if job.options.get("sharded"):
+            command += ["--mesh", describe_mesh(mesh_of(case)), "--sharding", "random"]
         for name, limit in case.training.settings if case.training else ():
             command += [f"--{name.replace('_', '-')}", str(limit)]
     for key, value in job.runtime_options.items():

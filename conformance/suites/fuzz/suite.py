@@ -1,7 +1,7 @@
 """Checks generated models.
 
 The options are `examples` (None for no end), `first`, `ops`, `profiles`, `max_operators`, `dynamic`,
-`shrink`, `synonyms`, `also` (more targets), and `replay`, which maps names to stored recipes.
+`shrink`, `synonyms`, `sharded`, `also` (more targets), and `replay`, which maps names to stored recipes.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from conformance.harness import oracle
 from conformance.harness.work import Context
 from conformance.jobs import Item, Job
 from conformance.results import Result, Verdict
+from exporter.compiler.options import ExportOptions
 from exporter.targets import get_target
 
 from . import DEFAULT_EXAMPLES
@@ -63,6 +64,8 @@ def space_of(job: Job) -> Space:
 
 
 def plan(job: Job) -> Iterator[Item]:
+    for target in (job.target, *job.options.get("also", ())) if job.options.get("sharded") else ():
+        ExportOptions(target, mesh={"a": 2})
     space_of(job)  # Bad options end the run here, with one error.
     for name, recipe in job.options.get("replay", {}).items():
         parse_recipe(name, recipe)
@@ -91,7 +94,9 @@ def run(item: Item, context: Context) -> Iterator[Result]:
         if case is None:
             yield each.result(item.name, Verdict.SKIPPED, detail="this release cannot build the stored model")
             continue
-        prepared = next((traced for known, traced in shared if known == case), None) or prepare(case)
+        prepared = next((traced for known, traced in shared if known == case), None) or prepare(
+            case, each.job
+        )
         shared.append((case, prepared))
         result = Examination(item.name, case, prepared, each).result(
             each.job.options.get("shrink", True), avoid

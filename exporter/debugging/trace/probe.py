@@ -93,11 +93,15 @@ class Probe:
         """Exports the graph with just these nodes as its results, and runs that."""
         outputs = [Slot(f"node/{node.name}", Role.OUTPUT, node) for node in nodes]
         tree: Tree = {"kind": "dict", "items": [(slot.name, {"tensor": slot.name}) for slot in outputs]}
+        options, target = self.stages.options, self.stages.target
+        if target.limits.takes_levels:  # A probed value is float, which such a target does not give.
+            options = dataclasses.replace(options, target=target.format, target_options={})
         stages = Stages(
             dataclasses.replace(self.captured, outputs=outputs, results=tree),
-            self.stages.options,
+            options,
             self.stages.shared_state,
         )
+        stages.is_part = True
         stages.weights, stages.size_ranges = self.stages.weights, self.stages.size_ranges
         stages.embedded = self.stages.embedded
         # A wrong value may fail a later check, which would hide the very values that show the fault.

@@ -89,7 +89,7 @@ class Reproducer:
         """An ordinary export of the reproducer, and its check."""
         names: dict[str, Any] = {"torch": torch}
         exec(self.function, names)
-        options = dataclasses.replace(probe.stages.options, keep_f32=())
+        options = dataclasses.replace(probe.stages.options, keep_f32=(), mesh=None, sharding=None)
         program = Program.of(Stages(capture_forward(names["model"], (), self.inputs), options))
         return program, lambda runtime, given: check(
             program, names["model"], (), self.inputs, runtime=runtime, options=given

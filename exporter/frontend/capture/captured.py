@@ -29,6 +29,7 @@ class Slot:
     of: str | None = None
     rebinds: bool = False
     aliases: tuple[str, ...] = ()
+    parallel_style: str = ""  # From the model's own plan for tensor parallelism.
 
     @property
     def identity(self) -> object:

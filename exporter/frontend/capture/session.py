@@ -42,6 +42,7 @@ from .libraries import tracing_libraries
 from .module_state import ModuleState, Place
 from .origins import OriginTracker
 from .own_float64 import OwnFloat64, holds_float64
+from .parallel_plans import parallel_styles
 from .paths.decisions import Decisions
 from .quantized_tensors import QuantizedTensors
 from .regions import Region, live_nodes
@@ -459,6 +460,9 @@ class Session:
             for slot in self.inputs.values()
             if slot.role not in optional or slot.node.users or slot.name in updated
         ]
+        styles = parallel_styles(self.state.modules)
+        for slot in inputs if styles else ():
+            slot.parallel_style = next(filter(None, map(styles.get, (slot.name, *slot.aliases))), "")
         inputs.sort(key=lambda slot: INPUT_ROLES.index(slot.role))
         self.sizes.settle()
         wide = {slot.name for slot in inputs if slot.role is not Role.STATE and holds_float64(slot.value)}

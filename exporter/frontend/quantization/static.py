@@ -59,6 +59,13 @@ def _is_float32(node: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.dtype is torch.float32
 
 
+def _pads_layers_with_zeros(node: fx.Node) -> bool:
+    if _name(node) != "pad" or node.kwargs:
+        return False
+    mode, value = (*node.args[2:], *("constant", None)[len(node.args) - 2 :])
+    return mode == "constant" and not value and all(_name(user) in _LAYERS for user in node.users)
+
+
 class _Int8(Quantizer):
     def __init__(self, in_float: Collection[str], largest: int) -> None:
         super().__init__()
@@ -84,6 +91,8 @@ class _Int8(Quantizer):
             if name in _LAYERS and node.args[1].op == "get_attr":
                 inputs = self._layer_inputs(node)
                 quantized.add(node.args[0])
+            elif _pads_layers_with_zeros(node):
+                inputs, output = {operands[0]: _ACTIVATION}, SharedQuantizationSpec((operands[0], node))
             elif name in (*_COMPUTING, *_MOVING) and operands and quantized.issuperset(operands):
                 inputs = dict.fromkeys(operands, _ACTIVATION)
                 output = SharedQuantizationSpec((operands[0], node)) if name in _MOVING else output

@@ -31,8 +31,7 @@ from .file import Profile
 _JUDGED_IN_PLACE = ir.op_names("constant", "broadcast", "reshape")
 _INHERITED = (
     "module_file", "text_file", "embeds_weights", "folds_weights", "inlines_levels", "largest_weight_level",
-    "wraps_composites",
-    "has_data_dependent_sizes", "declared_options", "options",
+    "shards", "wraps_composites", "has_data_dependent_sizes", "declared_options", "options",
 )  # fmt: skip
 _KNOWN_DTYPES = {name: dtype for dtype in DType for name in (dtype.value, repr(dtype))}
 

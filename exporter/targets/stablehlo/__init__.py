@@ -1,4 +1,4 @@
-"""StableHLO, with nothing from any other dialect."""
+"""StableHLO, with nothing from any other dialect but the annotations of a sharded module."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from exporter.passes.rewrite import Rewritten
 from exporter.targets.base import Entry, Target
 from exporter.targets.mlir import ModuleBuilder, widened
 
-from . import forms
+from . import forms, shardy
 from .composites import wrap_composites
 from .emitter import Emitter
 from .portable import PORTABLE_FILE, VERSION, serialize
@@ -25,6 +25,7 @@ __all__ = ["TARGET"]
 class StableHLO(Target):
     name = "stablehlo"
     wraps_composites = True
+    shards = True
     declared_options = (VERSION,)
 
     def early_passes(self) -> list[Pass]:
@@ -46,8 +47,10 @@ class StableHLO(Target):
         return None
 
     def emit(self, entry: Entry) -> dict[str, Content]:
-        with ModuleBuilder() as builder:
+        with ModuleBuilder(unregistered_dialects=bool(entry.mesh)) as builder:
             Emitter(builder, RULES, {}).main(entry)
+            if entry.mesh:
+                shardy.annotate(builder, entry)
             text = builder.text()
         files: dict[str, Content] = {self.module_file: text}
         if version := self.options[VERSION]:

@@ -16,7 +16,9 @@ def test_calibration_sets_the_scales(cli, model_file):
     rows = np.zeros((5, 32))
     rows[4, :2] = -10, 15.5  # In the last batch, which is not full.
     np.save("rows.npy", rows)
-    ended = cli(model_file(MODEL), "-t", "ethos-u", "--quantize", "int8", "--calibration", "rows.npy", "--json")
+    ended = cli(
+        model_file(MODEL), "-t", "ethos-u", "--quantize", "int8", "--calibration", "rows.npy", "--json"
+    )
     result = json.loads(ended.out)
     assert result["check"]["passed"] and result["check"]["costs"][0]["name"] == "output"
     assert result["inputs"][0]["quantization"]["scale"] == pytest.approx(0.1)

@@ -27,7 +27,11 @@ _MOST_TRIED = 8
 
 
 def load_weights(model: Any, spec: str | os.PathLike[str]) -> list[str]:
-    """Loads `FILE`, `FOLDER` or `FILE:KEY`, which must give every weight. The result is notices."""
+    """Load `FILE`, `FOLDER` or `FILE:KEY`, which must give every weight, as `--weights` does. Gives notices.
+
+    A model on the `meta` device maps the tensors of a safetensors checkpoint that have its own dtypes, so it
+    is never whole in memory. The files must then stay as they are while the model is in use.
+    """
     if isinstance(model, torch.export.ExportedProgram):
         model = model.module()  # The module shares the program's tensors.
     if not isinstance(model, torch.nn.Module):
@@ -56,7 +60,7 @@ def load_weights(model: Any, spec: str | os.PathLike[str]) -> list[str]:
             f"{path} holds {len(best)} state dicts that fit the model: {_some(labels, 10)}. "
             f"Name one, as in --weights {path}:{best[0].label}"
         )
-    notices = loader.load(best[0])
+    notices = loader.load(best[0], is_last=True)
     if choice is None and best[0].beside and re.search(r"(?:^|\.)\d+\.$", best[0].prefix):
         raise UsageError(
             f"{path} is of a larger model, whose layer {best[0].prefix[:-1]} alone fits this one. "
@@ -101,7 +105,7 @@ class _Loader:
             return False
         return True
 
-    def load(self, candidate: Candidate) -> list[str]:
+    def load(self, candidate: Candidate, is_last: bool = False) -> list[str]:
         if module_type := candidate.table.module_type:
             raise UsageError(
                 f"{self._path} holds a whole pickled {module_type}, and building that could run code. "
@@ -110,7 +114,11 @@ class _Loader:
         state, left_out = self._state(candidate)
         self._share_tied(state)
         uncomputed = self._compute_unsaved(state)
-        meta.give_memory(self._model, self._own.values())
+        maps = (
+            is_last and self._meta and ".safetensors" in self._path.name and meta.loads_plainly(self._model)
+        )
+        saved = {id(self._own[name]): state[name] for name in state.keys() & self._own.keys() if maps}
+        meta.give_memory(self._model, self._own.values(), saved)
         self._copy(state, candidate)
         if uncomputed:
             raise UsageError(
