@@ -1,6 +1,6 @@
 """Exports the training step of a 70B Llama from the meta device, and has XLA partition it. Nothing is run.
 
-    python -m tools.benchmark_sharding [--layers N] [--sharding PLAN]
+python -m tools.benchmark_sharding [--layers N] [--sharding PLAN]
 """
 
 from __future__ import annotations
@@ -33,14 +33,18 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=80)
     parser.add_argument("--sharding", default="fsdp")
     settings = parser.parse_args()
-    config = transformers.LlamaConfig.from_dict(_SIZES | {"num_hidden_layers": settings.layers, "use_cache": False})
+    config = transformers.LlamaConfig.from_dict(
+        _SIZES | {"num_hidden_layers": settings.layers, "use_cache": False}
+    )
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(config)
         batch = {name: torch.zeros(BATCH, LENGTH, dtype=torch.int64) for name in ("input_ids", "labels")}
     count, optimizer = sum(each.numel() for each in model.parameters()), torch.optim.AdamW(model.parameters())
     print(f"{count / 1e9:.1f} billion parameters; with AdamW's state, {12 * count / 2**30:.1f} GiB")
     started = time.perf_counter()
-    program = exporter.export_train_step(model, None, optimizer, (), kwargs=batch, mesh=MESH, sharding=settings.sharding)
+    program = exporter.export_train_step(
+        model, None, optimizer, (), kwargs=batch, mesh=MESH, sharding=settings.sharding
+    )
     report(f"exported {len(program.text) >> 20} MiB of text", started)
     started = time.perf_counter()
     found = partition(program.artifact)

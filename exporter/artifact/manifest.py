@@ -146,9 +146,7 @@ class TensorSpec:
     ] = None
     sharding: Annotated[
         tuple[tuple[str, ...], ...],
-        doc(
-            "For each axis, the mesh's axes that it is split over, major first. Empty if replicated."
-        ),
+        doc("For each axis, the mesh's axes that it is split over, major first. Empty if replicated."),
     ] = ()
     quantization: Annotated[
         Quantization | None, doc("For int8 levels that stand for the model's float32: what they mean.")
@@ -315,9 +313,7 @@ class Manifest:
     ] = None
     format_version: Annotated[
         Literal[1, 3],
-        doc(
-            "3 if a tensor has `packed` or `quantization`. A reader must refuse an unknown version."
-        ),
+        doc("3 if a tensor has `packed` or `quantization`. A reader must refuse an unknown version."),
     ] = 1
 
     @cached_property

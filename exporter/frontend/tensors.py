@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Sequence
 
@@ -48,6 +49,13 @@ def to_tensor(array: np.ndarray, logical_dtype: str | None = None) -> torch.Tens
         return tensor.to(dtype)
     with warnings.catch_warnings(action="ignore"):  # complex32 is "experimental".
         return torch.complex(tensor[..., 0], tensor[..., 1]).to(dtype)
+
+
+def untouched_zeros(shape: Sequence[int], dtype: torch.dtype, is_meta: bool) -> torch.Tensor:
+    """Unlike PyTorch's, NumPy's zeros take no memory until they are written to."""
+    if is_meta or 0 in shape:
+        return torch.zeros(shape, dtype=dtype, device="meta" if is_meta else "cpu")
+    return torch.from_numpy(np.zeros(math.prod(shape) * dtype.itemsize, np.uint8)).view(dtype).view(shape)
 
 
 def resized(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:

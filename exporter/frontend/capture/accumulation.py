@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
+from exporter.frontend.tensors import untouched_zeros
+
 PREFIX = "accumulation."
 COUNT_NAME = f"{PREFIX}count"
 
@@ -37,4 +39,4 @@ class Accumulator:
 def initial_state(parameter: Tensor | None) -> Tensor:
     if parameter is None:
         return torch.zeros((), dtype=torch.int32)
-    return torch.zeros(parameter.shape, dtype=parameter.dtype)
+    return untouched_zeros(parameter.shape, parameter.dtype, parameter.is_meta)

@@ -15,6 +15,7 @@ from exporter.artifact.manifest import Role
 from exporter.errors import UsageError
 from exporter.frontend import torch_private
 from exporter.frontend.reach import is_library
+from exporter.frontend.tensors import untouched_zeros
 from exporter.ir import Inexpressible
 
 from .session import Session
@@ -98,7 +99,10 @@ class _State(dict[str, Any]):
             raise Inexpressible(f"the optimizer makes its state {key!r} from a gradient; take one step first")
         if node.name.partition("_like")[1] or node.name.startswith("new_"):
             like = node.args[0].meta["val"]
-            first = torch.empty([int(size) for size in like.shape], dtype=like.dtype)
+            shape, weight = [int(size) for size in like.shape], self._session.inputs[self._parameter].value
+            if node.target is torch.ops.aten.zeros_like.default and weight is not None:
+                return untouched_zeros(shape, node.meta["val"].dtype, weight.is_meta)
+            first = torch.empty(shape, dtype=like.dtype)
         else:
             first = fx.map_arg(node.args[0], lambda operand: self._initial_value(key, operand, depth - 1))
         rest, kwargs = fx.map_arg(
