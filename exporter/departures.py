@@ -11,6 +11,7 @@ import contextvars
 import functools
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 # Those of the modules that have been imported, by name.
 DEPARTURES: dict[str, Departure] = {}
@@ -28,6 +29,7 @@ class Reproducer:
     options: Mapping[str, str] = field(default_factory=dict)
     # Completes "the fault shows only ...", if that depends on the processor or on chance.
     only: str = ""
+    export: Mapping[str, Any] = field(default_factory=dict)  # Further options of the export.
 
     @property
     def source(self) -> str:

@@ -103,7 +103,7 @@ def resnet(scratch: Path) -> None:
     sessions = {
         path.name: onnxruntime.InferenceSession(path / "model.onnx", options) for path in scratch.iterdir()
     }
-    seconds = median_seconds({name: lambda s=s: s.run(None, feeds) for name, s in sessions.items()}, 100)  # type: ignore[misc]
+    seconds = median_seconds({name: lambda s=s: s.run(None, feeds) for name, s in sessions.items()}, 100)
     fastest = min(seconds[name] for name in theirs)
     for name, each in seconds.items():
         share = bytes_in(scratch / name) / bytes_in(scratch / "float")

@@ -275,6 +275,8 @@ class Stages:
             return manifest
         if (wish := self.options.sharding) is None:
             raise UsageError('a mesh needs a sharding, such as sharding="fsdp" or --sharding fsdp')
+        if dynamic := [spec.name for spec in manifest.inputs if not spec.is_static]:
+            raise UsageError(f"{dynamic[0]} has a dynamic size, and XLA partitions only for fixed ones")
         if self.options.embed_weights:
             raise UsageError("embedded weights cannot be split over a mesh; leave out embed_weights")
         if not self.is_part:

@@ -18,7 +18,7 @@ from exporter.artifact.mesh import describe_mesh
 from exporter.errors import RuntimeFailure, RuntimeUnavailable
 
 from .base import Executable, Handle
-from .refinement import Module, PerShape, bytecode, summary
+from .refinement import summary, without_aliasing
 from .xla_client import compilation_errors, cpu_client
 
 MOST_SIMULATED = 256  # Each takes several threads.
@@ -60,26 +60,26 @@ class MeshExecutable(Executable):
         self._mesh = jax.sharding.Mesh(np.array(self._devices).reshape(sizes), tuple(manifest.mesh))
         self._arguments = [self._sharding_of(spec) for spec in manifest.inputs]
         self._results = [self._sharding_of(spec) for spec in manifest.outputs]
-        self._flags, self.consumes_weights = flags, in_place
-        self.compiled = PerShape(artifact, self._compile, "xla", aliasing=in_place)
-        self.notes = (f"xla runs the mesh {describe_mesh(manifest.mesh)} on {where}", *self.compiled.notes)
+        self.consumes_weights = in_place
+        text = artifact.read(manifest.module)
+        self.compiled = self._compile(text if in_place else without_aliasing(text), flags)
+        self.notes = (f"xla runs the mesh {describe_mesh(manifest.mesh)} on {where}",)
 
     def _sharding_of(self, spec: TensorSpec) -> Any:
         axes = (each or None for each in spec.sharding)
         return jax.sharding.NamedSharding(self._mesh, jax.sharding.PartitionSpec(*axes))
 
-    def _compile(self, module: bytes | Module) -> Any:
+    def _compile(self, text: bytes, flags: Mapping[str, object]) -> Any:
         options = xla_client.CompileOptions()
         options.num_partitions = len(self._devices)
         options.device_assignment = xla_client.DeviceAssignment.create(
             np.array([[each.id for each in self._devices]])
         )
-        options.env_option_overrides = list(self._flags.items())
+        options.env_option_overrides = list(flags.items())
         options.executable_build_options.use_spmd_partitioning = True
         options.executable_build_options.use_shardy_partitioner = True
-        code = module if isinstance(module, bytes) else bytecode(module)
         with compilation_errors():
-            return self._devices[0].client.compile_and_load(code, self._devices, options)
+            return self._devices[0].client.compile_and_load(text, self._devices, options)
 
     def put(self, array: np.ndarray) -> Handle:
         return _Pending(array)
@@ -94,7 +94,7 @@ class MeshExecutable(Executable):
     def _placed(self, handle: Handle, sharding: Any) -> Any:
         if not isinstance(handle, _Pending):
             return handle
-        if isinstance(whole := handle.array, (np.ndarray, np.generic)):
+        if not isinstance(whole := handle.array, jax.Array):
             slices = sharding.addressable_devices_indices_map(whole.shape)
             # Copies, so that the devices do not follow later writes to a mapped file.
             parts = [np.array(whole[index], order="C") for index in slices.values()]
@@ -107,7 +107,7 @@ class MeshExecutable(Executable):
     def run(self, arguments: Sequence[Handle]) -> list[Handle]:
         try:
             placed = [self._placed(*pair) for pair in zip(arguments, self._arguments, strict=True)]
-            results = self.compiled(placed).execute_sharded(placed).disassemble_into_single_device_arrays()
+            results = self.compiled.execute_sharded(placed).disassemble_into_single_device_arrays()
             with jax.enable_x64(True):
                 return [
                     _joined(*pair).block_until_ready() for pair in zip(results, self._results, strict=True)

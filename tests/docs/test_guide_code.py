@@ -52,3 +52,11 @@ def test_the_entries_guide():
 def test_the_loop_of_the_generating_guide_gives_the_models_tokens():
     names = run_guide("how-to/generating.md")
     assert names["sequence"] == names["tokens"][0].tolist()
+
+
+def test_the_quantizing_guide():
+    assert run_guide("how-to/quantizing.md")["report"].costs[0].decibels > 10
+
+
+def test_the_sharding_guide():
+    assert run_guide("how-to/sharding.md")["program"].manifest.mesh == {"data": 2, "model": 2}

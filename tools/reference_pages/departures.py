@@ -40,6 +40,9 @@ def _entry(departure: Departure) -> Iterator[str]:
         facts["Reproducer"] = (
             f"{code(reproducer.model)} on {code(reproducer.inputs)}, with {code(' '.join(flags))}"
         )
+        facts["Reproducer"] += "".join(
+            f", {code(f'{key}={value}')}" for key, value in reproducer.export.items()
+        )
     yield "\n".join(f"- {title}: {text}" for title, text in facts.items())
 
 

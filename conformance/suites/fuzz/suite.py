@@ -53,7 +53,9 @@ def space_of(job: Job) -> Space:
     if job.quantize:
         options |= {name: options[name] or usual for name, usual in _QUANTIZED.items()}
     return Space(
-        dynamic=False if dynamic is None and not limits.dynamic_sizes else dynamic,
+        dynamic=False
+        if dynamic is None and (job.options.get("sharded") or not limits.dynamic_sizes)
+        else dynamic,
         format=job.format,
         # A profile, an option or a plain export says which operators the user wants.
         synonyms=job.target == "onnx"

@@ -8,7 +8,6 @@ from collections import Counter
 from typing import Any
 
 from exporter.artifact.contents import Artifact
-from exporter.errors import UsageError
 from exporter.runtimes import get_runtime
 
 _COLLECTIVE = re.compile(
@@ -20,10 +19,8 @@ _TYPE = re.compile(r"\b(pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 
 def partition(artifact: Artifact) -> dict[str, Any]:
     """Sizes are in bytes, for one device. A collective's are its results', and count once in a loop."""
-    if not all(spec.is_static for spec in artifact.manifest.inputs):
-        raise UsageError("XLA partitions only for fixed sizes; inspect the model without its dynamic sizes")
     executable: Any = get_runtime("xla", "stablehlo").load(artifact, {})
-    compiled = executable.compiled(())
+    compiled = executable.compiled
     sizes, counts, moved = compiled.get_compiled_memory_stats(), Counter[str](), Counter[str]()
     for types, name in _COLLECTIVE.findall(compiled.hlo_modules()[0].to_string()):
         counts[name] += 1

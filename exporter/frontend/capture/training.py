@@ -120,9 +120,10 @@ def _traced_accumulator(
 ) -> Accumulator | None:
     def state(name: str, parameter: Tensor | None) -> Tensor:
         with torch_private.outside_the_trace():
-            zeros = initial_state(parameter)
+            zeros = initial_state(None if parameter is None else reals[parameter])
         return session.add_input(name, Role.STATE, zeros)
 
+    reals = {traced: real for real, traced in parameters.items()}
     names = {traced: str(session.name_of(real)) for real, traced in parameters.items()}
     return Accumulator(settings.accumulate, names, state) if settings.accumulate > 1 else None
 

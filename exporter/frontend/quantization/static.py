@@ -62,8 +62,8 @@ def _is_float32(node: Any) -> bool:
 def _pads_layers_with_zeros(node: fx.Node) -> bool:
     if _name(node) != "pad" or node.kwargs:
         return False
-    mode, value = (*node.args[2:], *("constant", None)[len(node.args) - 2 :])
-    return mode == "constant" and not value and all(_name(user) in _LAYERS for user in node.users)
+    is_zero = node.args[2:3] in ((), ("constant",)) and not any(node.args[3:])
+    return is_zero and all(_name(user) in _LAYERS for user in node.users)
 
 
 class _Int8(Quantizer):

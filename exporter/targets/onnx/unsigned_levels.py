@@ -65,7 +65,7 @@ def to_unsigned_levels(graph: ir.Graph) -> ir.Graph:
 
 def _activation(x: Value, scale: Value, *zero: Value) -> Value | None:
     source = x.made_by("quantize") if x.dtype is DType.I8 and not scale.rank else None
-    before, after = source and splat_of(source.inputs[2]), splat_of(zero[0]) if zero else 0
+    before, after = splat_of(source.inputs[2]) if source else None, splat_of(zero[0]) if zero else 0
     if (
         source is None
         or before is None

@@ -9,6 +9,8 @@ from iree.compiler import ir as mlir
 from exporter.targets.base import Entry
 from exporter.targets.mlir import ModuleBuilder
 
+from .whole_axes import keep_axes_whole
+
 
 def annotate(builder: ModuleBuilder, entry: Entry) -> None:
     """A mesh's axes have plain names, which need no escaping."""
@@ -21,6 +23,7 @@ def annotate(builder: ModuleBuilder, entry: Entry) -> None:
     builder.module.operation.attributes["mhlo.num_partitions"] = builder.integer(
         math.prod(entry.mesh.values()), "i32"
     )
+    keep_axes_whole(builder)
     signature = main.attributes["function_type"].value
     for key, types in (("arg_attrs", signature.inputs), ("res_attrs", signature.results)):
         ports = [{each.name: each.attr for each in port} for port in main.attributes[key]] if types else []

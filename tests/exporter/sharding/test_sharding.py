@@ -92,10 +92,10 @@ def test_a_generator_splits_its_heads(tmp_path):
         assert generator.generate(**inputs).tolist() == model.generate(**inputs).tolist()
 
 
-def test_patterns_and_a_dynamic_size_that_is_not_split():
+def test_the_first_pattern_that_matches_counts():
     model, x = mlp(), torch.randn(4, 5, 8)
     wish = {"input": ("data", None, None), "2.weight": (None, ("model", "data")), "*.weight": ("model", None)}
-    program = exporter.export(model, (x,), mesh=MESH, sharding=wish, dynamic_shapes=({1: "length"},))
+    program = exporter.export(model, (x,), mesh=MESH, sharding=wish)
     found = shardings(program)
     assert (found["0.weight"], found["2.weight"], found["0.bias"]) == (
         (("model",), ()),
@@ -123,7 +123,7 @@ def test_patterns_and_a_dynamic_size_that_is_not_split():
         ({"sharding": "data", "target": "onnx"}, "onnx has no sharding"),
         ({"sharding": "data", "mesh": None}, "needs a mesh"),
         ({"sharding": "data", "mesh": {'a"': 2}}, "plain name"),
-        ({"sharding": "data", "dynamic_shapes": ({0: "batch"},)}, "is dynamic"),
+        ({"sharding": "data", "dynamic_shapes": ({0: "batch"},)}, "has a dynamic size"),
         ({"sharding": "tensor"}, "tensor-parallel plan"),
         ({}, "needs a sharding"),
     ],

@@ -26,7 +26,13 @@ def verdict_of(workaround, without):
     torch.manual_seed(len(without))
     exec(reproducer.source, names)
     export = exporter.export_gradients if reproducer.gradients else exporter.export
-    program = export(names["model"], names["example_inputs"], target=reproducer.target, without=without)
+    program = export(
+        names["model"],
+        names["example_inputs"],
+        target=reproducer.target,
+        without=without,
+        **reproducer.export,
+    )
     assert workaround.name in (program.manifest.may_differ if without else program.manifest.workarounds)
     runtime = workaround.runtime
     if "crash" in workaround.differs:
