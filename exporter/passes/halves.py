@@ -20,6 +20,7 @@ ROUND_ONCE = ExactnessRule(
 )
 # Longer chains are approximations of special functions, which half types have too few digits for.
 _MOST_ROUNDINGS = 3
+_KEEP_THEIR_TYPES = ir.op_names("convert", "bitcast", "custom_call", "recurrence", "quantize", "dequantize")
 _NEVER_ROUND = ir.op_names(
     "select", "neg", "abs", "maximum", "minimum", "floor", "ceil", "round", "reduce_max", "reduce_min",
     "max_pool", "max_pool_indices", "argmax", "argmin", "sort", "top_k",
@@ -88,7 +89,7 @@ def _rebuilt(value: Value, half: DType, origin: ir.Origin, roundings: int, exact
         return None
     roundings -= _rounds(node)
     keeps_sum = exactly and node.has(Trait.ACCUMULATES) and _rounds(node)
-    if roundings < 0 or keeps_sum or node.is_a("convert", "bitcast", "custom_call", "recurrence"):
+    if roundings < 0 or keeps_sum or node.op.name in _KEEP_THEIR_TYPES:
         return None
     operands = []
     for operand in node.inputs:

@@ -37,6 +37,10 @@ def to_precision(
         origin = old.origin
         if exempt(origin) or old.is_a("constant", "custom_call") or old.regions:
             return ir.as_values(old.op(*inputs, **old.attrs))
+        if old.is_a("dequantize"):  # A scale stays float32.
+            return [rounded(old.op(*inputs))]
+        if old.is_a("quantize"):
+            return [old.op(rounded(inputs[0]), *inputs[1:], **old.attrs)]
         operands = [
             rounded(value)
             if value.dtype is _F32 and _comes_from_outside(was, origin, exact_inputs)

@@ -90,7 +90,7 @@ def truncate(name, keep):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (edit_manifest(lambda data: data.update(format_version=2)), "format version 2, which is newer"),
+        (edit_manifest(lambda data: data.update(format_version=4)), "format version 4, which is newer"),
         (edit_manifest(lambda data: data.update(format_version="1")), "no valid format_version"),
         (
             edit_manifest(lambda data: data.pop("outputs")),

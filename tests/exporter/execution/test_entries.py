@@ -73,7 +73,7 @@ def test_the_manifest_has_version_2_and_each_weight_is_stored_once(tmp_path):
         (lambda m: m["entries"]["step"]["inputs"][1].update(shape=[5]), "do not agree"),
         (lambda m: m.update(zeros=["absent"]), "no entry takes"),
         (lambda m: m.update(kind="generator"), "generation"),
-        (lambda m: m.update(format_version=3), "newer"),
+        (lambda m: m.update(format_version=4), "newer"),
     ],
 )
 def test_a_damaged_manifest_is_refused(damage, message, tmp_path):

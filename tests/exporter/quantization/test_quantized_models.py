@@ -331,3 +331,12 @@ def test_a_model_file(path, target):
 def test_a_batch_norm_in_training_is_not_folded():
     with pytest.raises(UsageError, match="1 is in training mode"):
         exporter.export(Net(), (images(),), quantize="int8")
+
+
+@pytest.mark.parametrize("target", ["stablehlo", "onnx"])
+def test_fake_quantisation_in_half_precision(target):
+    def model(x):
+        return torch.fake_quantize_per_tensor_affine(x * 2, 0.125, 3, 0, 255) + 1
+
+    x = torch.arange(-8, 40) / 16
+    passes(exporter.export(model, (x,), precision="f16", target=target), model, x)

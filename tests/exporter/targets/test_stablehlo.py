@@ -29,7 +29,7 @@ def operations(text):
 def test_the_cases_cover_every_operation():
     graph, _ = graph_of([case for cases in CASES.values() for case in cases])
     untested = ir.OPS.keys() - {node.op.name for node in graph.walk()}
-    tested_elsewhere = {"custom_call", "nonzero", "new_size", "require"}
+    tested_elsewhere = {"custom_call", "nonzero", "new_size", "require", "rescale"}
     assert {name for name in untested if ir.OPS[name].expand is None} == tested_elsewhere
 
 

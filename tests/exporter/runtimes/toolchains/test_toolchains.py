@@ -56,7 +56,7 @@ def test_a_missing_toolchain_names_its_install_command(capsys):
     assert "not installed: export-mlir toolchain install tosa" in listed
     assert "damaged: export-mlir toolchain install tpu" in listed
     assert main(["toolchain", "list", "--json"]) == 0
-    assert [row["installed"] for row in json.loads(capsys.readouterr().out)["toolchains"]] == [False, False]
+    assert [row["installed"] for row in json.loads(capsys.readouterr().out)["toolchains"]] == [False] * 3
     with pytest.raises(RuntimeUnavailable, match="export-mlir toolchain install tpu"):
         locate("tpu")
 
