@@ -160,10 +160,12 @@ def language(scratch: Path) -> None:
         if recipe:
             print("SmolLM2,", verdict_of(exporter.check(program, model, prompt)))
         decoders[label] = by_generate(program.compile(), prompt)
+    rounding = {"int4_products": "int8"}
+    decoders[f"{label}, with int8 products"] = by_generate(program.compile(options=rounding), prompt)
     seconds = median_seconds(decoders, 3)
     for label, each in seconds.items():
-        share = bytes_in(scratch / label) / bytes_in(scratch / "float32")
-        print(f"{label:14}{share:7.1%} of float32{each:7.2f} s{seconds['float32'] / each:6.2f} x its speed")
+        share = bytes_in(scratch / label.partition(",")[0]) / bytes_in(scratch / "float32")
+        print(f"{label:34}{share:7.1%} of float32{each:7.2f} s{seconds['float32'] / each:6.2f} x its speed")
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """ONNX Runtime on the CPU, with its default graph optimisations.
 
-Options: `threads`; `optimization` (none, basic, extended or all); `custom_ops`, a shared library's path.
+Options: `threads`; `optimization` (none, basic, extended or all); `custom_ops`, a shared library's path;
+`int4_products` (float32 or int8), what the activations are in a product with int4 weights.
 """
 
 from __future__ import annotations
@@ -34,6 +35,9 @@ _LEVELS = {
     "extended": ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED,
 }
 _OPTIMIZATION = choice("optimization", _LEVELS)
+# ONNX Runtime's own default is int8, which is not the model that was exported.
+_ACCURACY_LEVELS = {"float32": "1", "int8": "4"}
+_INT4_PRODUCTS = choice("int4_products", _ACCURACY_LEVELS)
 _CUSTOM_OPS: Option[str | None] = Option("custom_ops", None, str)
 # Data in memory is copied twice on its way in; a file is mapped.
 _LARGEST_COPIED_BYTES = 32 << 20
@@ -120,8 +124,6 @@ def _session_options(threads: int, optimization: str) -> ort.SessionOptions:
     settings.log_severity_level = _FATAL_ONLY
     # Idle threads would otherwise spin on after a run, and take the cores from the caller.
     settings.add_session_config_entry("session.force_spinning_stop", "1")
-    # By default its kernel for int4 weights rounds the activations to int8.
-    settings.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
     return settings
 
 
@@ -158,10 +160,12 @@ class OnnxRuntime(Runtime):
     keeps_files = False
 
     def load(self, artifact: Artifact, options: Mapping[str, str]) -> Executable:
-        given = parse_options(self.name, options, [THREADS, _OPTIMIZATION, _CUSTOM_OPS])
+        given = parse_options(self.name, options, [THREADS, _OPTIMIZATION, _CUSTOM_OPS, _INT4_PRODUCTS])
         if (threads := given[THREADS]) is None:
             threads = 1 if _is_tiny(artifact) else _ALL_CORES
         settings = _session_options(threads, given[_OPTIMIZATION])
+        level = _ACCURACY_LEVELS[given[_INT4_PRODUCTS]]
+        settings.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", level)
         if not artifact.manifest.outputs:
             return _NoResults()
         artifact, notes = with_float32_kernels(artifact, self.name)

@@ -340,3 +340,11 @@ def test_fake_quantisation_in_half_precision(target):
 
     x = torch.arange(-8, 40) / 16
     passes(exporter.export(model, (x,), precision="f16", target=target), model, x)
+
+
+def test_int4_products_round_their_activations_only_on_request():
+    model, x = mlp(), torch.randn(1, 3, 64)
+    program = exporter.export(model, (x,), quantize="int4-weights", target="onnx")
+    passes(program, model, x)
+    exact, rounded = (program.compile(options=each)(x) for each in ({}, {"int4_products": "int8"}))
+    assert 1e-5 < (exact - rounded).abs().max() < 0.05
