@@ -348,3 +348,4 @@ def test_int4_products_round_their_activations_only_on_request():
     passes(program, model, x)
     exact, rounded = (program.compile(options=each)(x) for each in ({}, {"int4_products": "int8"}))
     assert 1e-5 < (exact - rounded).abs().max() < 0.05
+    assert not exporter.check(program, model, (x,), options={"int4_products": "int8"}).passed
